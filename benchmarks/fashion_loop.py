@@ -1,0 +1,119 @@
+"""One worker of a user's own loop: a small CNN on Fashion-MNIST. Worker 0 prints its result.
+
+The peers are plain torch, with no looseknit under them.
+"""
+
+import argparse
+import contextlib
+import gzip
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+from looseknit import distribute
+
+BATCH_SIZE = 32
+HELD_OUT = 10_000
+
+
+def read(folder: Path, split: str) -> tuple[torch.Tensor, torch.Tensor]:
+    def numbers(kind: str, offset: int) -> torch.Tensor:
+        data = gzip.decompress((folder / f"{split}-{kind}-ubyte.gz").read_bytes())
+        return torch.tensor(np.frombuffer(data, np.uint8, offset=offset))
+
+    images = numbers("images-idx3", 16).view(-1, 1, 28, 28)
+    return images.float().div_(255).sub_(0.286).div_(0.353), numbers("labels-idx1", 8).long()
+
+
+def cnn() -> nn.Module:
+    def block(before: int, after: int) -> list[nn.Module]:
+        convolution = nn.Conv2d(before, after, 3, padding=1)
+        return [convolution, nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
+
+    head = [nn.Flatten(), nn.Linear(64 * 7 * 7, 256), nn.ReLU(), nn.Linear(256, 10)]
+    return nn.Sequential(*block(1, 32), *block(32, 64), *head)
+
+
+@contextlib.contextmanager
+def together(method: str, model: nn.Module, optimizer: torch.optim.Optimizer):
+    if method == "floor":
+        yield model
+        for tensor in model.state_dict().values():
+            if tensor.is_floating_point():
+                dist.all_reduce(tensor.div_(dist.get_world_size()))
+    elif method == "ddp" or method.startswith("powersgd"):
+        # PowerSGD over gloo aborts with more than one bucket.
+        wrapped = nn.parallel.DistributedDataParallel(
+            model,
+            bucket_cap_mb=None if method == "ddp" else 100,
+            gradient_as_bucket_view=True,
+            forward_sync_buffers=False,
+            init_sync=False,
+        )
+        if method != "ddp":
+            rank = int(method.removeprefix("powersgd"))
+            state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2)
+            wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        yield wrapped
+    else:
+        with distribute(model, optimizer, method) as job:
+            yield job.model
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("method", help="floor, ddp, powersgdRANK, or a looseknit strategy")
+    parser.add_argument("--steps", type=int, default=938)
+    parser.add_argument("--lr", type=float, default=0.03)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--validate", action="store_true", help="score on held-out training images")
+    args = parser.parse_args()
+
+    dist.init_process_group("gloo")
+    rank, size = dist.get_rank(), dist.get_world_size()
+    (images, labels), (test_images, test_labels) = read(args.data, "train"), read(args.data, "t10k")
+    if args.validate:
+        images, test_images = images[:-HELD_OUT], images[-HELD_OUT:]
+        labels, test_labels = labels[:-HELD_OUT], labels[-HELD_OUT:]
+    torch.manual_seed(args.seed)
+    model = cnn()
+    optimizer = torch.optim.SGD(model.parameters(), args.lr, momentum=0.9, nesterov=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
+    passes = args.steps * BATCH_SIZE * size // len(images) + 1
+    order = torch.cat([torch.randperm(len(images)) for _ in range(passes)])
+    batches = order[rank::size].split(BATCH_SIZE)[: args.steps]
+
+    dist.barrier()
+    began, stamps = time.perf_counter(), []
+    with together(args.method, model, optimizer) as network:
+        for batch in batches:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(network(images[batch]), labels[batch]).backward()
+            optimizer.step()
+            schedule.step()
+            stamps.append(time.perf_counter())
+    dist.barrier()
+    seconds = time.perf_counter() - began
+
+    model.eval()
+    with torch.no_grad():
+        scores = torch.cat([model(chunk) for chunk in test_images[rank::size].split(100)])
+        loss = nn.functional.cross_entropy(scores, test_labels[rank::size], reduction="sum")
+        totals = torch.stack([(scores.argmax(1) == test_labels[rank::size]).sum(), loss])
+    dist.all_reduce(totals)
+    if rank == 0:
+        accuracy, loss = (totals.double() / len(test_labels)).tolist()
+        step_ms = 1000 * (stamps[-1] - stamps[4]) / (len(stamps) - 5)
+        print(json.dumps(dict(seconds=seconds, step_ms=step_ms, accuracy=accuracy, loss=loss)))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""Train one model on machines that are slow to reach, unreliable, or may not share data."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from looseknit.errors import LooseknitError, UsageError, WorkerLostError
+
+if TYPE_CHECKING:
+    from looseknit import strategies
+    from looseknit.job import Job, distribute, push_sum
+
+__all__ = [
+    "Job",
+    "LooseknitError",
+    "UsageError",
+    "WorkerLostError",
+    "distribute",
+    "push_sum",
+    "strategies",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # These need torch, which takes seconds to import.
+    if name == "strategies":
+        return import_module("looseknit.strategies")
+    if name in __all__:
+        return getattr(import_module("looseknit.job"), name)
+    raise AttributeError(f"module 'looseknit' has no attribute {name!r}")

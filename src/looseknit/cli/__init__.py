@@ -1,0 +1,53 @@
+"""The `looseknit` command: parse, call, print. torch is imported only once it is needed."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from looseknit.cli import launch, train, use
+from looseknit.cli.logs import log_to_stderr
+from looseknit.cluster.launcher import report_to_launcher
+from looseknit.errors import LooseknitError, UsageError
+
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    log_to_stderr()
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we explain a lost store ourselves
+    try:
+        _run(list(sys.argv[1:] if arguments is None else arguments))
+    except LooseknitError as error:
+        if not report_to_launcher(error):
+            print(f"looseknit: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0
+
+
+def _run(arguments: list[str]) -> None:
+    try:
+        command, bound, unparsed = _app().parse_args(
+            launch.protect_script_arguments(arguments), exit_on_error=False, print_error=False
+        )
+    except CycloptsError as error:
+        raise UsageError(train.explain(error)) from None
+    command(*bound.args, **bound.kwargs, **dict.fromkeys(unparsed, arguments))
+
+
+def _app() -> App:
+    app = App(
+        name="looseknit",
+        help="Train one model on machines that are slow to reach or unreliable.",
+        default_parameter=Parameter(negative=()),
+    )
+    training = App(name="train", help="Train a model for a task, and write a run folder.")
+    training.command(train.image)
+    app.command(training)
+    app.command(use.evaluate)
+    app.command(use.predict)
+    app.command(launch.launch)
+    return app

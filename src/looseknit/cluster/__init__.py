@@ -1,0 +1,1 @@
+"""Launching workers, and how they find and reach each other."""

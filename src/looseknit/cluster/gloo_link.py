@@ -1,0 +1,109 @@
+"""A link over a gloo group of two. A group fails as a whole, so every pair has its own."""
+
+import itertools
+import queue
+import statistics
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from looseknit.cluster.gloo import sever
+from looseknit.cluster.link import Link
+from looseknit.cluster.message import Message
+
+_TAG, _LEAD_TAG = 0, 1
+# A wait that times out closes the link, and a link may idle for hours. Those who wait for a
+# message have their own limits.
+_NO_TIMEOUT = timedelta(days=365)
+# A tiny lead goes before some messages: the gap between the two is the transfer, less latency.
+_TIMED_EVERY = 8
+
+
+class GlooLink(Link):
+    def __init__(
+        self, peer: int, connect: Callable[[], Any], capacity: int, device: torch.device
+    ) -> None:
+        super().__init__(peer)
+        self._connect, self._capacity, self._device = connect, capacity, device
+        self._group: Any = None
+        self._other = 0
+        self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._timings: deque[float] = deque(maxlen=4)
+        self._receiver = threading.Thread(target=self._receive_all, daemon=True)
+        self._sender = threading.Thread(target=self._send_all, daemon=True)
+        self._sender.start()
+
+    def send(self, message: Message) -> None:
+        if len(message.body) > self._capacity:  # gloo would abort the receiver's process
+            raise ValueError(f"{len(message.body)} bytes do not fit a link of {self._capacity}.")
+        if not self.fault:
+            self._outbox.put(message)
+
+    def cut(self, fault: str) -> None:
+        super().cut(fault)
+        self._outbox.put(None)
+
+    def close(self, deadline: float) -> None:
+        """End the threads: one that wakes while Python exits aborts the process.
+
+        Nothing wakes one that is in mid-transfer with a dead peer, so it is safe to leave.
+        """
+        self.cut("closed its link")
+        if self._group is not None:
+            sever(self._group)
+        for thread in (self._sender, self._receiver):
+            if thread.is_alive():
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    def _send_all(self) -> None:
+        try:
+            self._group = self._connect()
+        except RuntimeError as error:
+            self.cut(f"could not be reached ({error}). Check the firewall and GLOO_SOCKET_IFNAME")
+            return
+        self._other = 1 - self._group.rank()
+        self._receiver.start()
+        try:
+            for count in itertools.count():
+                if not self._send(self._outbox.get(), timed=count % _TIMED_EVERY == 0):
+                    break
+        except RuntimeError:
+            self.cut("closed its link")
+        sever(self._group)
+
+    def _send(self, message: Message | None, timed: bool) -> bool:
+        if message is None:
+            return False
+        lead = self._group.send([torch.zeros(1)], self._other, _LEAD_TAG) if timed else None
+        self._group.send([torch.from_numpy(message.data)], self._other, _TAG).wait(_NO_TIMEOUT)
+        if lead:
+            lead.wait(_NO_TIMEOUT)
+        return True
+
+    def _receive_all(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        try:
+            for count in itertools.count():
+                self._inbox.put(self._receive(timed=count % _TIMED_EVERY == 0))
+        except RuntimeError:
+            self.cut("closed its link")
+
+    def _receive(self, timed: bool) -> Message:
+        # gloo sends only into a posted receive. One posted ahead, for the longest message that
+        # can come, saves a round trip.
+        message = Message.blank(self._capacity, pinned=self._device.type == "cuda")
+        arrival = self._group.recv([torch.from_numpy(message.data)], self._other, _TAG)
+        if timed:
+            self._group.recv([torch.zeros(1)], self._other, _LEAD_TAG).wait(_NO_TIMEOUT)
+        began = time.perf_counter()
+        arrival.wait(_NO_TIMEOUT)
+        if timed and len(message.body):
+            self._timings.append((time.perf_counter() - began) / len(message.body))
+            self.arrival_rate = 1 / max(statistics.fmean(self._timings), 1e-12)
+        return message

@@ -1,0 +1,57 @@
+"""A link: an ordered channel of messages between two workers, which fails on its own."""
+
+import queue
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+from looseknit.cluster.limits import STALL_SECONDS
+from looseknit.cluster.message import Message
+from looseknit.errors import WorkerLostError
+
+
+class Link(ABC):
+    """A message that has been sent must not be changed."""
+
+    def __init__(self, peer: int) -> None:
+        self.peer = peer
+        self.fault = ""
+        """Why the link is down; empty while it is up."""
+        self.arrival_rate = 0.0
+        """Bytes a second at which messages come in, apart from latency; 0 until measured."""
+        self._inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+
+    @abstractmethod
+    def send(self, message: Message) -> None:
+        """Never waits. On a link that is down, the message is dropped."""
+
+    def poll(self) -> Message | None:
+        """The next message, if it is here."""
+        return None if self._inbox.empty() else self._inbox.get()
+
+    def receive(self, timeout: float = STALL_SECONDS) -> Message:
+        """Wait for the next message."""
+        try:
+            message = self._inbox.get(block=not self.fault, timeout=timeout)
+        except queue.Empty:
+            self.cut(f"sent nothing for {timeout:g} s")
+            message = None
+        if message is None:
+            raise WorkerLostError(f"Worker {self.peer} {self.fault}.")
+        return message
+
+    def cut(self, fault: str) -> None:
+        """Take the link down, from any thread. Messages that have arrived can still be read."""
+        if not self.fault:
+            self.fault = fault
+            self._inbox.put(None)
+
+
+class Network(Protocol):
+    """All that the mathematics of gossip needs of a cluster."""
+
+    rank: int
+    size: int
+    timeout: float
+
+    def link(self, peer: int, capacity: int) -> Link:
+        """The link to `peer`, which must ask for it too, for bodies of up to `capacity` bytes."""

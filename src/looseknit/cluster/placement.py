@@ -1,0 +1,86 @@
+"""Where this process stands in its job, as the program that started it says."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from looseknit.errors import UsageError
+
+LAUNCHER_VARIABLE = "LOOSEKNIT_LAUNCHER"
+_FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # the ids of batch and interactive shells
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int
+    size: int
+    local_rank: int
+    host: str
+    port: int
+    hosts_store: bool
+
+
+def find_placement(environ: Mapping[str, str] = os.environ) -> Placement | None:
+    """Read what our launcher, torchrun, SLURM or the user has set; None for a lone process."""
+    if "RANK" in environ or environ.get("WORLD_SIZE", "1") != "1":
+        return _from_rank(environ)
+    if _is_slurm_task(environ):
+        return _from_slurm(environ)
+    return None
+
+
+def _from_rank(environ: Mapping[str, str]) -> Placement:
+    rank, size = _number(environ, "RANK"), _number(environ, "WORLD_SIZE")
+    if rank >= size:
+        raise UsageError(f"RANK is {rank} but WORLD_SIZE is {size}. Number the workers from 0.")
+    local_rank = _number(environ, "LOCAL_RANK") if "LOCAL_RANK" in environ else rank
+    if size == 1:
+        environ = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", **environ}
+    held = LAUNCHER_VARIABLE in environ or environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    host, port = _text(environ, "MASTER_ADDR"), _number(environ, "MASTER_PORT")
+    return Placement(rank, size, local_rank, host, port, hosts_store=rank == 0 and not held)
+
+
+def _is_slurm_task(environ: Mapping[str, str]) -> bool:
+    # An sbatch script has SLURM_PROCID too, but it runs once: only srun starts the other tasks.
+    if "SLURM_PROCID" not in environ:
+        return False
+    if "SLURM_STEP_ID" in environ:
+        return _number(environ, "SLURM_STEP_ID") < _FIRST_SPECIAL_SLURM_STEP and (
+            environ.get("SLURM_STEP_NUM_TASKS") != "1"
+        )
+    return environ.get("ENVIRONMENT") != "BATCH" and environ.get("SLURM_NTASKS", "1") != "1"
+
+
+def _from_slurm(environ: Mapping[str, str]) -> Placement:
+    environ = {"SLURM_LOCALID": "0", "SLURM_JOB_ID": "0", "SLURM_STEP_ID": "0", **environ}
+    rank = _number(environ, "SLURM_PROCID")
+    size = _number(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    hosts = _text(
+        environ, "MASTER_ADDR", "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"
+    )
+    first_host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
+    if "MASTER_PORT" in environ:
+        port = _number(environ, "MASTER_PORT")
+    else:  # jobs and steps that share a host must not share a port
+        job, step = _number(environ, "SLURM_JOB_ID"), _number(environ, "SLURM_STEP_ID")
+        port = 20000 + (job + 997 * step) % 10000
+    return Placement(rank, size, _number(environ, "SLURM_LOCALID"), first_host, port, rank == 0)
+
+
+def _text(environ: Mapping[str, str], *names: str) -> str:
+    for name in names:
+        if environ.get(name):
+            return environ[name]
+    raise UsageError(
+        f"{names[0]} is not set. Give every worker RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, "
+        "or start them with `looseknit launch`."
+    )
+
+
+def _number(environ: Mapping[str, str], *names: str) -> int:
+    text = _text(environ, *names)
+    if not text.strip().isdecimal():
+        raise UsageError(f'{names[0]} is "{text}". Set it to a whole number, 0 or more.')
+    return int(text)

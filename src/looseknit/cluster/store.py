@@ -1,0 +1,78 @@
+"""The key-value store through which a job's workers find each other."""
+
+import functools
+import itertools
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from looseknit.cluster.addresses import listen, route_to
+from looseknit.cluster.limits import START_SECONDS
+from looseknit.cluster.placement import Placement, find_placement
+from looseknit.errors import WorkerLostError
+
+_job_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """A store that is this job's alone, and this worker's place in the job."""
+
+    store: dist.Store
+    rank: int
+    size: int
+    host: str
+
+
+def find_rendezvous() -> Rendezvous:
+    """Use the process group that exists, else the environment, else be the only worker."""
+    store: dist.Store
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        store, rank, size = _default_group_store(), dist.get_rank(), dist.get_world_size()
+        host = store.host if isinstance(store, dist.TCPStore) else socket.gethostname()
+    elif (placement := find_placement()) and placement.size > 1:
+        store, rank, size, host = connect(placement), placement.rank, placement.size, placement.host
+    else:
+        return Rendezvous(dist.HashStore(), rank=0, size=1, host="127.0.0.1")
+    # A store outlives a job: a script may run several, and torchrun may restart the script.
+    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    prefix = f"looseknit/{restart}/{next(_job_numbers)}"
+    return Rendezvous(dist.PrefixStore(prefix, store), rank, size, host)
+
+
+def serve(listener: socket.socket) -> dist.TCPStore:
+    """Hold a store on a socket of ours: left to itself, torch listens on every interface."""
+    host, port = listener.getsockname()[:2]
+    return dist.TCPStore(
+        "localhost" if host in ("0.0.0.0", "::") else host,
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=START_SECONDS),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+@functools.cache
+def connect(placement: Placement) -> dist.TCPStore:
+    if placement.hosts_store:
+        return serve(listen(placement.host, placement.port))
+    route_to(placement.host)  # torch would retry a misspelt name for minutes
+    try:
+        timeout = timedelta(seconds=START_SECONDS)
+        return dist.TCPStore(placement.host, placement.port, timeout=timeout)
+    except dist.DistError:
+        raise WorkerLostError(
+            f"No coordinator answered at {placement.host}:{placement.port}. "
+            "Check that worker 0 runs, and that MASTER_ADDR and MASTER_PORT name it."
+        ) from None
+
+
+def _default_group_store() -> dist.Store:
+    store = dist.distributed_c10d._get_default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store

@@ -1,0 +1,96 @@
+"""Telling workers how they differ, before any weights move."""
+
+import logging
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from looseknit.cluster.cluster import Cluster
+from looseknit.errors import UsageError
+from looseknit.strategies.base import Strategy
+from looseknit.strategies.weights import dense_strides
+
+log = logging.getLogger(__name__)
+
+_PROTOCOL = 1  # raise it when messages change
+_MOST_SHOWN = 8
+_LONGEST_SHOWN = 200
+
+
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Buffers outside the state dict are caches, which each worker rebuilds for itself."""
+    saved = model.state_dict(keep_vars=True)
+    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
+
+
+def describe_tensor(tensor: Tensor) -> str:
+    layout = "" if tensor.is_contiguous() else f" with strides {dense_strides(tensor)}"
+    return f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}{layout}"
+
+
+def describe(
+    model: nn.Module,
+    parameters: Mapping[str, Tensor],
+    strategy: Strategy,
+    settings: Mapping[str, Any],
+) -> dict[str, str]:
+    """All that workers must have in common."""
+    facts = {"looseknit's protocol": str(_PROTOCOL)}
+    facts["the strategy"] = f"{strategy.name} {vars(strategy) or ''}".strip()
+    facts |= {f"setting {name}": str(value) for name, value in settings.items()}
+    for name, tensor in parameters.items():
+        frozen = "" if tensor.requires_grad else f", frozen with checksum {checksum(tensor):08x}"
+        facts[f"parameter {name}"] = describe_tensor(tensor) + frozen
+    facts |= {f"buffer {name}": describe_tensor(b) for name, b in saved_buffers(model).items()}
+    facts["the order of parameters"] = f"{zlib.crc32(' '.join(parameters).encode()):08x}"
+    return facts
+
+
+def describe_optimizer(optimizer: Optimizer) -> dict[str, str]:
+    facts = {"the optimizer": type(optimizer).__name__}
+    for index, group in enumerate(optimizer.param_groups):
+        numbers = {key: value for key, value in group.items() if isinstance(value, float | tuple)}
+        facts |= {f"{key} of group {index}": str(value) for key, value in numbers.items()}
+    return facts
+
+
+def require_agreement(cluster: Cluster, facts: dict[str, str]) -> None:
+    if listed := _compare(cluster, facts):
+        frozen = " Frozen weights are never sent: seed or load them alike." * ("frozen" in listed)
+        raise UsageError(
+            f"The workers differ:{listed}\nGive all the same model and settings.{frozen}"
+        )
+
+
+def warn_of(cluster: Cluster, facts: dict[str, str]) -> None:
+    """For differences that may be meant."""
+    if listed := _compare(cluster, facts):
+        log.warning("The workers differ:%s", listed)
+
+
+def differences(facts_by_rank: Mapping[int, Mapping[str, str]]) -> str:
+    """A line for each fact on which workers differ; empty if there is none."""
+    lines = []
+    for name in dict.fromkeys(name for facts in facts_by_rank.values() for name in facts):
+        holders = defaultdict(list)
+        for rank, facts in facts_by_rank.items():
+            holders[facts.get(name, "absent")].append(str(rank))
+        if len(holders) > 1:
+            sides = (f"{v[:_LONGEST_SHOWN]} on worker {', '.join(r)}" for v, r in holders.items())
+            lines.append(f"{name}: {'; '.join(sides)}")
+    if len(lines) > _MOST_SHOWN:
+        lines[_MOST_SHOWN:] = [f"and {len(lines) - _MOST_SHOWN} more"]
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _compare(cluster: Cluster, facts: dict[str, str]) -> str:
+    return differences(cluster.roster.meet(facts))

@@ -1,0 +1,63 @@
+"""Push-sum averaging of plain tensors, with no model."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from looseknit.cluster.cluster import join_cluster
+from looseknit.cluster.limits import SILENCE_SECONDS
+from looseknit.errors import UsageError, WorkerLostError
+from looseknit.job.agreement import describe_tensor, require_agreement
+from looseknit.strategies.base import require_at_least
+from looseknit.strategies.pushsum import PushSum
+from looseknit.strategies.topologies import Topology, find_topology
+
+_MOST_ROUNDS = 10_000
+
+
+def push_sum(
+    tensor: Tensor,
+    rounds: int | None = None,
+    *,
+    topology: str = "n-peer-exponential",
+    peers: int = 1,
+) -> Tensor:
+    """This worker's estimate of the mean of every worker's `tensor` (Kempe et al., 2003).
+
+    Workers are found as `distribute` finds them, and all must call it. By default it runs enough
+    rounds to reach the mean to float32 precision. Integers give a floating-point result.
+    """
+    graphs = find_topology(topology)
+    require_at_least(1, peers=peers)
+    require_at_least(0, rounds=rounds or 0)
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    x = tensor.detach().flatten().to(dtype, copy=True)
+    with join_cluster(tensor.device, SILENCE_SECONDS) as cluster:
+        call = f"{describe_tensor(tensor.contiguous())}, {rounds=}, {topology=}, {peers=}"
+        require_agreement(cluster, {"push_sum": call})
+        state = PushSum(x, cluster, graphs)
+        for _ in range(_rounds_needed(graphs, cluster.size, peers) if rounds is None else rounds):
+            state.push(peers)
+            state.pull()
+        if len(cluster.roster.meet(None)) < cluster.size:  # also keeps links open for the slowest
+            raise WorkerLostError(cluster.losses())
+    mean = (state.x / state.w).view(tensor.shape)
+    return mean.to(tensor.dtype) if tensor.is_floating_point() else mean
+
+
+def _rounds_needed(topology: Topology, size: int, peers: int) -> int:
+    """Found by mixing random numbers here."""
+    values = np.random.default_rng(0).standard_normal((size, 8))
+    state = np.column_stack([values, np.ones(size)])
+    for round_ in range(_MOST_ROUNDS):
+        if np.abs(state[:, :-1] / state[:, -1:] - values.mean(axis=0)).max() < 1e-7:
+            return round_
+        graph = topology.graph(size, round_, peers)
+        shares = state / np.array([[1 + len(receivers)] for receivers in graph])
+        state = shares.copy()
+        for sender, receivers in enumerate(graph):
+            state[list(receivers)] += shares[sender]
+    raise UsageError(
+        f"This topology needs over {_MOST_ROUNDS:,} rounds for {size} workers. "
+        "Choose an exponential one, or give `rounds`."
+    )

@@ -1,0 +1,28 @@
+"""The learning rate as a function of the epoch, so that it follows the work of all workers."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """A straight rise from `start` to `peak`, then half a cosine to 0, steps down, or no change."""
+
+    shape: Literal["cosine", "step", "constant"]
+    peak: float
+    epochs: int
+    start: float = 0.0
+    warmup_epochs: float = 0.0
+    milestones: tuple[float, ...] = ()
+    decay: float = 0.1
+
+    def rate(self, epoch: float) -> float:
+        if epoch < self.warmup_epochs:
+            return self.start + (self.peak - self.start) * epoch / self.warmup_epochs
+        if self.shape == "cosine":
+            done = (epoch - self.warmup_epochs) / (self.epochs - self.warmup_epochs)
+            return self.peak * (1 + math.cos(math.pi * done)) / 2
+        if self.shape == "step":
+            return self.peak * self.decay ** sum(epoch >= mark for mark in self.milestones)
+        return self.peak

@@ -1,0 +1,111 @@
+"""torch's DistributedDataParallel, with its compression hooks."""
+
+import logging
+from dataclasses import dataclass
+from typing import Literal
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from looseknit.cluster.cluster import Cluster
+from looseknit.cluster.limits import STALL_SECONDS
+from looseknit.errors import UsageError, unknown_name
+from looseknit.strategies.base import Mixer, Strategy, require_at_least
+from looseknit.strategies.weights import Weights
+
+log = logging.getLogger(__name__)
+
+_COMPRESSIONS = ("none", "fp16", "powersgd")
+_DEFAULT_RANK = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllReduce(Strategy):
+    """Every backward pass waits for the mean gradient: one process on the whole batch."""
+
+    name = "allreduce"
+    compression: Literal["none", "fp16", "powersgd"] = "none"
+    powersgd_rank: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.compression not in _COMPRESSIONS:
+            raise unknown_name("compression", str(self.compression), _COMPRESSIONS)
+        if self.powersgd_rank is not None:
+            require_at_least(1, powersgd_rank=self.powersgd_rank)
+            if self.compression != "powersgd":
+                raise UsageError("powersgd_rank has no effect unless compression is powersgd.")
+
+    def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
+        return AllReduceMixer(weights, cluster, self)
+
+
+class AllReduceMixer(Mixer):
+    lock_step = True
+
+    def __init__(self, weights: Weights, cluster: Cluster, settings: AllReduce) -> None:
+        super().__init__(weights)
+        self._roster, self._compression = cluster.roster, settings.compression
+        self._group = cluster.new_group(STALL_SECONDS)
+        self._powersgd = powerSGD_hook.PowerSGDState(
+            self._group, settings.powersgd_rank or _DEFAULT_RANK, start_powerSGD_iter=2
+        )
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        if {id(p) for p in self.weights.parameters} - {id(p) for p in model.parameters()}:
+            raise UsageError(
+                "allreduce cannot average parameters that the optimizer has and the model has not. "
+                "Register them on the model, or choose another strategy."
+            )
+        wrapped = DistributedDataParallel(
+            model,
+            process_group=self._group,
+            init_sync=False,  # it would send frozen weights
+            forward_sync_buffers=False,  # it would hang a worker that validates for longer
+            find_unused_parameters=True,
+        )
+        wrapped.register_comm_hook(None, self._reduce)
+        return wrapped
+
+    def idle(self, rounds: int) -> None:
+        if rounds > self.rounds:
+            raise UsageError(
+                f"allreduce needs as many batches on every worker, but worker {self._roster.rank} "
+                f"stopped after {self.rounds} while another went on. Use job.loader, which deals "
+                "them evenly, or any other strategy."
+            )
+
+    def settle(self, steps: list[int]) -> None:
+        if self._roster.size > 1 and any(steps) and not self.rounds:
+            raise UsageError(
+                "allreduce averaged no gradient. Call job.model(x) in the loop, not model(x)."
+            )
+        if len(set(steps)) > 1:
+            log.warning(
+                "allreduce cannot follow a step that only some workers skip: after %s steps their "
+                "weights differ, and are averaged. Any other strategy supports this.",
+                steps,
+            )
+
+    def _reduce(self, state: None, bucket: dist.GradBucket) -> Future[Tensor]:
+        if bucket.index() == 0:
+            self.rounds += 1
+            self._roster.report_rounds(self.rounds)
+        if self._compression == "powersgd":
+            return self._reduce_low_rank(bucket)
+        if self._compression == "fp16":
+            return default_hooks.fp16_compress_hook(self._group, bucket)
+        return default_hooks.allreduce_hook(self._group, bucket)
+
+    def _reduce_low_rank(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        state, index = self._powersgd, bucket.index()
+        future = powerSGD_hook.powerSGD_hook(state, bucket)
+        # The hook starts collectives from callbacks, and two buckets' would interleave.
+        gradient = future.wait()
+        if index in state.error_dict and not gradient.sum().isfinite():
+            # An overflow that a GradScaler skips would stay in the error feedback for good.
+            for memory in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
+                del memory[index]
+        return future

@@ -1,0 +1,69 @@
+"""What a strategy is: settings, and the mixer that they start on each worker."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from looseknit.cluster.cluster import Cluster
+from looseknit.errors import UsageError
+from looseknit.strategies.weights import Weights
+
+
+class Mixer:
+    """One worker's running side of a strategy. As it stands, it mixes nothing.
+
+    Workers meet to validate and to finish, and need not arrive after as many steps. One that is
+    early keeps serving the others through `idle` and `answer`.
+    """
+
+    lock_step = False
+    """Whether workers take their steps together, so that none can be spared."""
+
+    free_running = False
+    """Whether workers may drift any number of steps apart."""
+
+    rounds = 0
+    """How many rounds this worker has begun in which every other must take part."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        """The module that the loop calls."""
+        return model
+
+    def begin_epoch(self, epoch: int) -> Any:
+        """Return a request, other than None, for every worker to `answer` before it goes on."""
+
+    def step(self) -> Any:
+        """Mix after an optimizer step. May return a request, as `begin_epoch` does."""
+
+    def answer(self, request: Any) -> None:
+        """Act on some worker's request. Every worker is here at once."""
+
+    def idle(self, rounds: int) -> None:
+        """Take part without a step of our own: some worker has begun `rounds` rounds."""
+
+    def settle(self, steps: list[int]) -> None:
+        """Bring in the messages in flight. Every worker is here, after that many `steps`."""
+
+    def contribution(self) -> tuple[Tensor, float]:
+        """This worker's (x, w), which may be overwritten: the job's model is sum(x) / sum(w)."""
+        return self.weights.read(), 1.0
+
+
+@dataclass(frozen=True)
+class Strategy(ABC):
+    name: ClassVar[str]
+
+    @abstractmethod
+    def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
+        """Called on every worker at once, when all hold the same weights."""
+
+
+def require_at_least(least: int, **options: int) -> None:
+    for name, value in options.items():
+        if not isinstance(value, int) or value < least:
+            raise UsageError(f"{name} is {value!r}. Give a whole number, {least} or more.")

@@ -1,0 +1,125 @@
+"""The default strategy: compressed averaging on every link at once, which never waits."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from looseknit.cluster.cluster import Cluster
+from looseknit.cluster.link import Network
+from looseknit.cluster.message import Message
+from looseknit.strategies import codec
+from looseknit.strategies.base import Mixer, Strategy
+from looseknit.strategies.codec.layout import largest_bytes
+from looseknit.strategies.mailbox import Mailbox, flush
+from looseknit.strategies.weights import Weights
+
+_FEWEST_BITS, _MOST_BITS = 0.125, 1.125
+_SMALL_MESSAGE = 16_384  # bytes; a smaller one would arrive no sooner
+_PART_OF_A_STEP = 0.25
+
+
+@dataclass(frozen=True)
+class Gossip(Strategy):
+    """Both ends of a link keep the same reference r, and swap q = compress(x - r). Then each does
+
+        x += (their q - our q) / (links + 1)
+        r += (their q + our q) / 2
+
+    The two moves of x are opposite, so the workers' mean is untouched, and what compression left
+    out is still in x - r for next time. Each link runs at its own pace, with messages sized to
+    cross it in a fraction of a step.
+    """
+
+    name = "gossip"
+
+    def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
+        return GossipMixer(weights, cluster)
+
+
+def neighbours(rank: int, size: int) -> list[int]:
+    """Those at distances 1, 4, 16, ... either way: about log2(size), and as many for everyone."""
+    distances = [4**i for i in range(size.bit_length()) if 4**i < size]
+    return sorted({(rank + sign * distance) % size for distance in distances for sign in (1, -1)})
+
+
+def message_budget(length: int, bytes_a_second: float, step_seconds: float) -> int:
+    fewest, most = length * _FEWEST_BITS / 8, length * _MOST_BITS / 8
+    fitting = bytes_a_second * step_seconds * _PART_OF_A_STEP
+    return int(max(min(fitting, most), fewest, _SMALL_MESSAGE))
+
+
+@dataclass
+class _Edge:
+    mailbox: Mailbox
+    reference: Tensor
+    offer: Message | None = None
+    """Our half of the swap under way. Until theirs comes it has changed nothing."""
+    departure_rate: float = 0.0
+    """How fast our messages come in, as the other end last reported."""
+
+
+class GossipMixer(Mixer):
+    free_running = True
+
+    def __init__(
+        self, weights: Weights, network: Network, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        super().__init__(weights)
+        peers, length = neighbours(network.rank, network.size), len(weights.scratch)
+        capacity = largest_bytes(length, message_budget(length, float("inf"), 1))
+        self._edges = [
+            _Edge(Mailbox(network.link(peer, capacity)), weights.read().clone()) for peer in peers
+        ]
+        self._share = 1 / (len(peers) + 1)
+        self._timeout, self._clock = network.timeout, clock
+        self._stepped_at, self._step_seconds = clock(), 0.0
+
+    def step(self) -> None:
+        now = self._clock()
+        seconds, self._stepped_at = now - self._stepped_at, now
+        # Slow to rise, so that a pause to evaluate does not pass for a long step.
+        self._step_seconds = min(seconds, 1.2 * self._step_seconds or seconds)
+        self._exchange(begin=True)
+
+    def idle(self, rounds: int) -> None:
+        self._exchange(begin=False)
+
+    def settle(self, steps: list[int]) -> None:
+        flush([edge.mailbox for edge in self._edges], self._timeout)
+        x = self.weights.read()
+        for edge in self._edges:
+            # Where both ends made an offer, both land it. One without a match is withdrawn.
+            while (theirs := edge.mailbox.take()) is not None:
+                if edge.offer is not None:
+                    self._land(x, edge, theirs)
+            edge.offer = None
+        self.weights.write(x)
+
+    def _exchange(self, begin: bool) -> None:
+        self._edges = [edge for edge in self._edges if not edge.mailbox.link.fault]
+        if not any(e.mailbox.has_mail() or (begin and e.offer is None) for e in self._edges):
+            return
+        x = self.weights.read()
+        for edge in self._edges:
+            if edge.offer is not None and (theirs := edge.mailbox.take()) is not None:
+                self._land(x, edge, theirs)
+        # Answers first: they land at once, so the offers that follow carry their news onward.
+        for edge in sorted(self._edges, key=lambda edge: not edge.mailbox.has_mail()):
+            if edge.offer is None and (begin or edge.mailbox.has_mail()):
+                self._offer(x, edge)
+                if (theirs := edge.mailbox.take()) is not None:
+                    self._land(x, edge, theirs)
+        self.weights.write(x)
+
+    def _offer(self, x: Tensor, edge: _Edge) -> None:
+        link = edge.mailbox.link
+        budget = message_budget(len(x), edge.departure_rate, self._step_seconds)
+        edge.offer = codec.encode(x, edge.reference, budget, number=link.arrival_rate)
+        link.send(edge.offer)
+
+    def _land(self, x: Tensor, edge: _Edge, theirs: Message) -> None:
+        assert edge.offer is not None
+        codec.mix(x, edge.reference, edge.offer, theirs, self._share)
+        edge.offer, edge.departure_rate = None, theirs.number

@@ -1,0 +1,77 @@
+"""Train apart, and average every so many steps."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from looseknit.cluster.cluster import Cluster
+from looseknit.errors import UsageError
+from looseknit.strategies.base import Mixer, Strategy, require_at_least
+from looseknit.strategies.weights import Weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Local(Strategy):
+    """Local SGD (Stich, 2019): every `sync_every` steps, all take the mean of their weights."""
+
+    name = "local"
+    sync_every: int = 8
+
+    def __post_init__(self) -> None:
+        require_at_least(1, sync_every=self.sync_every)
+
+    def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
+        return LocalMixer(weights, cluster, self.sync_every)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiLoCo(Local):
+    """DiLoCo (Douillard et al., 2023): the mean change is a gradient for outer Nesterov SGD."""
+
+    name = "diloco"
+    sync_every: int = 50
+    outer_lr: float = 0.7
+    outer_momentum: float = 0.9
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (0 < self.outer_lr < float("inf") and 0 <= self.outer_momentum < 1):
+            raise UsageError("outer_lr must be above 0, and outer_momentum from 0 to below 1.")
+
+    def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
+        return DiLoCoMixer(weights, cluster, self)
+
+
+class LocalMixer(Mixer):
+    def __init__(self, weights: Weights, cluster: Cluster, sync_every: int) -> None:
+        super().__init__(weights)
+        self._cluster, self._sync_every = cluster, sync_every
+        self._steps_apart = 0
+
+    def step(self) -> str | None:
+        self._steps_apart += 1
+        return "average" if self._steps_apart >= self._sync_every else None
+
+    def answer(self, request: str) -> None:
+        mean = self._cluster.mean(self.contribution)
+        self.weights.write(self._outer_step(mean))
+        self._steps_apart = 0
+
+    def _outer_step(self, mean: Tensor) -> Tensor:
+        return mean
+
+
+class DiLoCoMixer(LocalMixer):
+    def __init__(self, weights: Weights, cluster: Cluster, settings: DiLoCo) -> None:
+        super().__init__(weights, cluster, settings.sync_every)
+        self._settings = settings
+        self._anchor = weights.read().clone()
+        self._velocity = torch.zeros_like(self._anchor)
+
+    def _outer_step(self, mean: Tensor) -> Tensor:
+        momentum = self._settings.outer_momentum
+        gradient = torch.sub(self._anchor, mean, out=mean)
+        self._velocity.mul_(momentum).add_(gradient)
+        gradient.add_(self._velocity, alpha=momentum)
+        return self._anchor.sub_(gradient, alpha=self._settings.outer_lr)

@@ -1,0 +1,1 @@
+"""A task is a reader, a model, a loss and metrics."""

@@ -1,0 +1,78 @@
+"""Pictures as the tensors that a model takes."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from looseknit.errors import UsageError
+from looseknit.tasks.image import transforms
+from looseknit.tasks.image.settings import ImageSpec
+from looseknit.tasks.image.sources import Pictures
+from looseknit.tasks.image.transforms import Pixels
+
+_MOST_KEPT_BYTES = 256 << 20
+
+
+class ImageExamples:
+    """A small set keeps its pixels once it has read them. A large one streams from its files."""
+
+    def __init__(self, sources: Sequence[Pictures], spec: ImageSpec, training: bool) -> None:
+        self.source = ", ".join(source.origin for source in sources)
+        self._sources, self._spec = sources, spec
+        self._augment = spec.augment if training else "none"
+        self._starts = [0, *itertools.accumulate(map(len, sources))]
+        self._targets = np.concatenate([_targets(source, spec.classes) for source in sources])
+        self._scale = np.float32(1 / 255) / np.float32(spec.std)[:, None, None]
+        self._offset = (np.float32(spec.mean) / np.float32(spec.std))[:, None, None]
+        fits = len(self) * spec.size**2 * len(spec.mean) <= _MOST_KEPT_BYTES
+        self.streamed = not fits or self._augment == "crop-flip"
+        self._kept: dict[int, Pixels] = {}
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        pixels = self._kept.get(index)
+        if pixels is None:
+            pixels = self._read(index)
+            if not self.streamed:
+                self._kept[index] = pixels
+        if "shift" in self._augment:
+            pixels = transforms.shift(pixels)
+        if "flip" in self._augment:
+            pixels = transforms.flip(pixels)
+        planes = np.ascontiguousarray(pixels.transpose(2, 0, 1), dtype=np.float32)
+        return torch.from_numpy(planes * self._scale - self._offset), int(self._targets[index])
+
+    def name(self, index: int) -> str:
+        source, place = self._locate(index)
+        return source.name(place)
+
+    def _read(self, index: int) -> Pixels:
+        source, place = self._locate(index)
+        picture = source.open(place).convert("L" if len(self._spec.mean) == 1 else "RGB")
+        if self._augment == "crop-flip":
+            fit = transforms.random_crop
+        else:  # a model that learnt from crops is tested on one
+            fit = transforms.centre_crop if self._spec.augment == "crop-flip" else transforms.whole
+        return np.atleast_3d(np.asarray(fit(picture, self._spec.size)))
+
+    def _locate(self, index: int) -> tuple[Pictures, int]:
+        which = bisect.bisect_right(self._starts, index) - 1
+        return self._sources[which], index - self._starts[which]
+
+
+def _targets(source: Pictures, classes: list[str]) -> list[int]:
+    if source.labels is None:
+        return [-1] * len(source)
+    numbers = {name: number for number, name in enumerate(classes)}
+    if unknown := sorted(set(source.labels) - set(numbers)):
+        raise UsageError(
+            f'{source.origin} has the class "{unknown[0]}", which the training data has not '
+            f"({', '.join(classes[:10])}{', ...' * (len(classes) > 10)}). Rename or remove it."
+        )
+    return [numbers[label] for label in source.labels]

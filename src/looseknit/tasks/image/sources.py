@@ -1,0 +1,55 @@
+"""Sets of pictures, before any resizing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from looseknit.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """Picture i has class `labels[i]`, where there are labels."""
+
+    origin: str
+    items: Sequence[str] | NDArray[np.uint8]
+    """Paths of files, or the pixels themselves."""
+    labels: Sequence[str] | None
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def name(self, index: int) -> str:
+        item = self.items[index]
+        return item if isinstance(item, str) else f"{self.origin}#{index}"
+
+    def open(self, index: int) -> Image.Image:
+        """In mode L or RGB."""
+        item = self.items[index]
+        return open_picture(Path(item)) if isinstance(item, str) else Image.fromarray(item)
+
+
+def open_picture(path: Path) -> Image.Image:
+    """As a viewer shows it: upright, and with white behind what is transparent."""
+    try:
+        with Image.open(path, formats=("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP")) as file:
+            picture = ImageOps.exif_transpose(file)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        cause = "its content is in no known format" if unknown else str(error).rstrip(".")
+        raise UsageError(
+            f"{path} is not a readable image: {cause}. Remove or replace it."
+        ) from None
+    if picture.mode in ("I", "F"):
+        raise UsageError(f"{path} has 32-bit pixels of no fixed range. Save it with 8 or 16 bits.")
+    if picture.mode.startswith("I;16"):  # `convert` would clip it to white
+        return Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture.convert(mode)

@@ -1,0 +1,72 @@
+"""Image classification as a `Task`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from looseknit.tasks.image.cnn import small_cnn
+from looseknit.tasks.image.examples import ImageExamples
+from looseknit.tasks.image.resnet import resnet18, resnet50
+from looseknit.tasks.image.settings import ImageSettings, ImageSpec
+from looseknit.tasks.image.splits import find_split
+from looseknit.tasks.image.survey import survey
+from looseknit.tasks.task import Examples, Prepared
+
+
+def prepare(data: Sequence[str], val: Sequence[str], settings: ImageSettings) -> Prepared:
+    splits = [find_split(argument) for argument in data]
+    train = [split.main() for split in splits]
+    if val:
+        held_out = [find_split(argument).to_score() for argument in val]
+    else:
+        held_out = [split.held_out() for split in splits if split.held_out]
+    spec = survey(train, settings)
+    return Prepared(
+        ImageTask(spec),
+        ImageExamples(train, spec, training=True),
+        ImageExamples(held_out or train, spec, training=False),
+        held_out=bool(held_out),
+    )
+
+
+@dataclass(frozen=True)
+class ImageTask:
+    spec: ImageSpec
+
+    def describe(self) -> dict[str, Any]:
+        return self.spec.model_dump()
+
+    def build_model(self) -> nn.Module:
+        classes = len(self.spec.classes)
+        if self.spec.model == "cnn":
+            model = small_cnn(len(self.spec.mean), self.spec.size, classes)
+        else:
+            model = {"resnet18": resnet18, "resnet50": resnet50}[self.spec.model](classes)
+        return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+
+    def read(self, data: Sequence[str], *, labelled: bool) -> Examples:
+        sources = [find_split(argument, labelled).to_score() for argument in data]
+        if not labelled:
+            sources = [replace(source, labels=None) for source in sources]
+        return ImageExamples(sources, self.spec, training=False)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return cross_entropy(outputs, targets)
+
+    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        # A stable order breaks ties as `predictions` does.
+        hits = outputs.argsort(dim=1, descending=True, stable=True)[:, :5] == targets[:, None]
+        return {
+            "accuracy": hits[:, 0],
+            "top5": hits.any(dim=1),
+            "logloss": cross_entropy(outputs, targets, reduction="none"),
+        }
+
+    def predictions(self, outputs: Tensor) -> Iterator[dict[str, Any]]:
+        best, probabilities = outputs.argmax(dim=1), outputs.softmax(dim=1).amax(dim=1)
+        for number, probability in zip(best.tolist(), probabilities.tolist(), strict=True):
+            yield {"prediction": self.spec.classes[number], "probability": round(probability, 6)}

@@ -1,0 +1,66 @@
+"""Settings from a TOML file, whose keys are the options' names."""
+
+import tomllib
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from looseknit.errors import UsageError, unknown_name
+from looseknit.files.paths import reading
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+_MOST_BYTES = 1 << 20
+
+
+class ConfigFile:
+    def __init__(self, name: str | None, kinds: Sequence[type[BaseModel]]) -> None:
+        """`name` is a path, or a recipe that comes with looseknit."""
+        self._name, self._values = name, dict[str, Any]()
+        known = [key for kind in kinds for key in kind.model_fields]
+        for written, value in _read(_locate(name)).items() if name else ():
+            key = written.lower().replace("-", "_")
+            if isinstance(value, dict):
+                raise UsageError(f"{name}: remove [{written}]. Settings stand in no section.")
+            if key not in known:
+                raise UsageError(f"{name}: {unknown_name('setting', key, known)}")
+            if key in self._values:
+                raise UsageError(f"{name}: {key} is set twice. Keep one.")
+            self._values[key] = value
+
+    def under(self, given: Settings) -> Settings:
+        """The file's settings of this kind, with those that the user gave on top."""
+        kind = type(given)
+        ours = {key: value for key, value in self._values.items() if key in kind.model_fields}
+        try:
+            return kind.model_validate(ours | given.model_dump(exclude_unset=True))
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = f"{self._name}: {first['loc'][0]} is {first['input']!r}"
+            raise UsageError(f"{where}. {first['msg']}.") from None
+
+
+def _locate(name: str) -> Path:
+    folder = Path(str(resources.files("looseknit") / "recipes"))
+    recipes = {path.stem: path for path in folder.glob("*.toml")}
+    if Path(name).is_file():
+        return Path(name)
+    if name.removesuffix(".toml") in recipes:
+        return recipes[name.removesuffix(".toml")]
+    raise UsageError(f"--config {name} is neither a file nor a recipe ({', '.join(recipes)}).")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with reading(path) as file:
+        data = file.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise UsageError(f"{path} is over 1 MB, too large for a config file.")
+    try:
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None

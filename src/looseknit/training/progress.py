@@ -1,0 +1,50 @@
+"""Progress on standard error: a bar on a terminal, plain lines anywhere else."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import progress as bars
+from rich.console import Console
+
+log = logging.getLogger(__name__)
+
+Show = Callable[[float, str], None]
+"""Takes the fraction done, and a few words."""
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+@contextmanager
+def showing_progress(shown: bool) -> Iterator[Show]:
+    if not shown:
+        yield lambda fraction, words: None
+    elif sys.stderr.isatty():
+        columns = (
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.TaskProgressColumn(),
+            bars.TimeRemainingColumn(),
+            bars.TextColumn("left"),
+        )
+        console = Console(stderr=True)
+        with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task("", total=1)
+            yield lambda fraction, words: bar.update(task, completed=fraction, description=words)
+    else:
+        yield _Lines()
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._began = self._printed_at = time.monotonic()
+
+    def __call__(self, fraction: float, words: str) -> None:
+        now = time.monotonic()
+        if now - self._printed_at >= _SECONDS_BETWEEN_LINES and fraction > 0:
+            self._printed_at = now
+            left = timedelta(seconds=round((now - self._began) * (1 - fraction) / fraction))
+            log.info("%s: %d%% done, %s left", words, 100 * fraction, left)

@@ -1,0 +1,9 @@
+"""What the fork server loads once, so that each worker process starts at once."""
+
+import torch._dynamo  # the first optimizer imports it
+
+from looseknit.strategies import codec
+
+x = torch.ones(256)
+message = codec.encode(x, x * 0, budget=100)
+codec.mix(x, x * 0, message, message, 0.5)

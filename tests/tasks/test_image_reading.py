@@ -1,0 +1,152 @@
+import random
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.pictures import colour_folders, write_idx
+
+from looseknit import UsageError
+from looseknit.job.loader import Loader
+from looseknit.job.position import Position
+from looseknit.tasks.image import transforms
+from looseknit.tasks.image.settings import ImageSettings
+from looseknit.tasks.image.sources import open_picture
+from looseknit.tasks.image.task import prepare
+
+
+def prepared(*data, val=(), **settings):
+    return prepare([str(d) for d in data], [str(v) for v in val], ImageSettings(**settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "colour", "seen"),
+    [
+        ("a.png", "L", 90, (90, 90, 90)),
+        ("a.png", "1", 1, (255, 255, 255)),
+        ("a.png", "I;16", 90 * 257, (90, 90, 90)),
+        ("a.png", "LA", (0, 0), (255, 255, 255)),
+        ("a.png", "RGBA", (200, 0, 0, 255), (200, 0, 0)),
+        ("a.png", "RGBA", (0, 0, 0, 128), (127, 127, 127)),
+        ("a.png", "P", (0, 200, 0), (0, 200, 0)),
+        ("a.JPG", "CMYK", (255, 0, 0, 0), (0, 255, 255)),
+    ],
+)
+def test_a_picture_is_read_as_a_viewer_shows_it(tmp_path, name, mode, colour, seen):
+    Image.new(mode, (5, 9), colour).save(tmp_path / name)
+    pixel = open_picture(tmp_path / name).convert("RGB").getpixel((2, 2))
+    assert pixel == pytest.approx(seen, abs=2)
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (8, 4)).save(tmp_path / "a.jpg", exif=exif)
+    assert open_picture(tmp_path / "a.jpg").size == (4, 8)
+
+
+def test_stray_files_change_nothing(tmp_path):
+    folder = colour_folders(tmp_path / "data")
+    clean = prepared(folder)
+    for stray in (".DS_Store", "README.txt", "red/Thumbs.db", "red/._0.jpg", "__MACOSX/red/0.jpg"):
+        (folder / stray).parent.mkdir(exist_ok=True, parents=True)
+        (folder / stray).write_text("litter")
+    (folder / "empty").mkdir()
+    assert prepared(folder).task == clean.task
+    assert len(prepared(folder).train) == len(clean.train) == 24
+
+
+@pytest.mark.parametrize("names", [("train", "val"), ("Train", "Test"), ("training", "valid")])
+def test_a_folder_with_splits_is_split_that_way(tmp_path, names):
+    colour_folders(tmp_path / names[0], count=4)
+    colour_folders(tmp_path / names[1], count=1, names=("red", "green"))
+    data = prepared(tmp_path)
+    assert (len(data.train), data.task.spec.classes) == (12, ["blue", "green", "red"])
+    assert [data.scored[index][1] for index in range(len(data.scored))] == [1, 2]
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    data = prepared(colour_folders(tmp_path, names=("bus", "train")))
+    assert (data.task.spec.classes, data.held_out) == (["bus", "train"], False)
+
+
+@pytest.mark.parametrize(
+    ("size", "chosen"),
+    [
+        ((12, 20), ("cnn", 12, "shift-flip", False)),
+        ((300, 240), ("resnet18", 224, "crop-flip", True)),
+    ],
+)
+def test_defaults_follow_the_images(tmp_path, size, chosen):
+    data = prepared(colour_folders(tmp_path, count=2, size=size))
+    spec = data.task.spec
+    assert (spec.model, spec.size, spec.augment, data.train.streamed) == chosen
+    assert data.train[0][0].shape == data.scored[0][0].shape == (3, spec.size, spec.size)
+
+
+@pytest.mark.parametrize("keep", [0, 20, -40])
+def test_an_unreadable_image_is_named_from_a_loader_process(tmp_path, keep):
+    data = prepared(colour_folders(tmp_path))
+    broken = tmp_path / "green" / "3.png"
+    broken.write_bytes(broken.read_bytes()[:keep])
+    with pytest.raises(UsageError) as error:
+        list(Loader(data.train, 4, (0, 1), Position(), True, 0, num_workers=1))
+    assert str(error.value).startswith(f"{broken} is not a readable image")
+
+
+def test_mistakes_in_folders_are_named(tmp_path):
+    folder = colour_folders(tmp_path / "outer" / "data")
+    other = colour_folders(tmp_path / "other", names=("pink",))
+    archive = shutil.make_archive(tmp_path / "data", "zip", folder)
+    for data, val, words in [
+        (tmp_path / "nowhere", [], "does not exist"),
+        (folder / "red", [], "no class folders"),
+        (folder.parent, [], "only the class"),
+        (folder, [other], 'the class "pink"'),
+        (archive, [], "Unpack it"),
+    ]:
+        with pytest.raises(UsageError, match=words):
+            prepared(data, val=val)
+    (folder / "red" / "loop").symlink_to(folder / "red")
+    with pytest.raises(UsageError, match="links to a folder above"):
+        prepared(folder)
+
+
+@pytest.mark.parametrize("form", ["{}-{}-idx{}-ubyte", "{}-{}-idx{}-ubyte.gz", "{}-{}.idx{}-ubyte"])
+def test_idx_files_give_their_pixels_and_labels(tmp_path, form):
+    images = np.random.default_rng(0).integers(0, 256, (12, 6, 6))
+    for split, count in (("train", 12), ("t10k", 3)):
+        write_idx(tmp_path / form.format(split, "images", 3), images[:count])
+        write_idx(tmp_path / form.format(split, "labels", 1), np.arange(count))
+    data = prepared(tmp_path)
+    spec, (pixels, target) = data.task.spec, data.train[10]
+    assert (len(data.train), len(data.scored), spec.classes[target], target) == (12, 3, "10", 10)
+    np.testing.assert_allclose(
+        (pixels[0] * spec.std[0] + spec.mean[0]) * 255, images[10], atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("ending", ["", ".gz"])
+def test_a_damaged_idx_file_is_named(tmp_path, ending):
+    path = write_idx(tmp_path / f"a-images-idx3-ubyte{ending}", np.ones((4, 5, 5)))
+    with pytest.raises(UsageError, match="no labels beside"):
+        prepared(path)
+    write_idx(tmp_path / "a-labels-idx1-ubyte", np.arange(3))
+    with pytest.raises(UsageError, match="4 images, but"):
+        prepared(path)
+    whole = path.read_bytes()
+    for length in range(0, len(whole) - 1, 3):
+        path.write_bytes(whole[:length])
+        with pytest.raises(UsageError, match=path.name):
+            prepared(path)
+
+
+def test_augmentation_moves_pixels_within_its_bounds():
+    random.seed(0)
+    pixels = np.zeros((16, 16, 1), np.uint8)
+    pixels[8, 4] = 1
+    places = {tuple(np.argwhere(transforms.shift(pixels))[0][:2]) for _ in range(300)}
+    assert places == {(row, column) for row in range(6, 11) for column in range(2, 7)}
+    assert {np.argwhere(transforms.flip(pixels))[0][1] for _ in range(30)} == {4, 11}
+    for size in [(1, 1), (500, 3), (40, 60)]:
+        assert transforms.random_crop(Image.new("RGB", size), 8).size == (8, 8)
