@@ -59,7 +59,11 @@ def test_one_failure_stops_all(tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_stopped_launcher_leaves_no_worker(tmp_path, stop):
     command = [sys.executable, "-m", "looseknit", "launch", "--workers=2", script(tmp_path, SLEEP)]
-    with subprocess.Popen([*command, "none"], stdout=subprocess.PIPE) as launcher:
+    with subprocess.Popen(
+        [*command, "none"],
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(stop, signal.SIG_DFL),  # background jobs ignore SIGINT
+    ) as launcher:
         pids = [launcher.stdout.readline() for _ in range(2)]
         launcher.send_signal(stop)
         assert launcher.wait(60) == 128 + stop

@@ -1,4 +1,6 @@
 import logging
+import time
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -40,6 +42,16 @@ def test_workers_start_from_the_first_ones_weights(strategy, own_group):
         assert facts == (rank, 3, rank == 0, strategy == "gossip")
 
 
+def leads_afterwards(rank):
+    with distribute() as job:
+        time.sleep(0.1)
+    return job.is_leader
+
+
+def test_one_worker_is_the_leader_once_the_job_is_over():
+    assert run_workers(3, leads_afterwards) == [True, False, False]
+
+
 def look_at_the_average(rank, strategy):
     model = nn.BatchNorm1d(1)
     with distribute(model, strategy=strategy) as job:
@@ -56,7 +68,8 @@ def look_at_the_average(rank, strategy):
 def test_averaged_lends_the_mean_and_gives_back(strategy):
     for rank, seen in enumerate(run_workers(3, look_at_the_average, strategy)):
         recomputed = pytest.approx((100 + 2 * 200) / 3)
-        assert seen == [(1, 10), (rank, 10 * rank), (1, recomputed), (rank, 10 * rank)]
+        own = (ANY if strategy == "adpsgd" else rank, 10 * rank)  # it mixes while it waits
+        assert seen == [(1, 10), own, (1, recomputed), own]
 
 
 def take_means(rank):

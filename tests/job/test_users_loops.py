@@ -125,7 +125,7 @@ def simple_steps(rank, counts, strategy="allreduce", wrapped=True, thaw=False):
     ("arguments", "words"),
     [
         ([(0, 3)], "as many batches"),
-        ([(1, 3)], "as many batches"),  # the other waits in DDP's second forward pass
+        ([(1, 3)], "as many batches"),
         ([(2, 2), "allreduce", False], "Call job.model"),
         ([(2, 2), "gossip", True, True], "bias was frozen"),
         ([(2, 2), looseknit.strategies.SGP(peers="0:1,1:2")], "job.epochs"),

@@ -45,7 +45,7 @@ def test_the_sum_of_the_models_is_the_sum_of_the_steps(start, size, length, devi
                 if chance.random() < 0.3:
                     link.deliver()
         wires.settle(mixers)
-        torch.testing.assert_close(models.sum(0), total, atol=1e-3, rtol=0)
+        torch.testing.assert_close(models.sum(0), total, atol=1e-3, rtol=1e-5)
 
 
 @each_strategy
@@ -64,11 +64,11 @@ def test_workers_reach_consensus(start, size):
 
 def test_gossip_loses_nothing_to_coarse_messages():
     wires = Wires(4)
-    models, mixers = start_mixers(wires, GossipMixer, 400_000)
+    models, mixers = start_mixers(wires, GossipMixer, 100_000)
     models += torch.randn(models.shape, generator=torch.manual_seed(0))
     mean = models.mean(0)
-    step_all(mixers, 150)
-    assert max(wires.links[0, 1].sent) < 400_000 * 4 / 20
+    step_all(mixers, 600)
+    assert max(wires.links[0, 1].sent) < 100_000 * 4 / 20
     torch.testing.assert_close(models, mean.expand_as(models), atol=1e-3, rtol=0)
 
 

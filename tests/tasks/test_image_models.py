@@ -51,7 +51,7 @@ def test_scores_equal_scikit_learns(classes):
     model, inputs = torch.nn.Linear(4, classes), torch.randn(101, 4)
     targets = torch.arange(101) % classes
     scores = score(ImageTask(spec), model, zip(inputs.split(7), targets.split(7), strict=True))
-    probabilities = model(inputs).softmax(1).detach()
+    probabilities = model(inputs).double().softmax(1).detach()
     assert scores == pytest.approx(
         {
             "examples": 101,

@@ -1,6 +1,7 @@
 """One worker's hold on the others: the roster, its links, and collectives over the living."""
 
 import functools
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,11 +18,12 @@ from looseknit.cluster.gloo_link import GlooLink
 from looseknit.cluster.limits import STALL_SECONDS
 from looseknit.cluster.link import Link
 from looseknit.cluster.roster import Roster
-from looseknit.cluster.store import Rendezvous, find_rendezvous
+from looseknit.cluster.store import Rendezvous, find_rendezvous, own_client
 from looseknit.errors import WorkerLostError
 
 _ATTEMPTS = 3
 _PARTING_SECONDS = 1.0
+_BROKEN_GROUP = re.compile("gloo/transport|caused pair closure")
 
 
 class Cluster:
@@ -138,7 +140,7 @@ class Cluster:
 
     def _connect_pair(self, peer: int) -> Any:
         low, high = sorted((self.rank, peer))
-        store = dist.PrefixStore(f"link/{low}/{high}", self._store.clone())
+        store = dist.PrefixStore(f"link/{low}/{high}", own_client(self._store))
         return gloo_group(store, int(self.rank == high), 2, self._address, self.timeout)
 
     def _forget(self, peer: int) -> None:
@@ -159,8 +161,10 @@ def join_cluster(device: torch.device, timeout: float) -> Iterator[Cluster]:
         cluster.assemble()
         yield cluster
     except BaseException as error:
+        if isinstance(error, RuntimeError) and _BROKEN_GROUP.search(str(error)):  # inside DDP
+            lost = WorkerLostError(cluster.losses() or "A worker closed its link.")
+            cluster.leave(lost)
+            raise lost from error
         cluster.leave(error)
-        if isinstance(error, RuntimeError) and "gloo/transport" in str(error):  # from inside DDP
-            raise WorkerLostError(cluster.losses() or "A worker closed its link.") from error
         raise
     cluster.leave(None)

@@ -15,6 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from looseknit.cluster.limits import STALL_SECONDS, START_SECONDS
+from looseknit.cluster.store import own_client
 from looseknit.errors import WorkerLostError
 
 log = logging.getLogger(__name__)
@@ -136,7 +137,7 @@ class Roster:
 
     def _run(self) -> None:
         try:
-            store = self._store.clone()  # a client serves one call at a time
+            store = own_client(self._store)
             keys = [f"status/{rank}" for rank in range(self.size)]
             for key in keys:
                 store.compare_set(key, "", json.dumps(asdict(Status())))

@@ -71,6 +71,11 @@ def connect(placement: Placement) -> dist.TCPStore:
         ) from None
 
 
+def own_client(store: dist.Store) -> dist.Store:
+    """For a thread of its own: a client serves one call at a time."""
+    return store.clone()  # type: ignore[attr-defined]
+
+
 def _default_group_store() -> dist.Store:
     store = dist.distributed_c10d._get_default_store()
     while isinstance(store, dist.PrefixStore):

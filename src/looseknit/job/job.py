@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 from torch.optim.swa_utils import update_bn
-from torch.utils.data import Dataset
 
 from looseknit.cluster.cluster import Cluster
 from looseknit.errors import UsageError
@@ -39,7 +38,8 @@ class Job:
     @property
     def is_leader(self) -> bool:
         """True on the live worker of lowest rank."""
-        return self._roster.leader == self.rank
+        # Once it is over, those who have left still count: only one may write the model.
+        return self.rank == (self._roster.members[0] if self._over else self._roster.leader)
 
     @property
     def step(self) -> int:
@@ -68,7 +68,7 @@ class Job:
 
     def loader(
         self,
-        dataset: Dataset[Any],
+        dataset: Any,
         batch_size: int = 1,
         *,
         shuffle: bool | None = None,

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ Collate = Callable[[list[Any]], Any]
 class Loader:
     def __init__(
         self,
-        dataset: Dataset[Any],
+        dataset: Any,
         batch_size: int,
         worker: tuple[int, int],
         position: Position,
@@ -51,7 +51,7 @@ class Loader:
         )
 
     def __len__(self) -> int:
-        return self._share.count(len(cast(Sized, self.dataset)))
+        return self._share.count(len(self.dataset))
 
     def __iter__(self) -> Iterator[Any]:
         epoch = self._position.epoch

@@ -1,5 +1,6 @@
 """Dealing a stream of examples to workers."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -27,7 +28,8 @@ class Share:
         while step and not (self.drop_last and len(step) < whole):
             following = list(islice(stream, whole))
             if 0 < len(following) < min(2 * self.size, whole) and not self.drop_last:
-                kept = max((whole + len(following)) // 2 // self.size, 1) * self.size
+                half = (whole + len(following)) // 2 // self.size
+                kept = max(half, math.ceil(len(following) / self.size)) * self.size
                 step, following = step[:kept], step[kept:] + following
             if batch := step[self.rank :: self.size]:
                 yield batch

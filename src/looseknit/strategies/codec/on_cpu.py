@@ -61,7 +61,7 @@ def _quantize(
 ) -> None:
     levels = np.empty(x.shape[1], np.uint32)
     words = levels.reshape(_WORDS, -1)
-    sent = row = 0
+    sent = row = np.int64(0)
     for block in range(len(x)):
         width = np.int64(widths[block])
         if width == 0:
@@ -93,7 +93,7 @@ def _mix(x: Array, reference: Array, ours: Any, theirs: Any, share: np.float32) 
     their_widths, their_scales, their_codes = theirs
     our_values, their_values = np.zeros(x.shape[1], np.float32), np.zeros(x.shape[1], np.float32)
     our_words, their_words = our_values.reshape(_WORDS, -1), their_values.reshape(_WORDS, -1)
-    our_sent = our_row = their_sent = their_row = 0
+    our_sent = our_row = their_sent = their_row = np.int64(0)
     for block in range(len(x)):
         our_width, their_width = np.int64(our_widths[block]), np.int64(their_widths[block])
         if our_width:

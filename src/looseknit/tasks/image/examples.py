@@ -26,8 +26,8 @@ class ImageExamples:
         self._augment = spec.augment if training else "none"
         self._starts = [0, *itertools.accumulate(map(len, sources))]
         self._targets = np.concatenate([_targets(source, spec.classes) for source in sources])
-        self._scale = np.float32(1 / 255) / np.float32(spec.std)[:, None, None]
-        self._offset = (np.float32(spec.mean) / np.float32(spec.std))[:, None, None]
+        mean, std = np.array([spec.mean, spec.std], np.float32)[..., None, None]
+        self._scale, self._offset = np.float32(1 / 255) / std, mean / std
         fits = len(self) * spec.size**2 * len(spec.mean) <= _MOST_KEPT_BYTES
         self.streamed = not fits or self._augment == "crop-flip"
         self._kept: dict[int, Pixels] = {}

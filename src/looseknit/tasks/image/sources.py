@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from looseknit.errors import UsageError
 
@@ -39,7 +39,7 @@ def open_picture(path: Path) -> Image.Image:
         with Image.open(path, formats=("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP")) as file:
             picture = ImageOps.exif_transpose(file)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        unknown = isinstance(error, Image.UnidentifiedImageError)
+        unknown = isinstance(error, UnidentifiedImageError)
         cause = "its content is in no known format" if unknown else str(error).rstrip(".")
         raise UsageError(
             f"{path} is not a readable image: {cause}. Remove or replace it."

@@ -46,7 +46,7 @@ class ImageTask:
             model = small_cnn(len(self.spec.mean), self.spec.size, classes)
         else:
             model = {"resnet18": resnet18, "resnet50": resnet50}[self.spec.model](classes)
-        return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+        return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def read(self, data: Sequence[str], *, labelled: bool) -> Examples:
         sources = [find_split(argument, labelled).to_score() for argument in data]
