@@ -8,14 +8,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from looseknit.strategies.codec.layout import BLOCK, STEPS, Coded
+from looseknit.strategies.codec.words import WORD, add_signs, signs
 
 Array = NDArray[Any]
 
-# Loops over a word take their length from an array: LLVM would unroll a constant 32 into scalar
-# code, at twice the time.
-_WORD = 32
-_WORDS = BLOCK // _WORD
-_BITS = np.uint32(1) << np.arange(_WORD, dtype=np.uint32)
+_WORDS = BLOCK // WORD
 
 # Reordering sums lets loops vectorise. The rest of fast math would assume that nothing is NaN.
 _OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy"}
@@ -59,31 +56,26 @@ def _spreads(x: Array, reference: Array) -> Array:
 def _quantize(
     x: Array, reference: Array, spreads: Array, widths: Array, scales: Array, codes: Array
 ) -> None:
-    levels = np.empty(x.shape[1], np.uint32)
-    words = levels.reshape(_WORDS, -1)
+    wanted, left = np.empty(BLOCK, np.float32), np.empty(BLOCK, np.float32)
     sent = row = np.int64(0)
     for block in range(len(x)):
         width = np.int64(widths[block])
         if width == 0:
             continue
-        top = np.float32((1 << width) - 1)
-        centre, middle = top / np.float32(2), np.float32(1 << (width - 1))
-        per_unit = np.float32(1) / (STEPS[width] * spreads[block])
+        unit = STEPS[width] * spreads[block]
+        per_unit = np.float32(1) / unit
+        for i in range(BLOCK):
+            wanted[i] = left[i] = np.float32(x[block, i] - reference[block, i]) * per_unit
+        for plane in range(width - 1, -1, -1):  # each bit halves the range of what is left
+            for word in range(_WORDS):
+                codes[row + plane, word] = bits = signs(left, word)
+                add_signs(left, word, bits, np.float32(-0.5) * np.float32(1 << plane))
         overlap = length = np.float32(0)
         for i in range(BLOCK):
-            difference = np.float32(x[block, i] - reference[block, i])
-            level = min(max(np.floor(difference * per_unit) + middle, np.float32(0)), top)
-            levels[i] = np.int32(level)
-            overlap += difference * (level - centre)
-            length += (level - centre) * (level - centre)
-        scales[sent] = overlap / length
-        for plane in range(width):
-            mask = np.uint32(1 << plane)
-            for word in range(_WORDS):
-                bits = np.uint32(0)
-                for i in range(words.shape[1]):
-                    bits |= _BITS[i] if words[word, i] & mask else np.uint32(0)
-                codes[row + plane, word] = bits
+            level = wanted[i] - left[i]
+            overlap += wanted[i] * level
+            length += level * level
+        scales[sent] = unit * overlap / length
         sent, row = sent + 1, row + width
 
 
@@ -91,16 +83,15 @@ def _quantize(
 def _mix(x: Array, reference: Array, ours: Any, theirs: Any, share: np.float32) -> None:
     our_widths, our_scales, our_codes = ours
     their_widths, their_scales, their_codes = theirs
-    our_values, their_values = np.zeros(x.shape[1], np.float32), np.zeros(x.shape[1], np.float32)
-    our_words, their_words = our_values.reshape(_WORDS, -1), their_values.reshape(_WORDS, -1)
+    our_values, their_values = np.zeros(BLOCK, np.float32), np.zeros(BLOCK, np.float32)
     our_sent = our_row = their_sent = their_row = np.int64(0)
     for block in range(len(x)):
         our_width, their_width = np.int64(our_widths[block]), np.int64(their_widths[block])
         if our_width:
-            _decode(our_codes, our_row, our_width, our_scales[our_sent], our_words)
+            _decode(our_codes, our_row, our_width, our_scales[our_sent], our_values)
             our_sent, our_row = our_sent + 1, our_row + our_width
         if their_width:
-            _decode(their_codes, their_row, their_width, their_scales[their_sent], their_words)
+            _decode(their_codes, their_row, their_width, their_scales[their_sent], their_values)
             their_sent, their_row = their_sent + 1, their_row + their_width
         if our_width or their_width:
             for i in range(BLOCK):
@@ -109,12 +100,10 @@ def _mix(x: Array, reference: Array, ours: Any, theirs: Any, share: np.float32) 
                 our_values[i] = their_values[i] = 0
 
 
-@numba.njit(**_OPTIONS)
-def _decode(codes: Array, row: int, width: int, scale: np.float32, words: Array) -> None:
-    """Add one block to `words`: bit p of a code stands for +-scale * 2^(p - 1)."""
+@numba.njit(inline="always", **_OPTIONS)
+def _decode(codes: Array, row: int, width: int, scale: np.float32, values: Array) -> None:
+    """Add one block to `values`: bit p of a code stands for +-scale * 2^(p - 1)."""
     for plane in range(width):
         half = scale * np.float32(0.5) * np.float32(1 << plane)
         for word in range(_WORDS):
-            bits = codes[row + plane, word]
-            for i in range(words.shape[1]):
-                words[word, i] += half if bits & _BITS[i] else -half
+            add_signs(values, word, codes[row + plane, word], half)
