@@ -12,6 +12,8 @@ from namespaces import slow_network
 
 WORKERS = 4
 STEPS_AN_EPOCH = 469
+SEEDS = (0, 1, 2)
+DELAYED = "100 Mbit/s, 40 ms"
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,22 @@ LINKS = {
     "100 Mbit/s": Link(100),
     "1 Gbit/s": Link(1000),
     "loopback": Link(None),
-    "100 Mbit/s, 40 ms": Link(100, 40),
+    DELAYED: Link(100, 40),
 }
 
 
-def run(data: Path, method: str, link: Link, steps: int, *options: str) -> dict[str, float]:
+def step_ms(data: Path, method: str, link: str) -> float:
+    """From a short run: shorter still where every step sends the whole model slowly."""
+    heavy = method in ("ddp", "allreduce", "sgp", "osgp", "dpsgd")
+    slow = link == DELAYED or (heavy and LINKS[link].mbit == 100)
+    return run(data, method, link, 20 if slow else 105)["step_ms"]
+
+
+def run(data: Path, method: str, link_name: str, steps: int, *options: str) -> dict[str, float]:
     """The loop's result, with `megabytes` that one worker sent where there is a wire to count."""
     script = Path(__file__).with_name("fashion_loop.py")
     command = [sys.executable, str(script), str(data), method, f"--steps={steps}", *options]
+    link = LINKS[link_name]
     hosts = WORKERS if link.mbit else 1
     with slow_network(hosts, link.mbit, link.delay_ms) as network, contextlib.ExitStack() as stack:
         workers = []
@@ -55,4 +65,6 @@ def run(data: Path, method: str, link: Link, steps: int, *options: str) -> dict[
         if any(worker.returncode for worker in workers):
             raise SystemExit(f"{method} failed.")
         sent = {"megabytes": network.bytes_sent() / WORKERS / 1e6} if link.mbit else {}
-    return json.loads(outputs[0]) | sent
+    result = {"steps": steps} | json.loads(outputs[0]) | sent
+    print(method, link_name, *options, json.dumps(result), file=sys.stderr, flush=True)
+    return result

@@ -70,7 +70,10 @@ def distribute(
             _require_frozen(frozen, cluster)
             job._after_step()
 
-        with optimizer.register_step_post_hook(after_step):
+        with (
+            strategy._adjust(optimizer, cluster.size),
+            optimizer.register_step_post_hook(after_step),
+        ):
             yield job
         job._finish()
 

@@ -1,10 +1,12 @@
 """What a strategy is: settings, and the mixer that they start on each worker."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from looseknit.cluster.cluster import Cluster
 from looseknit.errors import UsageError
@@ -61,6 +63,10 @@ class Strategy(ABC):
     @abstractmethod
     def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
         """Called on every worker at once, when all hold the same weights."""
+
+    def _adjust(self, optimizer: Optimizer, workers: int) -> AbstractContextManager[None]:
+        """Whatever the strategy does to the optimizer, for the length of the job."""
+        return nullcontext()
 
 
 def require_at_least(least: int, **options: int) -> None:

@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from looseknit.cluster.cluster import Cluster
 from looseknit.cluster.link import Network
 from looseknit.cluster.message import Message
 from looseknit.strategies import codec
+from looseknit.strategies.adaptive_rate import matching_allreduce
 from looseknit.strategies.base import Mixer, Strategy
 from looseknit.strategies.codec.layout import largest_bytes
 from looseknit.strategies.mailbox import Mailbox, flush
@@ -20,7 +23,7 @@ _SMALL_MESSAGE = 16_384  # bytes; a smaller one would arrive no sooner
 _PART_OF_A_STEP = 0.25
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Gossip(Strategy):
     """Both ends of a link keep the same reference r, and swap q = compress(x - r). Then each does
 
@@ -33,9 +36,14 @@ class Gossip(Strategy):
     """
 
     name = "gossip"
+    match_adam: bool = True
+    """Lengthen the steps of Adam and its kin to what they would be under all-reduce."""
 
     def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
         return GossipMixer(weights, cluster)
+
+    def _adjust(self, optimizer: Optimizer, workers: int) -> AbstractContextManager[None]:
+        return matching_allreduce(optimizer, workers) if self.match_adam else nullcontext()
 
 
 def neighbours(rank: int, size: int) -> list[int]:

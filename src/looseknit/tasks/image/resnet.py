@@ -3,26 +3,30 @@
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, relu
 
-
-def resnet18(classes: int) -> nn.Module:
-    return ResNet(depths=(2, 2, 2, 2), bottleneck=False, classes=classes)
+_STRIDE = 32
 
 
-def resnet50(classes: int) -> nn.Module:
-    return ResNet(depths=(3, 4, 6, 3), bottleneck=True, classes=classes)
+def resnet18(classes: int, size: int = 224) -> nn.Module:
+    return ResNet(depths=(2, 2, 2, 2), bottleneck=False, classes=classes, size=size)
+
+
+def resnet50(classes: int, size: int = 224) -> nn.Module:
+    return ResNet(depths=(3, 4, 6, 3), bottleneck=True, classes=classes, size=size)
 
 
 class ResNet(nn.Module):
     """Begins as in Goyal et al. (2017): each block as the identity, and the classifier small."""
 
-    def __init__(self, depths: tuple[int, ...], bottleneck: bool, classes: int) -> None:
+    def __init__(self, depths: tuple[int, ...], bottleneck: bool, classes: int, size: int) -> None:
         super().__init__()
         self.conv1, self.bn1 = _convolution(3, 64, kernel=7, stride=2), nn.BatchNorm2d(64)
+        # The shortcuts see one patch in each 32x32 pixels: of a small image, only a corner.
+        gain = 0.0 if size > 2 * _STRIDE else 0.3
         channels, stages = 64, []
         for stage, depth in enumerate(depths):
             blocks = []
             for stride in [2 if stage else 1] + [1] * (depth - 1):
-                blocks.append(_Block(channels, 64 << stage, stride, bottleneck))
+                blocks.append(_Block(channels, 64 << stage, stride, bottleneck, gain))
                 channels = blocks[-1].channels
             stages.append(nn.Sequential(*blocks))
         self.layer1, self.layer2, self.layer3, self.layer4 = stages
@@ -37,7 +41,7 @@ class ResNet(nn.Module):
 
 
 class _Block(nn.Module):
-    def __init__(self, before: int, width: int, stride: int, bottleneck: bool) -> None:
+    def __init__(self, before: int, width: int, stride: int, bottleneck: bool, gain: float) -> None:
         super().__init__()
         self.channels = 4 * width if bottleneck else width
         if bottleneck:
@@ -49,7 +53,7 @@ class _Block(nn.Module):
             norm = nn.BatchNorm2d(shape[1])
             self.add_module(f"conv{number}", _convolution(*shape))
             self.add_module(f"bn{number}", norm)
-        nn.init.zeros_(norm.weight)
+        nn.init.constant_(norm.weight, gain)
         self.downsample: nn.Module = nn.Identity()
         if stride > 1 or before != self.channels:
             projection = _convolution(before, self.channels, 1, stride)

@@ -45,7 +45,8 @@ class ImageTask:
         if self.spec.model == "cnn":
             model = small_cnn(len(self.spec.mean), self.spec.size, classes)
         else:
-            model = {"resnet18": resnet18, "resnet50": resnet50}[self.spec.model](classes)
+            resnet = {"resnet18": resnet18, "resnet50": resnet50}[self.spec.model]
+            model = resnet(classes, self.spec.size)
         return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def read(self, data: Sequence[str], *, labelled: bool) -> Examples:
