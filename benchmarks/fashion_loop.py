@@ -102,6 +102,7 @@ def main() -> None:
     dist.barrier()
     seconds = time.perf_counter() - began
 
+    del network  # were DDP the last to hold the group, torch could deadlock in freeing it
     model.eval()
     with torch.no_grad():
         scores = torch.cat([model(chunk) for chunk in test_images[rank::size].split(100)])

@@ -61,7 +61,7 @@ def run(data: Path, method: str, link_name: str, steps: int, *options: str) -> d
             stack.enter_context(worker)
             stack.callback(worker.kill)
             workers.append(worker)
-        outputs = [worker.communicate(timeout=3600)[0] for worker in workers]
+        outputs = [worker.communicate(timeout=120 + steps)[0] for worker in workers]
         if any(worker.returncode for worker in workers):
             raise SystemExit(f"{method} failed.")
         sent = {"megabytes": network.bytes_sent() / WORKERS / 1e6} if link.mbit else {}

@@ -1,9 +1,12 @@
 """Everything that real loops do, under every strategy."""
 
+import time
+
 import pytest
 import torch
 from support.workers import STRATEGIES, outcomes, run_workers
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import looseknit
 from looseknit import UsageError
@@ -39,7 +42,6 @@ def batch(device, size=32):
 
 def train(rank, strategy, device, steps_by_rank=(40, 40, 40), backend=None):
     model = Awkward(rank).to(device)
-    frozen_version = model.frozen.weight._version
     optimizer = torch.optim.AdamW(model.parameters(), 0.02)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 45)
     scaler = torch.GradScaler(device, init_scale=4.0)
@@ -60,7 +62,6 @@ def train(rank, strategy, device, steps_by_rank=(40, 40, 40), backend=None):
             if step % 15 == 14:
                 with job.averaged():
                     job.mean(loss)
-    assert model.frozen.weight._version == frozen_version
     assert model.tied.weight is model.first.weight
     x, y = batch(device, 1000)
     accuracy = (model.eval()(x).argmax(1) == y).float().mean().item()
@@ -109,13 +110,15 @@ def test_workers_with_different_numbers_of_batches(strategy):
         assert_one_good_model(results)
 
 
-def simple_steps(rank, counts, strategy="allreduce", wrapped=True, thaw=False):
+def simple_steps(rank, counts, strategy="allreduce", wrapped=True, late=None):
     torch.manual_seed(0)
     model = nn.Linear(2, 2)
     model.bias.requires_grad_(False)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with looseknit.distribute(model, optimizer, strategy) as job:
-        model.bias.requires_grad_(thaw)
+        model.bias.requires_grad_(late == "thaw")
+        if late == "add":
+            optimizer.add_param_group({"params": nn.Linear(1, 1).parameters()})
         for _ in range(counts[rank]):
             (job.model if wrapped else model)(torch.ones(2) * rank).sum().backward()
             optimizer.step()
@@ -127,7 +130,8 @@ def simple_steps(rank, counts, strategy="allreduce", wrapped=True, thaw=False):
         ([(0, 3)], "as many batches"),
         ([(1, 3)], "as many batches"),
         ([(2, 2), "allreduce", False], "Call job.model"),
-        ([(2, 2), "gossip", True, True], "bias was frozen"),
+        ([(2, 2), "gossip", True, "thaw"], "bias was frozen"),
+        ([(2, 2), "gossip", True, "add"], "newer than the job"),
         ([(2, 2), looseknit.strategies.SGP(peers="0:1,1:2")], "job.epochs"),
     ],
 )
@@ -149,3 +153,34 @@ def with_a_temperature(rank):
 
 def test_parameters_that_only_the_optimizer_has_are_mixed():
     assert run_workers(3, with_a_temperature) == pytest.approx([1, 1, 1])
+
+
+def log_before_backward(rank, strategy):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with looseknit.distribute(model, optimizer, strategy, timeout=2) as job:
+        time.sleep(3 * rank * (strategy == "sgp"))  # as for a compile, longer than the timeout
+        for step in range(10):
+            loss = job.model(torch.randn(2, 4)).square().mean()
+            if step:
+                job.mean(loss)
+            loss.backward()
+            optimizer.step()
+    return job.step
+
+
+@pytest.mark.parametrize("strategy", ["gossip", "adpsgd", "sgp"])
+def test_a_late_start_and_a_mean_before_backward(strategy):
+    assert run_workers(2, log_before_backward, strategy) == [10, 10]
+
+
+def with_a_wrapper(rank):
+    norm = nn.BatchNorm1d(1)
+    model = nn.Sequential(checkpoint_wrapper(norm))
+    with looseknit.distribute(model, torch.optim.SGD(model.parameters(), 0.1)):
+        norm.running_mean.fill_(rank)
+    return norm.running_mean.item()
+
+
+def test_buffers_are_averaged_under_a_wrapper_that_renames_them():
+    assert run_workers(2, with_a_wrapper) == [0.5, 0.5]

@@ -1,3 +1,4 @@
+import logging
 import random
 import shutil
 
@@ -56,13 +57,23 @@ def test_stray_files_change_nothing(tmp_path):
     assert len(prepared(folder).train) == len(clean.train) == 24
 
 
-@pytest.mark.parametrize("names", [("train", "val"), ("Train", "Test"), ("training", "valid")])
+@pytest.mark.parametrize(
+    "names", [("train", "val"), ("Train", "Test"), ("training", "dev"), ("seg_train", "seg_test")]
+)
 def test_a_folder_with_splits_is_split_that_way(tmp_path, names):
     colour_folders(tmp_path / names[0], count=4)
     colour_folders(tmp_path / names[1], count=1, names=("red", "green"))
     data = prepared(tmp_path)
     assert (len(data.train), data.task.spec.classes) == (12, ["blue", "green", "red"])
     assert [data.scored[index][1] for index in range(len(data.scored))] == [1, 2]
+
+
+def test_a_folder_beside_train_is_named_and_is_no_class(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("looseknit"), "propagate", True)
+    colour_folders(tmp_path / "train"), colour_folders(tmp_path / "holdout")
+    data = prepared(tmp_path)
+    assert (data.task.spec.classes, data.held_out) == (["blue", "green", "red"], False)
+    assert "not read: holdout" in caplog.text
 
 
 def test_a_class_may_be_called_train(tmp_path):

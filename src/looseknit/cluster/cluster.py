@@ -1,6 +1,7 @@
 """One worker's hold on the others: the roster, its links, and collectives over the living."""
 
 import functools
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from looseknit.cluster.addresses import reachable_address, route_to
+from looseknit.cluster.addresses import is_loopback, reachable_address, route_to
 from looseknit.cluster.gloo import gloo_group, sever, with_collectives
 from looseknit.cluster.gloo_link import GlooLink
 from looseknit.cluster.limits import STALL_SECONDS
@@ -23,6 +24,7 @@ from looseknit.errors import WorkerLostError
 
 _ATTEMPTS = 3
 _PARTING_SECONDS = 1.0
+_BROADCAST_PIECE = 1 << 19
 _BROKEN_GROUP = re.compile("gloo/transport|caused pair closure")
 
 
@@ -34,11 +36,12 @@ class Cluster:
         self._nccl = False
         self._fault = ""
         self._links: dict[int, GlooLink] = {}
-        self._gloo_groups: list[Any] = []
+        self._groups: dict[dist.ProcessGroup, Any] = {}
+        """Those not yet severed, each with its gloo backend."""
         self._group: dist.ProcessGroup | None = None
         self._group_members: tuple[int, ...] = ()
         self.roster = Roster(self._store, self.rank, self.size, timeout)
-        self.roster.on_loss = self._forget
+        self.roster.on_loss, self.roster.on_failure = self._forget, self._forget_all
 
     def assemble(self) -> None:
         """Wait for every worker, and settle how to reach them."""
@@ -50,6 +53,8 @@ class Cluster:
             raise WorkerLostError(f"{self.losses()} The job needs all {self.size} to start.")
         self._address = reachable_address(self._address, (w["address"] for w in workers))
         self._nccl = len({w["gpu"] for w in workers} - {None}) == self.size  # it shares no GPU
+        if self._nccl and is_loopback(self._address):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
     def losses(self) -> str:
         lost = sorted(self.roster.lost.items())
@@ -72,8 +77,9 @@ class Cluster:
             store, members.index(self.rank), len(members), self._address, self.timeout
         )
         gloo.set_timeout(timedelta(seconds=timeout))
-        self._gloo_groups.append(gloo)
-        return with_collectives(gloo, store, self._nccl, timeout)
+        group = with_collectives(gloo, store, self._nccl, timeout)
+        self._groups[group] = gloo
+        return group
 
     def sum(self, contribute: Callable[[], list[Tensor]]) -> list[Tensor]:
         """Add up the members' tensors in place. Call it straight after a meeting.
@@ -97,7 +103,9 @@ class Cluster:
         return x.div_(float(w))
 
     def broadcast(self, tensors: list[Tensor]) -> None:
-        """Give every member the first member's tensors. Call it straight after a meeting."""
+        """Give every member the first member's vectors. Call it straight after a meeting."""
+        # gloo's timeout is for a whole message, which on a slow link must be short.
+        tensors = [piece for tensor in tensors for piece in tensor.split(_BROADCAST_PIECE)]
         for _ in range(_ATTEMPTS):
             # A failed attempt may leave a mixture, but then all still end with the same one.
             if self._attempt(functools.partial(dist.broadcast, group_src=0), tensors):
@@ -124,6 +132,9 @@ class Cluster:
             for tensor in tensors:
                 collective(tensor, group=self._group)
             self._fault = ""
+            if self._nccl:  # it returns at once, and an aborted transfer raises nothing
+                torch.cuda.current_stream(self._device).synchronize()
+                self._fault = "" if self._group in self._groups else "NCCL was aborted"
         except RuntimeError as error:
             self._fault = str(error)
             self._sever_groups()
@@ -148,10 +159,17 @@ class Cluster:
             self._links[peer].cut(self.roster.lost[peer])
         self._sever_groups()
 
+    def _forget_all(self, failure: str) -> None:
+        for link in list(self._links.values()):
+            link.cut(f"is out of reach. {failure.rstrip('.')}")
+        self._sever_groups()
+
     def _sever_groups(self) -> None:
-        groups, self._gloo_groups = self._gloo_groups, []
-        for group in groups:
-            sever(group)
+        groups, self._groups = self._groups, {}
+        for group, gloo in groups.items():
+            sever(gloo)
+            if self._nccl:
+                group.abort()
 
 
 @contextmanager

@@ -64,7 +64,7 @@ class GlooLink(Link):
         try:
             self._group = self._connect()
         except RuntimeError as error:
-            self.cut(f"could not be reached ({error}). Check the firewall and GLOO_SOCKET_IFNAME")
+            self.give_up(f"cannot be reached ({error}). Check the firewall and GLOO_SOCKET_IFNAME")
             return
         self._other = 1 - self._group.rank()
         self._receiver.start()

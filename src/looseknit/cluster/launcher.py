@@ -33,7 +33,12 @@ def launch(command: Sequence[str], workers: int) -> None:
         try:
             for rank in range(workers):
                 environment = _environment(rank, workers, port)
-                processes.append(subprocess.Popen(command, env=environment, process_group=0))
+                # In a group of its own, a worker that read the terminal would be stopped.
+                processes.append(
+                    subprocess.Popen(
+                        command, env=environment, stdin=subprocess.DEVNULL, process_group=0
+                    )
+                )
             # Imported now, torch loads while the workers start.
             from looseknit.cluster.store import serve
 
@@ -41,8 +46,12 @@ def launch(command: Sequence[str], workers: int) -> None:
             failed = _wait_for_failure(processes)
             if failed is not None:
                 _wait(processes, _EXPLAINING_SECONDS)
+        except KeyboardInterrupt:
+            _signal(processes, signal.SIGINT)
+            raise
         finally:
-            _stop(processes)
+            _signal(processes, signal.SIGTERM)
+            _signal(processes, signal.SIGKILL)
     if failed is not None:
         raise _reported_error(store, workers) or _exit_error(failed, processes[failed].returncode)
 
@@ -97,13 +106,12 @@ def _wait(processes: list[subprocess.Popen[bytes]], seconds: float) -> None:
             process.wait(max(deadline - time.monotonic(), 0))
 
 
-def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
+def _signal(processes: list[subprocess.Popen[bytes]], stop: signal.Signals) -> None:
     """Each worker leads a process group, which holds its loader processes too."""
-    for stop in (signal.SIGTERM, signal.SIGKILL):
-        for process in processes:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, stop)
-        _wait(processes, _STOPPING_SECONDS)
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, stop)
+    _wait(processes, _STOPPING_SECONDS)
 
 
 def _reported_error(store: "Store", workers: int) -> LooseknitError | None:

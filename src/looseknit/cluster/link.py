@@ -1,5 +1,6 @@
 """A link: an ordered channel of messages between two workers, which fails on its own."""
 
+import logging
 import queue
 from abc import ABC, abstractmethod
 from typing import Protocol
@@ -7,6 +8,8 @@ from typing import Protocol
 from looseknit.cluster.limits import STALL_SECONDS
 from looseknit.cluster.message import Message
 from looseknit.errors import WorkerLostError
+
+log = logging.getLogger(__name__)
 
 
 class Link(ABC):
@@ -33,11 +36,17 @@ class Link(ABC):
         try:
             message = self._inbox.get(block=not self.fault, timeout=timeout)
         except queue.Empty:
-            self.cut(f"sent nothing for {timeout:g} s")
+            self.give_up(f"sent nothing for {timeout:g} s")
             message = None
         if message is None:
             raise WorkerLostError(f"Worker {self.peer} {self.fault}.")
         return message
+
+    def give_up(self, fault: str) -> None:
+        """Cut the link and say so: its worker may be alive, and then nothing else would."""
+        if not self.fault:
+            log.warning("A link is down: worker %d %s.", self.peer, fault)
+        self.cut(fault)
 
     def cut(self, fault: str) -> None:
         """Take the link down, from any thread. Messages that have arrived can still be read."""

@@ -48,6 +48,7 @@ class Roster:
         self.lost: dict[int, str] = {}
         """Why each worker that is gone is gone."""
         self.on_loss: Callable[[int], None] = lambda rank: None
+        self.on_failure: Callable[[str], None] = lambda failure: None
         self.own = Status()
         self._store = store
         self._statuses = [Status() for _ in range(size)]
@@ -163,6 +164,8 @@ class Roster:
             self._failure = (
                 "The coordinator is gone: the launcher or worker 0, which held it, ended."
             )
+        if self._failure:
+            self.on_failure(self._failure)
         with self._changed:
             self._changed.notify_all()
 

@@ -28,8 +28,9 @@ def checksum(tensor: Tensor) -> int:
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     """Buffers outside the state dict are caches, which each worker rebuilds for itself."""
-    saved = model.state_dict(keep_vars=True)
-    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
+    state = model.state_dict(keep_vars=True)
+    saved = set(map(id, state.values()))  # some wrappers rename their keys
+    return {name: b for name, b in model.named_buffers() if name in state or id(b) in saved}
 
 
 def describe_tensor(tensor: Tensor) -> str:

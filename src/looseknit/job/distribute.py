@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from looseknit.cluster.cluster import Cluster, join_cluster
+from looseknit.cluster.cluster import join_cluster
 from looseknit.cluster.limits import SILENCE_SECONDS
 from looseknit.errors import UsageError
 from looseknit.job.agreement import describe, describe_optimizer, require_agreement, warn_of
@@ -54,6 +54,7 @@ def distribute(
     frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
     if len(frozen) == len(parameters):
         raise UsageError("The model has nothing to train: no parameter requires a gradient.")
+    known = {id(parameter) for parameter in parameters.values()}
     weights = Weights(p for p in parameters.values() if p.requires_grad)
 
     with join_cluster(weights.scratch.device, timeout) as cluster:
@@ -67,7 +68,8 @@ def distribute(
 
         @torch.compiler.disable
         def after_step(*_: object) -> None:
-            _require_frozen(frozen, cluster)
+            if cluster.size > 1:
+                _require_same_parameters(optimizer, known, frozen)
             job._after_step()
 
         with (
@@ -99,9 +101,15 @@ def _all_parameters(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]
     return parameters | {f"{index} of the optimizer": p for index, p in enumerate(others)}
 
 
-def _require_frozen(frozen: Mapping[str, Tensor], cluster: Cluster) -> None:
-    thawed = next((name for name, p in frozen.items() if p.requires_grad), None)
-    if thawed and cluster.size > 1:
+def _require_same_parameters(
+    optimizer: Optimizer, known: set[int], frozen: Mapping[str, Tensor]
+) -> None:
+    if not all(known.issuperset(map(id, group["params"])) for group in optimizer.param_groups):
+        raise UsageError(
+            "The optimizer has a parameter that is newer than the job, so it is not mixed. "
+            "Add it between two `distribute` blocks."
+        )
+    if thawed := next((name for name, p in frozen.items() if p.requires_grad), None):
         raise UsageError(
             f"Parameter {thawed} was frozen when the job began, so it is not mixed. "
             "Unfreeze it between two `distribute` blocks."

@@ -77,8 +77,9 @@ class Job:
     ) -> Loader:
         """This worker's share of a dataset that every worker has, in batches.
 
-        Each example goes to exactly one worker in an epoch, and all get as many batches. Random
-        numbers drawn while an example is read depend on `seed`, the epoch and its index alone.
+        Each example goes to exactly one worker in an epoch, and with a batch size above 1 all get
+        as many batches. Random numbers drawn while an example is read depend on `seed`, the epoch
+        and its index alone.
 
         Args:
             dataset: map-style, or an `IterableDataset` that yields the same on every worker.

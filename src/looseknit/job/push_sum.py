@@ -36,6 +36,7 @@ def push_sum(
         call = f"{describe_tensor(tensor.contiguous())}, {rounds=}, {topology=}, {peers=}"
         require_agreement(cluster, {"push_sum": call})
         state = PushSum(x, cluster, graphs)
+        state.connect(peers)
         for _ in range(_rounds_needed(graphs, cluster.size, peers) if rounds is None else rounds):
             state.push(peers)
             state.pull()

@@ -9,7 +9,7 @@ from looseknit.cluster.link import Link, Network
 from looseknit.cluster.message import Message
 from looseknit.errors import UsageError
 from looseknit.strategies.base import Mixer, Strategy
-from looseknit.strategies.mailbox import Mailbox, flush
+from looseknit.strategies.mailbox import Mailbox, flush, patience
 from looseknit.strategies.topologies import TOPOLOGIES, Topology, find_topology
 from looseknit.strategies.weights import Weights
 
@@ -40,7 +40,7 @@ def start_adpsgd(weights: Weights, network: Network, topology: Topology) -> Mixe
     peers = topology.neighbours(network.rank, network.size)
     mailboxes = [Mailbox(network.link(peer, weights.scratch.nbytes)) for peer in peers]
     kind = _Passive if network.rank % 2 else _Active
-    return kind(weights, mailboxes, network.timeout)
+    return kind(weights, mailboxes, patience(network, weights.scratch.nbytes))
 
 
 class _Side(Mixer):

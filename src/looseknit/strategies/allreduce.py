@@ -73,8 +73,8 @@ class AllReduceMixer(Mixer):
         if rounds > self.rounds:
             raise UsageError(
                 f"allreduce needs as many batches on every worker, but worker {self._roster.rank} "
-                f"stopped after {self.rounds} while another went on. Use job.loader, which deals "
-                "them evenly, or any other strategy."
+                f"stopped after {self.rounds} while another went on. Use job.loader, with "
+                "drop_last=True if its batch size is 1, or any other strategy."
             )
 
     def settle(self, steps: list[int]) -> None:

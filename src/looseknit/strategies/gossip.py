@@ -15,7 +15,7 @@ from looseknit.strategies import codec
 from looseknit.strategies.adaptive_rate import matching_allreduce
 from looseknit.strategies.base import Mixer, Strategy
 from looseknit.strategies.codec.layout import largest_bytes
-from looseknit.strategies.mailbox import Mailbox, flush
+from looseknit.strategies.mailbox import Mailbox, flush, patience
 from looseknit.strategies.weights import Weights
 
 _FEWEST_BITS, _MOST_BITS = 0.125, 1.125
@@ -81,7 +81,7 @@ class GossipMixer(Mixer):
             _Edge(Mailbox(network.link(peer, capacity)), weights.read().clone()) for peer in peers
         ]
         self._share = 1 / (len(peers) + 1)
-        self._timeout, self._clock = network.timeout, clock
+        self._timeout, self._clock = patience(network, capacity), clock
         self._stepped_at, self._step_seconds = clock(), 0.0
 
     def step(self) -> None:

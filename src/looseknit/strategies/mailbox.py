@@ -1,16 +1,16 @@
 """Reading a link without waiting, and emptying it when workers meet."""
 
-import logging
+import contextlib
 from collections import deque
 from collections.abc import Sequence
 
-from looseknit.cluster.link import Link
+from looseknit.cluster.limits import STALL_SECONDS
+from looseknit.cluster.link import Link, Network
 from looseknit.cluster.message import Message
 from looseknit.errors import WorkerLostError
 
-log = logging.getLogger(__name__)
-
 _END = Message.blank(0)
+_SLOWEST_RATE = 125_000  # bytes a second
 
 
 class Mailbox:
@@ -31,11 +31,9 @@ class Mailbox:
         return self._messages.popleft() if self.has_mail() else None
 
     def _await_end(self, timeout: float) -> None:
-        try:
+        with contextlib.suppress(WorkerLostError):
             while not self._ended:
                 self._file(self.link.receive(timeout))
-        except WorkerLostError as error:
-            log.debug("A link is down: %s", error)
         self._ended = False
 
     def _file(self, message: Message) -> None:
@@ -43,6 +41,11 @@ class Mailbox:
             self._ended = True
         else:
             self._messages.append(message)
+
+
+def patience(network: Network, capacity: int) -> float:
+    """Seconds to wait for one message from a worker that is alive."""
+    return network.timeout + min(capacity / _SLOWEST_RATE, STALL_SECONDS)
 
 
 def flush(mailboxes: Sequence[Mailbox], timeout: float) -> None:

@@ -108,6 +108,11 @@ class PushSum:
         self._expected: deque[_Expected] = deque()
         self._arrived: deque[Message] = deque()  # for the first of those expected
 
+    def connect(self, peers: int) -> None:
+        """Call it straight after a meeting: a link's two ends must ask for it at about one time."""
+        for peer in self._topology.neighbours(self._network.rank, self._network.size, peers):
+            self._link(peer)
+
     def push(self, peers: int) -> None:
         """Begin a round. Never waits."""
         rank = self._network.rank
@@ -162,6 +167,8 @@ class PushSumMixer(Mixer):
         self._state, self._schedule, self._report_rounds = state, schedule, report_rounds
         self._peers = schedule[0]
         self._needs_epochs = len(schedule) > 1
+        for peers in schedule.values():
+            state.connect(peers)
 
     def begin_epoch(self, epoch: int) -> int | None:
         self._needs_epochs = False

@@ -19,7 +19,8 @@ class Weights:
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self.parameters = list(parameters)
-        self._tensors = [_real(parameter.detach()) for parameter in self.parameters]
+        # Not `detach`: a worker that waits in `job.mean` mixes, and may call `backward` after.
+        self._tensors = [_real(parameter.data) for parameter in self.parameters]
         double = any(tensor.dtype == torch.float64 for tensor in self._tensors)
         self.count = sum(tensor.numel() for tensor in self._tensors)
         self.scratch = torch.zeros(
@@ -59,7 +60,7 @@ class Weights:
         # Some optimizers and loops assign to `.data`, which moves a parameter's storage.
         for index, parameter in enumerate(self.parameters):
             if parameter.data_ptr() != self._tensors[index].data_ptr():
-                self._tensors[index] = _real(parameter.detach())
+                self._tensors[index] = _real(parameter.data)
         return self._tensors
 
     def _views_for(self, vector: Tensor) -> list[Tensor]:

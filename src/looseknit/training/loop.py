@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from looseknit.errors import LooseknitError
+from looseknit.errors import LooseknitError, UsageError
 from looseknit.job import Job
 from looseknit.tasks.task import Examples, Prepared
 from looseknit.training.devices import loader_options
@@ -74,7 +74,14 @@ class Loop:
         return float(self.job.mean(total.item() / max(count, 1), weight=count))
 
     def _loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        outputs = self.job.model(inputs.to(self._device, non_blocking=True))
+        try:
+            outputs = self.job.model(inputs.to(self._device, non_blocking=True))
+        except ValueError as error:
+            if len(targets) > 1:
+                raise
+            raise UsageError(  # from batch norm
+                "This model cannot train on a batch of one example. Set --batch-size to 4 or more."
+            ) from error
         return self.prepared.task.loss(outputs, targets.to(self._device, non_blocking=True))
 
     def _loader(self, examples: Examples, shuffle: bool) -> Any:

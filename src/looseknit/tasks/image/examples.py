@@ -25,7 +25,7 @@ class ImageExamples:
         self._sources, self._spec = sources, spec
         self._augment = spec.augment if training else "none"
         self._starts = [0, *itertools.accumulate(map(len, sources))]
-        self._targets = np.concatenate([_targets(source, spec.classes) for source in sources])
+        self._targets = np.concatenate([_targets(source, spec) for source in sources])
         mean, std = np.array([spec.mean, spec.std], np.float32)[..., None, None]
         self._scale, self._offset = np.float32(1 / 255) / std, mean / std
         fits = len(self) * spec.size**2 * len(spec.mean) <= _MOST_KEPT_BYTES
@@ -66,13 +66,13 @@ class ImageExamples:
         return self._sources[which], index - self._starts[which]
 
 
-def _targets(source: Pictures, classes: list[str]) -> list[int]:
+def _targets(source: Pictures, spec: ImageSpec) -> list[int]:
     if source.labels is None:
         return [-1] * len(source)
-    numbers = {name: number for number, name in enumerate(classes)}
+    numbers = {name: number for number, name in enumerate(spec.classes)}
     if unknown := sorted(set(source.labels) - set(numbers)):
         raise UsageError(
             f'{source.origin} has the class "{unknown[0]}", which the training data has not '
-            f"({', '.join(classes[:10])}{', ...' * (len(classes) > 10)}). Rename or remove it."
+            f"({spec.some_classes()}). Rename or remove it."
         )
     return [numbers[label] for label in source.labels]

@@ -32,7 +32,8 @@ def read_classes(folder: Path) -> Pictures:
     if not paths:
         raise UsageError(
             f"{folder} has no class folders with images in them. "
-            f"Arrange them as {folder / 'CLASS' / 'picture.jpg'}, with any archive unpacked."
+            f"Arrange them as {folder / 'CLASS' / 'picture.jpg'}, with any archive unpacked. "
+            "If these have no labels, name only the folder that has."
         )
     if empty:
         log.warning("%s: left out folders with no images: %s.", folder, ", ".join(empty))

@@ -1,5 +1,6 @@
 """Sets of pictures, before any resizing."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from looseknit.errors import UsageError
+
+_DAMAGE = (OSError, ValueError, SyntaxError, TypeError, struct.error, Image.DecompressionBombError)
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ def open_picture(path: Path) -> Image.Image:
     try:
         with Image.open(path, formats=("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP")) as file:
             picture = ImageOps.exif_transpose(file)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except _DAMAGE as error:
         unknown = isinstance(error, UnidentifiedImageError)
         cause = "its content is in no known format" if unknown else str(error).rstrip(".")
         raise UsageError(

@@ -1,6 +1,7 @@
 """What a DATA argument holds, and which part of it is held out."""
 
 import functools
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +12,11 @@ from looseknit.tasks.image import folders, idx
 from looseknit.tasks.image.digits import read_digits
 from looseknit.tasks.image.sources import Pictures
 
+log = logging.getLogger(__name__)
+
 _TRAIN = ("train", "training")
-_HELD_OUT = ("val", "valid", "validation", "test", "testing", "t10k")  # the first found is used
+# The first that is found is used.
+_HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing", "t10k")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")
 
 
@@ -40,19 +44,25 @@ def find_split(data: str, labelled: bool = True) -> Split:
 
 def _parts(folder: Path) -> list[Path]:
     if files := idx.image_files(folder):
-        parts = _train_and_held_out({path: re.split(r"[-_.]", path.name) for path in files})
+        parts = _train_and_held_out(files)
         if not parts and len(files) > 1:
             raise UsageError(f"{folder} has several sets of IDX files. Name one images file.")
         return parts or files
-    inside = {path: [path.name] for path in folders.subfolders(folder)}
+    inside = folders.subfolders(folder)
     parts = _train_and_held_out(inside)
-    # A lone folder named train beside others is a class: the vehicle.
-    return parts if len(parts) == 2 or (parts and len(inside) == 1) else [folder]
+    # A folder named train that holds pictures, not classes, is itself a class: the vehicle.
+    if not parts or (len(parts) < len(inside) and len(folders.subfolders(parts[0])) < 2):
+        return [folder]
+    if unused := [path.name for path in inside if path not in parts]:
+        log.warning("%s: not read: %s. --val names data to score.", folder, ", ".join(unused))
+    return parts
 
 
-def _train_and_held_out(words: dict[Path, list[str]]) -> list[Path]:
+def _train_and_held_out(paths: list[Path]) -> list[Path]:
+    words = {path: re.split(r"[-_. ]", path.name.lower()) for path in paths}
+
     def named(names: tuple[str, ...]) -> list[Path]:
-        return [path for name in names for path in words if name in map(str.lower, words[path])]
+        return [path for name in names for path in paths if name in words[path]]
 
     train = named(_TRAIN)
     return train + named(_HELD_OUT)[:1] if len(train) == 1 else []

@@ -1,5 +1,6 @@
 """Image classification as a `Task`."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,8 @@ from looseknit.tasks.image.splits import find_split
 from looseknit.tasks.image.survey import survey
 from looseknit.tasks.task import Examples, Prepared
 
+log = logging.getLogger(__name__)
+
 
 def prepare(data: Sequence[str], val: Sequence[str], settings: ImageSettings) -> Prepared:
     splits = [find_split(argument) for argument in data]
@@ -25,6 +28,7 @@ def prepare(data: Sequence[str], val: Sequence[str], settings: ImageSettings) ->
     else:
         held_out = [split.held_out() for split in splits if split.held_out]
     spec = survey(train, settings)
+    log.info("%d classes: %s.", len(spec.classes), spec.some_classes())
     return Prepared(
         ImageTask(spec),
         ImageExamples(train, spec, training=True),
