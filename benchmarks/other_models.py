@@ -9,7 +9,11 @@ from statistics import median
 
 from markdown_table import print_table
 
-CASES = ["--model resnet18", "--model cnn --optimizer adamw", "--model cnn"]
+CASES = [
+    "--model resnet18 --epochs 3",
+    "--model cnn --optimizer adamw --epochs 5",
+    "--model cnn --epochs 5",
+]
 SEEDS = (0, 1, 2)
 
 
