@@ -50,6 +50,10 @@ def test_what_follows_the_script_is_the_scripts(tmp_path):
     assert sorted(map(json.loads, output.splitlines())) == [[r, "2", arguments] for r in "01"]
 
 
+def test_workers_given_too_late_is_pointed_out(tmp_path):
+    assert "one worker" in looseknit("launch", script(tmp_path, REPORT), "--workers", 2).stderr
+
+
 def test_one_failure_stops_all(tmp_path):
     result = looseknit("launch", "--workers", 3, script(tmp_path, SLEEP), 1, code=1)
     assert "Worker 1 exited with code 7" in result.stderr

@@ -1,5 +1,6 @@
 """`looseknit launch`."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,8 @@ from cyclopts import Parameter
 
 from looseknit.cluster import launcher
 from looseknit.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 
 def launch(
@@ -22,6 +25,8 @@ def launch(
     """
     if not script.is_file():
         raise UsageError(f"{script} is not a file. Name a Python script.")
+    if workers == 1 and any(argument.startswith("--workers") for argument in args):
+        log.warning("Starting one worker: a --workers after %s is the script's own.", script)
     launcher.launch([sys.executable, str(script), *args], workers)
 
 

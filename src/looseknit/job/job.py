@@ -90,7 +90,9 @@ class Job:
         """
         require_at_least(1, batch_size=batch_size)
         share = (self.rank, self.world_size)
-        return Loader(dataset, batch_size, share, self._position, shuffle, seed, **options)
+        loader = Loader(dataset, batch_size, share, self._position, shuffle, seed, **options)
+        self._meetings.data = self._meetings.data or loader.fingerprint()
+        return loader
 
     @contextmanager
     def averaged(self, batches: Iterable[Any] | None = None) -> Iterator[None]:

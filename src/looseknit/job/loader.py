@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import zlib
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    default_collate,
+    get_worker_info,
+)
 
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.job.position import Position
@@ -49,6 +57,14 @@ class Loader:
         self._loader = DataLoader(
             batches, batch_size=None, collate_fn=_as_is, generator=torch.Generator(), **options
         )
+
+    def fingerprint(self) -> str:
+        """Equal on workers that deal the same examples in the same order, as far as is cheap."""
+        dataset, crc = self.dataset, 0
+        while isinstance(dataset, Subset):
+            crc, dataset = zlib.crc32(np.array(dataset.indices).data, crc), dataset.dataset
+        length = len(self.dataset) if isinstance(self.dataset, Sized) else "streamed"
+        return f"{length} examples, seed {self._reading.seed}, subset {crc:08x}"
 
     def __len__(self) -> int:
         return self._share.count(len(self.dataset))

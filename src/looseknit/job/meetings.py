@@ -5,6 +5,7 @@ purpose is served by everyone, and those who came for another then meet again. S
 has run out of batches, or has finished, still takes part in whatever the others need.
 """
 
+import logging
 from enum import IntEnum
 from typing import Any
 
@@ -12,6 +13,8 @@ from looseknit.cluster.cluster import Cluster
 from looseknit.errors import UsageError, WorkerLostError
 from looseknit.job.consensus import Buffers, Consensus
 from looseknit.strategies.base import Mixer
+
+log = logging.getLogger(__name__)
 
 
 class Purpose(IntEnum):
@@ -30,6 +33,9 @@ class Meetings:
         self.steps = 0
         self.holding_mean = False
         """Inside `averaged`, when this worker's own weights are set aside."""
+        self.data = ""
+        """The fingerprint of this worker's first loader."""
+        self._data_compared = False
 
     def request(self, request: Any) -> None:
         if request is not None:
@@ -49,9 +55,12 @@ class Meetings:
     def _attend(self, purpose: Purpose, value: Any) -> Any:
         while True:
             ours = dict(purpose=purpose, value=value, rounds=self._mixer.rounds, steps=self.steps)
-            workers = list(self._cluster.roster.meet(ours, self._idle).values())
+            workers = list(
+                self._cluster.roster.meet(ours | {"data": self.data}, self._idle).values()
+            )
             if self._mixer.lock_step and len(workers) < self._cluster.size:
                 raise WorkerLostError(self._cluster.losses())
+            self._compare_data([worker["data"] for worker in workers])
             self._idle(max(worker["rounds"] for worker in workers))
             first = Purpose(min(worker["purpose"] for worker in workers))
             result = self._serve(first, workers, value if first == purpose else None)
@@ -70,6 +79,17 @@ class Meetings:
         self._mixer.settle([worker["steps"] for worker in workers])
         self._consensus.mean_weights(self._mixer.contribution)
         return self._consensus.mean_buffers()
+
+    def _compare_data(self, fingerprints: list[str]) -> None:
+        if self._data_compared or not all(fingerprints):
+            return
+        self._data_compared = True
+        if len(set(fingerprints)) > 1:
+            log.warning(
+                "The workers gave job.loader different data (%s), so their shares overlap or leave "
+                "gaps. Seed any random split alike; for a worker's own data, use a DataLoader.",
+                "; ".join(list(dict.fromkeys(fingerprints))[:2]),
+            )
 
     def _idle(self, rounds: int) -> None:
         if rounds > self._mixer.rounds:

@@ -14,6 +14,7 @@ from looseknit.files.paths import reading
 Settings = TypeVar("Settings", bound=BaseModel)
 
 _MOST_BYTES = 1 << 20
+_COMMAND_LINE_ONLY = ("out", "val", "workers", "overwrite", "json")
 
 
 class ConfigFile:
@@ -25,6 +26,8 @@ class ConfigFile:
             key = written.lower().replace("-", "_")
             if isinstance(value, dict):
                 raise UsageError(f"{name}: remove [{written}]. Settings stand in no section.")
+            if key in _COMMAND_LINE_ONLY:
+                raise UsageError(f"{name}: remove {written}, and give --{key} on the command line.")
             if key not in known:
                 raise UsageError(f"{name}: {unknown_name('setting', key, known)}")
             if key in self._values:

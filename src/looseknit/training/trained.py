@@ -34,7 +34,7 @@ class Trained:
         except ValidationError as error:
             raise UsageError(f"{folder.config} is damaged at {error.errors()[0]['loc']}.") from None
         if not folder.model.is_file():
-            raise UsageError(f"{folder.model} is missing: the run has not finished.")
+            raise UsageError(f"{folder.model} is missing: the run failed, or is still training.")
         self._model = self._task.build_model().to(self._device)
         try:
             with reading(folder.model) as file:
