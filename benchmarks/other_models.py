@@ -11,6 +11,7 @@ from markdown_table import print_table
 
 CASES = [
     "--model resnet18 --epochs 3",
+    "--model resnet18 --optimizer adamw --epochs 3",
     "--model cnn --optimizer adamw --epochs 5",
     "--model cnn --epochs 5",
 ]
