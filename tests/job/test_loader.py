@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -5,10 +6,9 @@ import pytest
 import torch
 from torch.utils.data import IterableDataset
 
-from looseknit import UsageError
-from looseknit.job.loader import Loader
-from looseknit.job.position import Position
-from looseknit.job.shares import Share
+from looseknit import UsageError, distribute
+from looseknit.job.dealer import Deal
+from looseknit.job.loader import Loader, Pass
 
 
 def draws(index):
@@ -28,8 +28,16 @@ class Stream(IterableDataset):
         return map(draws, random.sample(range(21), 21))
 
 
-def loader(dataset, worker=(0, 1), batch_size=4, seed=0, position=None, **options):
-    return Loader(dataset, batch_size, worker, position or Position(), None, seed, **options)
+class Seat:
+    def __init__(self, seat, seats):
+        self.deal = lambda: Deal(seat, seats)
+
+    def lead(self, loader):
+        return (batch for _, batch in loader.read(Pass(loader.passes, self.deal())))
+
+
+def loader(dataset, worker=(0, 1), batch_size=4, **options):
+    return Loader(dataset, batch_size, Seat(*worker), **options)
 
 
 def in_order(*loaders):
@@ -41,11 +49,11 @@ def in_order(*loaders):
 def test_shares_cover_the_data_once_in_as_many_batches(seed):
     chance = random.Random(seed)
     size, batch_size, count = chance.randint(1, 9), chance.randint(1, 9), chance.randint(0, 200)
-    shares = [Share(rank, size, batch_size) for rank in range(size)]
-    dealt = [list(share.batches(range(count))) for share in shares]
+    shares = [loader(range(count), (r, size), batch_size, collate_fn=list) for r in range(size)]
+    dealt = [list(share) for share in shares]
     batches = [batch for own in dealt for batch in own]
     assert sorted(index for batch in batches for index in batch) == list(range(count))
-    assert [share.count(count) for share in shares] == [len(own) for own in dealt]
+    assert [len(share) for share in shares] == [len(own) for own in dealt]
     assert all(len(batch) <= batch_size for batch in batches)
     if batch_size >= 2 and count >= size:
         assert len({len(own) for own in dealt}) == 1
@@ -54,7 +62,40 @@ def test_shares_cover_the_data_once_in_as_many_batches(seed):
 
 
 def test_drop_last_leaves_only_full_steps():
-    assert list(Share(1, 2, 2, drop_last=True).batches(range(11))) == [[1, 3], [5, 7]]
+    batches = loader(range(11), (1, 2), 2, shuffle=False, drop_last=True, collate_fn=list)
+    assert list(batches) == [[1, 3], [5, 7]]
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_claimed_batches_cover_the_data_once_at_any_paces(seed):
+    chance, tickets = random.Random(seed), itertools.count()
+    size, batch_size, count = chance.randint(1, 6), chance.randint(1, 9), chance.randint(0, 200)
+    start = chance.randint(0, count)
+    readers = [
+        loader(range(count), batch_size=batch_size, shuffle=False, collate_fn=list).read(
+            Pass(0, Deal(seat, size, start), start, tickets)
+        )
+        for seat in range(size)
+    ]
+    seen = []
+    while readers:
+        reader = chance.choices(readers, weights=range(1, len(readers) + 1))[0]
+        if step := next(reader, None):
+            seen += step[1]
+        else:
+            readers.remove(reader)
+    assert sorted(seen) == list(range(start, count))
+
+
+@pytest.mark.parametrize("dataset", [Augmented(), Stream()])
+@pytest.mark.parametrize("batch_size", [1, 2, 5])
+def test_a_pass_goes_on_from_any_batch(dataset, batch_size):
+    batches = loader(dataset, batch_size=batch_size)
+    whole = list(batches.read(Pass(3, Deal(0, 2))))
+    for index, (done, _) in enumerate(whole):
+        torch.testing.assert_close(
+            list(batches.read(Pass(3, Deal(0, 2, done), done))), whole[index:]
+        )
 
 
 @pytest.mark.parametrize("dataset", [Augmented(), Stream()])
@@ -83,11 +124,13 @@ def test_reading_leaves_the_users_random_numbers_alone(dataset):
 
 
 def test_progress_counts_delivered_batches_not_prefetched_ones():
-    position = Position()
-    position.begin_epoch(1, 2)
-    batches = iter(loader(range(40), position=position, num_workers=1, prefetch_factor=8))
-    next(batches), next(batches)
-    assert position.fraction == pytest.approx(0.55)
+    model = torch.nn.Linear(1, 1)
+    with distribute(model, torch.optim.SGD(model.parameters())) as job:
+        epochs = job.epochs(2)
+        next(epochs), next(epochs)
+        batches = iter(job.loader(range(40), 4, num_workers=1, prefetch_factor=8))
+        next(batches), next(batches)
+        assert job.progress == pytest.approx(0.55)
 
 
 def test_a_sampler_is_refused():

@@ -38,7 +38,7 @@ def test_a_damaged_file_is_named(tmp_path, name, text, words):
 
 def test_only_the_same_command_may_replace_an_unfinished_run(tmp_path):
     folder = RunFolder(tmp_path)
-    folder.begin({"lr": 1}, {})
+    folder.begin({"lr": 1}, {}, {})
     folder.record({"epoch": 1})
     folder.require_free({"lr": 1})
     with pytest.raises(UsageError, match="--overwrite"):
@@ -53,5 +53,5 @@ def test_someone_elses_files_are_safe(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(UsageError, match="--overwrite"):
         RunFolder(tmp_path).require_free({})
-    RunFolder(tmp_path).begin({}, {})
+    RunFolder(tmp_path).begin({}, {}, {})
     assert (tmp_path / "notes.txt").read_text() == "mine"

@@ -22,7 +22,7 @@ def alone(kind, noise, workers=1, device="cpu"):
     torch.manual_seed(0)
     weights = torch.zeros(LENGTH, device=device, requires_grad=True)
     optimizer = kind([weights], 0.01)
-    with matching_allreduce(optimizer, workers):
+    with matching_allreduce(optimizer, lambda: workers):
         return drift(optimizer, weights, noise)
 
 
@@ -38,7 +38,7 @@ def test_the_user_sees_their_own_settings_and_gets_their_own_decay():
     weights, idle = torch.zeros(LENGTH, requires_grad=True), torch.ones(1, requires_grad=True)
     optimizer = torch.optim.AdamW([weights, idle], 0.01, weight_decay=0.5)
     idle.grad = torch.zeros(1)
-    with matching_allreduce(optimizer, 4):
+    with matching_allreduce(optimizer, lambda: 4):
         drift(optimizer, weights, noise=5)
         assert optimizer.param_groups[0]["lr"] == 0.01
         with pytest.raises(ZeroDivisionError):

@@ -7,14 +7,14 @@ import pytest
 import torch
 from support.memory import Wires, start_mixers
 
-from looseknit.strategies.adpsgd import start_adpsgd
+from looseknit.strategies.adpsgd import ADPSGDMixer
 from looseknit.strategies.gossip import GossipMixer, neighbours
 from looseknit.strategies.topologies import TOPOLOGIES
 
 STARTS = {
     "gossip": GossipMixer,
-    "adpsgd": functools.partial(start_adpsgd, topology=TOPOLOGIES["bipartite-exponential"]),
-    "adpsgd-linear": functools.partial(start_adpsgd, topology=TOPOLOGIES["bipartite-linear"]),
+    "adpsgd": functools.partial(ADPSGDMixer, topology=TOPOLOGIES["bipartite-exponential"]),
+    "adpsgd-linear": functools.partial(ADPSGDMixer, topology=TOPOLOGIES["bipartite-linear"]),
 }
 each_strategy = pytest.mark.parametrize("start", STARTS.values(), ids=STARTS)
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import torch
 
 from looseknit.cluster.link import Link
+from looseknit.cluster.membership import Admit, Knock, Lose, Membership
 from looseknit.strategies.weights import Weights
 
 
 class MemoryLink(Link):
-    def __init__(self, wires, rank, peer, capacity):
+    def __init__(self, wires, rank, peer, capacity, name):
         super().__init__(peer)
-        self.wires, self.rank, self.capacity = wires, rank, capacity
+        self.wires, self.rank, self.capacity, self.name = wires, rank, capacity, name
         self.in_flight, self.sent = deque(), []
 
     def send(self, message):
@@ -26,17 +27,29 @@ class MemoryLink(Link):
 
     def deliver(self):
         while self.in_flight:
-            other_end = self.wires.link(self.peer, self.rank, self.capacity)
+            other_end = self.wires.link(self.peer, self.rank, self.capacity, self.name)
             other_end._inbox.put(self.in_flight.popleft())
 
 
 class Wires:
     def __init__(self, size, instant=True):
         self.size, self.instant, self.links = size, instant, {}
+        self.membership = Membership(size)
         self.networks = [_Network(self, rank, size) for rank in range(size)]
 
-    def link(self, rank, peer, capacity):
-        return self.links.setdefault((rank, peer), MemoryLink(self, rank, peer, capacity))
+    def link(self, rank, peer, capacity, name):
+        key = (rank, peer) if name in ("", "0") else (rank, peer, name)
+        return self.links.setdefault(key, MemoryLink(self, rank, peer, capacity, name))
+
+    def lose(self, worker):
+        self.membership.apply(Lose(worker, worker, "is gone"))
+
+    def admit(self, rank):
+        """Returns the newcomer's network."""
+        self.membership.apply(Knock(-1, rank, "", ""))
+        worker = self.membership.newest_id
+        self.membership.apply(Admit(self.membership.members[0], worker, 0))
+        return _Network(self, worker, self.size)
 
     def settle(self, mixers):
         self.instant, was_instant = True, self.instant
@@ -50,12 +63,20 @@ class Wires:
 @dataclass
 class _Network:
     wires: Wires
-    rank: int
+    id: int
     size: int
     timeout: float = 60
 
-    def link(self, peer, capacity):
-        return self.wires.link(self.rank, peer, capacity)
+    @property
+    def views(self):
+        return self.wires.membership.views
+
+    @property
+    def version(self):
+        return self.wires.membership.version
+
+    def link(self, peer, capacity, name=""):
+        return self.wires.link(self.id, peer, capacity, name)
 
 
 def start_mixers(wires, start, length, device="cpu"):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from looseknit.cli import launch, train, use
+from looseknit.cli import launch, options, train, use
 from looseknit.cli.logs import log_to_stderr
-from looseknit.cluster.launcher import report_to_launcher
+from looseknit.cluster.reports import report_error
 from looseknit.errors import LooseknitError, UsageError
 
 _INTERRUPTED = 130
@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _run(list(sys.argv[1:] if arguments is None else arguments))
     except LooseknitError as error:
-        if not report_to_launcher(error):
+        if not report_error(error):
             print(f"looseknit: {error}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
@@ -34,7 +34,7 @@ def _run(arguments: list[str]) -> None:
             launch.protect_script_arguments(arguments), exit_on_error=False, print_error=False
         )
     except CycloptsError as error:
-        raise UsageError(train.explain(error)) from None
+        raise UsageError(options.explain(error)) from None
     command(*bound.args, **bound.kwargs, **dict.fromkeys(unparsed, arguments))
 
 
@@ -47,6 +47,7 @@ def _app() -> App:
     training = App(name="train", help="Train a model for a task, and write a run folder.")
     training.command(train.image)
     app.command(training)
+    app.command(train.resume)
     app.command(use.evaluate)
     app.command(use.predict)
     app.command(launch.launch)

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from looseknit.cli.train import MachineOptions
+from looseknit.cli.options import MachineOptions
 from looseknit.errors import UsageError
 from looseknit.files.tables import write_csv
 from looseknit.runs.folder import RunFolder

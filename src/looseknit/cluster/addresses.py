@@ -1,5 +1,6 @@
 """Which of this machine's addresses to listen on."""
 
+import contextlib
 import ipaddress
 import socket
 from collections.abc import Iterable
@@ -17,7 +18,16 @@ def listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         return socket.create_server((address, port), family=family)
     except (OSError, OverflowError) as error:
-        raise UsageError(f"Cannot listen on port {port}: {error}. Change MASTER_PORT.") from None
+        raise UsageError(f"Cannot listen on port {port}: {error}. Choose another.") from None
+
+
+def is_own_address(host: str) -> bool:
+    route_to(host)  # a misspelt name is an error, and not some other machine
+    for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM):
+        with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+            probe.bind(address)
+            return True
+    return False
 
 
 def route_to(host: str) -> str:
@@ -28,7 +38,7 @@ def route_to(host: str) -> str:
             probe.connect(target)
             return str(probe.getsockname()[0])
     except OSError as error:
-        raise UsageError(f'No route to "{host}": {error}. Check MASTER_ADDR.') from None
+        raise UsageError(f'No route to "{host}": {error}. Check the coordinator\'s name.') from None
 
 
 def reachable_address(own: str, everyones: Iterable[str]) -> str:

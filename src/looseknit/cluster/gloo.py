@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from looseknit.cluster.forks import hidden_from_forks
+
 _UNUSED_TAG = 9999
 
 
@@ -17,9 +19,10 @@ def gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: f
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
     where = {"interface": interface} if interface else {"hostname": address}
     options = gloo._Options()
-    options._devices = [gloo.create_device(**where)]
     options._timeout = timedelta(seconds=timeout)
-    return gloo(store, rank, size, options)
+    with hidden_from_forks():
+        options._devices = [gloo.create_device(**where)]
+        return gloo(store, rank, size, options)
 
 
 def sever(group: Any) -> None:

@@ -26,10 +26,18 @@ _TIMED_EVERY = 8
 
 class GlooLink(Link):
     def __init__(
-        self, peer: int, connect: Callable[[], Any], capacity: int, device: torch.device
+        self,
+        peer: int,
+        patience: float,
+        capacity: int,
+        device: torch.device,
+        connect: Callable[[Link], Any],
+        on_closed: Callable[[], None],
     ) -> None:
-        super().__init__(peer)
-        self._connect, self._capacity, self._device = connect, capacity, device
+        """`connect` returns the group, or None if the link is cut before its other end comes."""
+        super().__init__(peer, patience)
+        self._capacity, self._device = capacity, device
+        self._connect, self._on_closed = connect, on_closed
         self._group: Any = None
         self._other = 0
         self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
@@ -48,6 +56,10 @@ class GlooLink(Link):
         super().cut(fault)
         self._outbox.put(None)
 
+    @property
+    def ended(self) -> bool:
+        return not self._sender.is_alive() and not self._receiver.is_alive()
+
     def close(self, deadline: float) -> None:
         """End the threads: one that wakes while Python exits aborts the process.
 
@@ -62,9 +74,10 @@ class GlooLink(Link):
 
     def _send_all(self) -> None:
         try:
-            self._group = self._connect()
+            self._group = self._connect(self)
         except RuntimeError as error:
             self.give_up(f"cannot be reached ({error}). Check the firewall and GLOO_SOCKET_IFNAME")
+        if self._group is None:
             return
         self._other = 1 - self._group.rank()
         self._receiver.start()
@@ -73,8 +86,13 @@ class GlooLink(Link):
                 if not self._send(self._outbox.get(), timed=count % _TIMED_EVERY == 0):
                     break
         except RuntimeError:
-            self.cut("closed its link")
+            self._lose()
         sever(self._group)
+
+    def _lose(self) -> None:
+        if not self.fault:
+            self._on_closed()
+        self.cut("closed its link")
 
     def _send(self, message: Message | None, timed: bool) -> bool:
         if message is None:
@@ -92,7 +110,7 @@ class GlooLink(Link):
             for count in itertools.count():
                 self._inbox.put(self._receive(timed=count % _TIMED_EVERY == 0))
         except RuntimeError:
-            self.cut("closed its link")
+            self._lose()
 
     def _receive(self, timed: bool) -> Message:
         # gloo sends only into a posted receive. One posted ahead, for the longest message that

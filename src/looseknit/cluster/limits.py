@@ -1,10 +1,22 @@
 """Nothing waits forever: these are the bounds, in seconds."""
 
+from dataclasses import dataclass
+
 START_SECONDS = 600.0
-"""For every worker to arrive."""
+"""For the coordinator and the other hosts to appear."""
 
-SILENCE_SECONDS = 30.0
-"""For a worker's heartbeat, by default."""
+SILENCE_SECONDS = 10.0
+PATIENCE_SECONDS = 600.0
 
-STALL_SECONDS = 1800.0
-"""For a live worker that makes no progress, as in a long evaluation or compile."""
+
+@dataclass(frozen=True)
+class Limits:
+    timeout: float = SILENCE_SECONDS
+    """For a worker's heartbeat."""
+    patience: float = PATIENCE_SECONDS
+    """For a worker that has yet to start, or lives but does nothing, while all others wait."""
+
+    @property
+    def lease(self) -> float:
+        """For the coordinator. Longer, so that a worker that was briefly cut off can return."""
+        return 3 * self.timeout

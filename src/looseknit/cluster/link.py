@@ -3,9 +3,11 @@
 import logging
 import queue
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Protocol
 
-from looseknit.cluster.limits import STALL_SECONDS
+from looseknit.cluster.limits import PATIENCE_SECONDS
+from looseknit.cluster.membership import View
 from looseknit.cluster.message import Message
 from looseknit.errors import WorkerLostError
 
@@ -15,8 +17,9 @@ log = logging.getLogger(__name__)
 class Link(ABC):
     """A message that has been sent must not be changed."""
 
-    def __init__(self, peer: int) -> None:
-        self.peer = peer
+    def __init__(self, peer: int, patience: float = PATIENCE_SECONDS) -> None:
+        self.peer, self._patience = peer, patience
+        """The rank at the other end."""
         self.fault = ""
         """Why the link is down; empty while it is up."""
         self.arrival_rate = 0.0
@@ -31,8 +34,9 @@ class Link(ABC):
         """The next message, if it is here."""
         return None if self._inbox.empty() else self._inbox.get()
 
-    def receive(self, timeout: float = STALL_SECONDS) -> Message:
+    def receive(self, timeout: float | None = None) -> Message:
         """Wait for the next message."""
+        timeout = timeout or self._patience
         try:
             message = self._inbox.get(block=not self.fault, timeout=timeout)
         except queue.Empty:
@@ -58,9 +62,23 @@ class Link(ABC):
 class Network(Protocol):
     """All that the mathematics of gossip needs of a cluster."""
 
-    rank: int
-    size: int
-    timeout: float
+    @property
+    def id(self) -> int: ...
 
-    def link(self, peer: int, capacity: int) -> Link:
+    @property
+    def size(self) -> int:
+        """How many workers founded the job."""
+
+    @property
+    def timeout(self) -> float: ...
+
+    @property
+    def views(self) -> Sequence[View]:
+        """Every change of members so far."""
+
+    @property
+    def version(self) -> int:
+        """Of the view at the last meeting, or at this worker's admission."""
+
+    def link(self, peer: int, capacity: int, name: str = "") -> Link:
         """The link to `peer`, which must ask for it too, for bodies of up to `capacity` bytes."""

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from looseknit.cluster.reports import LAUNCHER_VARIABLE
 from looseknit.errors import UsageError
 
-LAUNCHER_VARIABLE = "LOOSEKNIT_LAUNCHER"
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # the ids of batch and interactive shells
 
 
@@ -28,6 +28,12 @@ def find_placement(environ: Mapping[str, str] = os.environ) -> Placement | None:
     if _is_slurm_task(environ):
         return _from_slurm(environ)
     return None
+
+
+def was_restarted(environ: Mapping[str, str] = os.environ) -> bool:
+    """Whether this job is an automatic new attempt at the same command."""
+    counts = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+    return any(environ.get(name, "0") != "0" for name in counts)
 
 
 def _from_rank(environ: Mapping[str, str]) -> Placement:

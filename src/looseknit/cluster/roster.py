@@ -1,21 +1,32 @@
 """Who is alive and how far they are, and meetings of all who are.
 
-One thread does all the talking to the store, so a store that hangs cannot hang training.
+One thread does the roster's talking to the store, so a store that hangs cannot hang training.
 """
 
 import json
 import logging
-import statistics
 import threading
 import time
+import uuid
+from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import torch.distributed as dist
-
-from looseknit.cluster.limits import STALL_SECONDS, START_SECONDS
-from looseknit.cluster.store import own_client
+from looseknit.cluster.clock import WakingClock
+from looseknit.cluster.ledger import Ledger, Status
+from looseknit.cluster.limits import Limits
+from looseknit.cluster.lookout import Lookout
+from looseknit.cluster.membership import (
+    FINISHED,
+    STOPPED,
+    Admit,
+    Event,
+    Knock,
+    Lose,
+    Membership,
+)
+from looseknit.cluster.reports import own_life
+from looseknit.cluster.store import Rendezvous, own_client
 from looseknit.errors import WorkerLostError
 
 log = logging.getLogger(__name__)
@@ -23,225 +34,268 @@ log = logging.getLogger(__name__)
 _HEARTBEAT = 0.25
 _FASTEST_POLL, _SLOWEST_POLL = 0.002, 0.1
 _IDLE_POLL = 0.01
-# A longer gap between two looks means that we were suspended, which is not the others' silence.
-_LONGEST_GAP = 1.0
+_NOBODY = -1
+COORDINATOR_GONE = "The coordinator is gone: the launcher or worker 0, which held it, ended."
 
 
-@dataclass
-class Status:
-    """What each worker keeps telling the others."""
-
-    beat: int = 0
-    steps: int = 0
-    rounds: int = 0
-    progress: float = 0.0
-    meeting: int = 0
-    lost: list[int] = field(default_factory=list)
-    farewell: str = ""
+class NotAMemberError(WorkerLostError):
+    """The job goes on, but not with this worker, unless it asks to be let in."""
 
 
 class Roster:
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        self.rank, self.size, self.timeout = rank, size, timeout
-        self.members = tuple(range(size))
-        """The workers at the last meeting: the same on all of them."""
-        self.lost: dict[int, str] = {}
-        """Why each worker that is gone is gone."""
-        self.on_loss: Callable[[int], None] = lambda rank: None
-        self.on_failure: Callable[[str], None] = lambda failure: None
-        self.own = Status()
-        self._store = store
-        self._statuses = [Status() for _ in range(size)]
-        self._silence = [0.0] * size
-        self._proposal: str | None = None
-        self._decided = 0
-        self._outcome: dict[int, Any] | None = None
-        self._failure = ""
-        self._busy_at = time.monotonic()
+    def __init__(self, rendezvous: Rendezvous, limits: Limits) -> None:
+        self.rank, self.founders, self.limits = rendezvous.rank, rendezvous.size, limits
+        self.alone = rendezvous.alone
+        self.id = self.rank if self.alone else _NOBODY
+        self.membership = Membership(self.founders)
+        self.lookout = Lookout(self.membership, limits.timeout)
+        self.members = self.membership.members
+        """Those at the last meeting: the same on all of them."""
+        self.version = 0
+        """The membership's, at that meeting or when this worker was let in."""
+        self.meetings = 0
+        self.own = Status(process=uuid.uuid4().hex, life=own_life())
+        self.failure = ""
+        """How the coordinator was lost, if it was."""
+        self.on_loss: Callable[[int], None] = lambda worker: None
+        self.on_failure: Callable[[], None] = lambda: None
+        self.clock = WakingClock()
+        self._rendezvous = rendezvous
+        self._events: deque[Event] = deque()
+        self._value: str | None = None
+        self._outcome: tuple[int, dict[int, Any]] | None = None
+        self._waiting_since: float | None = None
         self._changed = threading.Condition()
-        self._wake = threading.Event()
-        self._stop = threading.Event()
+        self._wake, self._stop = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="looseknit-roster", daemon=True)
-        if size > 1:
+
+    def start(self) -> None:
+        if not self.alone:
             self._thread.start()
+            threading.Thread(target=self._watch_lease, name="looseknit-lease", daemon=True).start()
+            self.wait(lambda: self.lookout.looked_at)
 
     @property
-    def leader(self) -> int:
-        return next(rank for rank in self.members if rank not in self.lost)
+    def is_member(self) -> bool:
+        return self.id in self.membership.members
 
-    def lead(self) -> float:
-        """How far this worker's progress was ahead of the live workers' mean, at the last look."""
-        statuses = self._statuses
-        mean = statistics.fmean(statuses[rank].progress for rank in self._live())
-        return statuses[self.rank].progress - mean
+    @property
+    def is_leader(self) -> bool:
+        return self.membership.members[:1] == (self.id,)
+
+    @property
+    def was_last(self) -> bool:
+        """After `leave`: whether all the others had left before."""
+        last = self.membership.views[-1]
+        return self.alone or (last.lost == self.id and not last.workers)
+
+    def others(self) -> list[Status]:
+        """The other members' statuses, at the last look."""
+        statuses, members = self.lookout.statuses, self.membership.members
+        return [statuses.get(worker) or Status() for worker in members if worker != self.id]
 
     def report_rounds(self, rounds: int) -> None:
         """Say that this worker has begun that many rounds: workers at a meeting must follow."""
         self.own.rounds = rounds
-        if any(status.meeting > self._decided for status in self._statuses):
-            self._hurry()
+        if any(status.meeting > self.meetings for status in self.others()):
+            self._wake.set()
+
+    def hurry(self) -> None:
+        """Publish this worker's status now."""
+        self._wake.set()
+
+    def check_coordinator(self) -> None:
+        if self.failure:
+            raise WorkerLostError(self.failure)
 
     def check(self) -> None:
-        if self._failure:
-            raise WorkerLostError(self._failure)
+        self.check_coordinator()
+        if not self.is_member:
+            reason = self.membership.lost.get(self.id, "came late")
+            raise NotAMemberError(f"Worker {self.rank} {reason}, and the others went on.")
+
+    def was_left_behind(self) -> bool:
+        """True once, if the others trained on while this process was frozen."""
+        if not self.alone and self.clock.pauses() != self.lookout.pauses:
+            self.wait(lambda: self.clock.pauses() == self.lookout.pauses)
+        behind, self.lookout.left_behind = self.lookout.left_behind, False
+        return behind
+
+    def propose(self, event: Event, wait: bool = True) -> None:
+        """Add an event to the job's log, unless those before it rule it out."""
+        if not self.alone:
+            self._events.append(event)
+            self._wake.set()
+            self.wait(lambda: not (wait and self._events))
+        elif self.membership.allows(event):
+            self.membership.apply(event)
+
+    def knock(self, reason: str) -> None:
+        """Become a candidate, under a new id. The last member stays what it is."""
+        self.propose(Knock(self.id, self.rank, self.own.process, reason))
+
+    def wait(
+        self,
+        condition: Callable[[], object],
+        idle: Callable[[], None] = lambda: None,
+        seconds: float | None = None,
+    ) -> bool:
+        """Returns False after `seconds` or, by default, once no member has worked for long."""
+        if condition():
+            return True
+        began, outer = self.clock.now(), self._waiting_since
+        self._waiting_since = began
+        self._wake.set()
+        try:
+            while True:
+                with self._changed:
+                    if condition() or (self._changed.wait(_IDLE_POLL) and condition()):
+                        return True
+                self.check_coordinator()
+                idle()
+                since = max(began, self.lookout.active_at) if seconds is None else began
+                if self.clock.now() - since > (seconds or self.limits.patience):
+                    return False
+        finally:
+            self._waiting_since = outer
 
     def meet(self, value: Any, idle: Callable[[int], None] = lambda rounds: None) -> dict[int, Any]:
-        """Wait for every live worker, and return each one's JSON value by rank.
+        """Wait for every member, and return each one's JSON value by id.
 
         All get the same answer, whoever dies meanwhile. While waiting, `idle` is called again and
         again with the most rounds that any worker has begun.
         """
-        if self.size == 1:
-            return {0: json.loads(json.dumps(value))}
-        with self._changed:
-            self._outcome, self._proposal = None, json.dumps(value)
-        self._hurry()
-        store_watch, stall_watch = _Watch(), _Watch()
-        while True:
-            with self._changed:
-                if self._outcome is None and not self._failure:
-                    self._changed.wait(_IDLE_POLL)
-                outcome, statuses = self._outcome, self._statuses
-            if outcome is not None:
-                self.members = tuple(outcome)
-                return outcome
+        if self.alone:
+            return {self.id: json.loads(json.dumps(value))}
+        self.check()
+        self._outcome, self._value = None, json.dumps(value)
+
+        def serve() -> None:
             self.check()
-            if store_watch.unchanged_for(self.own.beat) > self.timeout:
-                raise WorkerLostError(f"The coordinator has not answered for {self.timeout:g} s.")
-            activity = [(status.steps, status.rounds) for status in statuses]
-            if stall_watch.unchanged_for(activity) > STALL_SECONDS:
-                late = [rank for rank in self._live() if statuses[rank].meeting <= self._decided]
-                raise WorkerLostError(
-                    f"Workers {late} are alive, but have made no progress for {STALL_SECONDS:g} s."
-                )
-            idle(max(status.rounds for status in statuses))
+            with self._changed:  # rounds that come after this meeting must not be followed
+                statuses = [] if self._outcome else self.others()
+            idle(max((status.rounds for status in statuses), default=0))
+
+        while not self.wait(lambda: self._outcome, serve):
+            self.give_up_on(lambda status: status.meeting <= self.meetings)
+        assert self._outcome is not None
+        self.version, values = self._outcome
+        self.members = tuple(values)
+        return values
+
+    def give_up_on(self, is_late: Callable[[Status], bool]) -> None:
+        for worker, status in self.lookout.statuses.items():
+            if worker != self.id and worker in self.membership.members and is_late(status):
+                how = "made no progress for" if status.beat else "did not start within"
+                self.propose(Lose(self.id, worker, f"{how} {self.limits.patience:g} s"))
 
     def leave(self, farewell: str, linger: float) -> None:
-        """Tell the others. Worker 0 may hold the store, so it waits `linger` seconds for them."""
-        if self.size == 1:
+        """Tell the others. A worker that holds the store waits up to `linger` seconds for them."""
+        if self.alone:
             return
-        self.own.farewell = farewell
-        self._hurry()
-        if self.rank == 0:
-            with self._changed:
-                self._changed.wait_for(lambda: self._failure or self._live() == [0], linger)
+        self._events.append(Lose(self.id, self.id, farewell))
+        try:
+            self.wait(lambda: not self._events, seconds=linger)
+            if self._rendezvous.holds_store:
+                self.wait(lambda: not self.membership.present, seconds=linger)
+                time.sleep(2 * _FASTEST_POLL)
+        except WorkerLostError:
+            pass
         self._stop.set()
         self._wake.set()
-        self._thread.join(linger)
+        self._thread.join(0 if self.failure else linger)
 
-    def _live(self) -> list[int]:
-        return [rank for rank in range(self.size) if rank not in self.lost]
+    def fail(self, failure: str) -> None:
+        if not self.failure:
+            self.failure = failure
+            self.on_failure()
 
-    def _hurry(self) -> None:
-        self._busy_at = time.monotonic()
-        self._wake.set()
+    def _watch_lease(self) -> None:
+        while not self._stop.wait(_HEARTBEAT):
+            if self.clock.now() - self.lookout.looked_at > self.limits.lease:
+                self.fail(f"The coordinator has not answered for {self.limits.lease:g} s.")
 
     def _run(self) -> None:
         try:
-            store = own_client(self._store)
-            keys = [f"status/{rank}" for rank in range(self.size)]
-            for key in keys:
-                store.compare_set(key, "", json.dumps(asdict(Status())))
-            looked_at = time.monotonic()
-            while not self._stop.is_set():
+            ledger = Ledger(own_client(self._rendezvous.store), self._rendezvous.job)
+            self.founders = ledger.founders(self.founders)
+            self.membership = Membership(self.founders)
+            self.lookout = Lookout(self.membership, self.limits.timeout)
+            if self.rank < self.founders and ledger.claim(self.rank, self.own):
+                self.id = self.rank
+            while not self._stop.is_set() and not self.failure:
                 self._wake.clear()
-                self._publish(store)
-                statuses = [Status(**json.loads(text)) for text in store.multi_get(keys)]
-                gap, looked_at = time.monotonic() - looked_at, time.monotonic()
-                self._find_lost(statuses, min(gap, _LONGEST_GAP))
-                outcome = self._decide(store, statuses)
-                # Together, or a waiting worker could follow rounds that come after its meeting.
-                with self._changed:
-                    self._statuses = statuses
-                    if outcome is not None:
-                        self._outcome = outcome
-                    self._changed.notify_all()
+                self._speak(ledger)
+                self._listen(ledger)
                 self._wake.wait(self._pause())
-            self._publish(store)
-        except WorkerLostError as error:
-            self._failure = str(error)
         except RuntimeError:
-            self._failure = (
-                "The coordinator is gone: the launcher or worker 0, which held it, ended."
-            )
-        if self._failure:
-            self.on_failure(self._failure)
-        with self._changed:
-            self._changed.notify_all()
+            self.fail(COORDINATOR_GONE)
 
     def _pause(self) -> float:
-        """While meeting, a tenth of the time waited so far: quick, yet light on the store."""
-        if self.own.meeting == self._decided and not self.own.farewell:
+        """While waiting, a tenth of the time waited so far: quick, yet light on the store."""
+        since = self._waiting_since
+        if since is None:
             return _HEARTBEAT
-        return min(max((time.monotonic() - self._busy_at) / 10, _FASTEST_POLL), _SLOWEST_POLL)
+        return min(max((self.clock.now() - since) / 10, _FASTEST_POLL), _SLOWEST_POLL)
 
-    def _publish(self, store: dist.Store) -> None:
+    def _speak(self, ledger: Ledger) -> None:
+        while self._events:
+            event = self._events[0]
+            while self.membership.allows(event):
+                self._apply(first := ledger.append(self.membership.version, event))
+                if first == event:
+                    break
+            with self._changed:
+                self._events.popleft()
+                self._changed.notify_all()
+        if self._value is not None and self.is_member:
+            value, self._value = self._value, None
+            ledger.bring(self.meetings + 1, self.id, value)
+            self.own.meeting = self.meetings + 1
+        if self.id in self.membership.present:
+            self.own.beat += 1
+            ledger.publish(self.id, self.own)
+
+    def _listen(self, ledger: Ledger) -> None:
+        pauses, membership = self.clock.pauses(), self.membership
+        while (reading := ledger.read(membership.version, membership.present)).event:
+            self._apply(reading.event)
+        number, outcome = self.own.meeting, None
+        if number > self.meetings and self.is_member and self._all_at(number, reading.statuses):
+            outcome = ledger.decide(number, membership.version, membership.members)
+            while outcome and membership.version < outcome[0]:
+                self._apply(ledger.read(membership.version, []).event)
         with self._changed:
-            proposal, self._proposal = self._proposal, None
-        if proposal is not None:
-            self.own.meeting += 1
-            # No worker is more than one meeting ahead of another, so two slots are enough.
-            store.set(f"value/{self.own.meeting % 2}/{self.rank}", proposal)
-            store.delete_key(f"members/{self.own.meeting - 2}")
-        self.own.beat += 1
-        self.own.lost = list(self.lost)
-        store.set(f"status/{self.rank}", json.dumps(vars(self.own)))
+            gone = self.lookout.look(reading, self.clock.now(), pauses)
+            if outcome and self.id in outcome[1]:
+                self._outcome, self.meetings = outcome, number
+            self._changed.notify_all()
+        if self.id in membership.present:
+            for worker in gone.keys() - {self.id}:
+                self._events.append(Lose(self.id, worker, gone[worker]))
+                self._wake.set()
 
-    def _find_lost(self, statuses: list[Status], gap: float) -> None:
-        for rank in self._live():
-            status = statuses[rank]
-            if rank == self.rank or rank in self.lost:
-                continue
-            if self.rank in status.lost and not self.own.farewell:
-                raise self._given_up()
-            for other in status.lost:
-                if other != self.rank:
-                    self._lose(other, statuses[other].farewell or "went silent")
-            heard = status.beat != self._statuses[rank].beat
-            self._silence[rank] = 0.0 if heard else self._silence[rank] + gap
-            limit = self.timeout if status.beat else START_SECONDS
-            if status.farewell:
-                self._lose(rank, status.farewell)
-            elif self._silence[rank] > limit:
-                self._lose(rank, f"was silent for {limit:g} s")
-
-    def _lose(self, rank: int, reason: str) -> None:
-        if rank not in self.lost:
-            self.lost[rank] = reason
-            self.on_loss(rank)
-
-    def _decide(self, store: dist.Store, statuses: list[Status]) -> dict[int, Any] | None:
-        number, live = self.own.meeting, self._live()
-        if number == self._decided or any(statuses[rank].meeting < number for rank in live):
-            return None
-        members = json.loads(store.compare_set(f"members/{number}", "", json.dumps(live)))
-        if self.rank not in members:
-            raise self._given_up()
-        values = store.multi_get([f"value/{number % 2}/{rank}" for rank in members])
-        for rank in set(self.members) - set(members):
-            self._lose(rank, "went silent")
-            log.warning("Worker %d %s.", rank, self.lost[rank])
-        self._decided = number
-        return {rank: json.loads(value) for rank, value in zip(members, values, strict=True)}
-
-    def _given_up(self) -> WorkerLostError:
-        return WorkerLostError(
-            f"Worker {self.rank} was silent for over {self.timeout:g} s, and the others went on "
-            "without it. If such pauses are normal, raise `timeout`."
+    def _all_at(self, meeting: int, statuses: dict[int, Status]) -> bool:
+        admissions = self.membership.admissions
+        return all(
+            statuses[worker].meeting >= meeting
+            or (worker in admissions and admissions[worker].meeting >= meeting)
+            for worker in self.membership.members
         )
 
-
-class _Watch:
-    """For how long a value has stayed the same."""
-
-    def __init__(self) -> None:
-        self._value: object = None
-        self._seconds = 0.0
-        self._looked_at = time.monotonic()
-
-    def unchanged_for(self, value: object) -> float:
-        now = time.monotonic()
-        gap = min(now - self._looked_at, _LONGEST_GAP)
-        self._seconds = self._seconds + gap if value == self._value else 0.0
-        self._value, self._looked_at = value, now
-        return self._seconds
+    def _apply(self, event: Event | None) -> None:
+        assert event is not None
+        membership, before = self.membership, self.membership.members
+        with self._changed:
+            membership.apply(event)
+            if isinstance(event, Admit) and event.worker == self.id:
+                self.own.meeting = self.meetings = event.meeting
+                self.version, self.members = membership.version, membership.members
+        for worker in set(before) - set(membership.members):
+            self.on_loss(worker)
+            if self.is_leader and membership.lost[worker] not in (FINISHED, STOPPED):
+                log.warning("%s", membership.fate(worker))
+        if isinstance(event, Admit) and self.is_leader:
+            log.warning("Worker %d has joined.", membership.ranks[event.worker])
+        if isinstance(event, Knock) and event.process == self.own.process:
+            self.id, self._value = membership.newest_id, None

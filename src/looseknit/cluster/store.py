@@ -12,6 +12,7 @@ import torch.distributed as dist
 from looseknit.cluster.addresses import listen, route_to
 from looseknit.cluster.limits import START_SECONDS
 from looseknit.cluster.placement import Placement, find_placement
+from looseknit.cluster.reports import briefing
 from looseknit.errors import WorkerLostError
 
 _job_numbers = itertools.count()
@@ -19,12 +20,17 @@ _job_numbers = itertools.count()
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """A store that is this job's alone, and this worker's place in the job."""
+    """The store, and this worker's place in the job."""
 
     store: dist.Store
+    job: int
+    """Begins every key of this job's: a script may run several."""
     rank: int
     size: int
     host: str
+    holds_store: bool = False
+    alone: bool = False
+    """Nobody else can reach the store, so nobody will ever join."""
 
 
 def find_rendezvous() -> Rendezvous:
@@ -33,14 +39,20 @@ def find_rendezvous() -> Rendezvous:
     if dist.is_initialized() and dist.get_world_size() > 1:
         store, rank, size = _default_group_store(), dist.get_rank(), dist.get_world_size()
         host = store.host if isinstance(store, dist.TCPStore) else socket.gethostname()
-    elif (placement := find_placement()) and placement.size > 1:
+    elif (placement := find_placement()) and (placement.size > 1 or briefing()):
         store, rank, size, host = connect(placement), placement.rank, placement.size, placement.host
     else:
-        return Rendezvous(dist.HashStore(), rank=0, size=1, host="127.0.0.1")
-    # A store outlives a job: a script may run several, and torchrun may restart the script.
-    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    prefix = f"looseknit/{restart}/{next(_job_numbers)}"
-    return Rendezvous(dist.PrefixStore(prefix, store), rank, size, host)
+        return Rendezvous(dist.HashStore(), job=0, rank=0, size=1, host="127.0.0.1", alone=True)
+    if found := briefing():  # WORLD_SIZE counts those that joined since
+        size = found.founders
+    store = of_attempt(store, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    holds_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return Rendezvous(store, next(_job_numbers), rank, size, host, holds_store)
+
+
+def of_attempt(store: dist.Store, attempt: object) -> dist.Store:
+    """A launcher's store outlives its workers, which it may start anew."""
+    return dist.PrefixStore(f"looseknit/{attempt}", store)
 
 
 def serve(listener: socket.socket) -> dist.TCPStore:
@@ -60,14 +72,17 @@ def serve(listener: socket.socket) -> dist.TCPStore:
 def connect(placement: Placement) -> dist.TCPStore:
     if placement.hosts_store:
         return serve(listen(placement.host, placement.port))
-    route_to(placement.host)  # torch would retry a misspelt name for minutes
+    return reach(placement.host, placement.port, START_SECONDS)
+
+
+def reach(host: str, port: int, seconds: float) -> dist.TCPStore:
+    route_to(host)  # torch would retry a misspelt name for minutes
     try:
-        timeout = timedelta(seconds=START_SECONDS)
-        return dist.TCPStore(placement.host, placement.port, timeout=timeout)
+        return dist.TCPStore(host, port, timeout=timedelta(seconds=seconds))
     except dist.DistError:
         raise WorkerLostError(
-            f"No coordinator answered at {placement.host}:{placement.port}. "
-            "Check that worker 0 runs, and that MASTER_ADDR and MASTER_PORT name it."
+            f"No coordinator answered at {host}:{port}. "
+            "Check that it runs, and that --coordinator or MASTER_ADDR and MASTER_PORT name it."
         ) from None
 
 

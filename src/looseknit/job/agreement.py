@@ -3,7 +3,7 @@
 import logging
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -43,11 +43,13 @@ def describe(
     parameters: Mapping[str, Tensor],
     strategy: Strategy,
     settings: Mapping[str, Any],
+    state: Iterable[str],
 ) -> dict[str, str]:
     """All that workers must have in common."""
     facts = {"looseknit's protocol": str(_PROTOCOL)}
     facts["the strategy"] = f"{strategy.name} {vars(strategy) or ''}".strip()
     facts |= {f"setting {name}": str(value) for name, value in settings.items()}
+    facts |= {f"state {name}": "present" for name in state}
     for name, tensor in parameters.items():
         frozen = "" if tensor.requires_grad else f", frozen with checksum {checksum(tensor):08x}"
         facts[f"parameter {name}"] = describe_tensor(tensor) + frozen
@@ -88,6 +90,24 @@ def differences(facts_by_rank: Mapping[int, Mapping[str, str]]) -> str:
         if len(holders) > 1:
             sides = (f"{v[:_LONGEST_SHOWN]} on worker {', '.join(r)}" for v, r in holders.items())
             lines.append(f"{name}: {'; '.join(sides)}")
+    return _listed(lines)
+
+
+def changes(theirs: Mapping[str, str], ours: Mapping[str, str], where: str) -> str:
+    """As `differences`, between this worker and what it is given."""
+    pairs = {
+        name: (theirs.get(name, "absent"), ours.get(name, "absent")) for name in {**theirs, **ours}
+    }
+    return _listed(
+        [
+            f"{name}: {there[:_LONGEST_SHOWN]} {where}; {here[:_LONGEST_SHOWN]} here"
+            for name, (there, here) in pairs.items()
+            if there != here
+        ]
+    )
+
+
+def _listed(lines: list[str]) -> str:
     if len(lines) > _MOST_SHOWN:
         lines[_MOST_SHOWN:] = [f"and {len(lines) - _MOST_SHOWN} more"]
     return "".join(f"\n  {line}" for line in lines)

@@ -20,27 +20,29 @@ class Consensus:
         self.model, self.weights, self._cluster = model, weights, cluster
 
     def start_from_first_worker(self) -> None:
-        if self._cluster.size == 1:
+        if self._cluster.roster.alone:
             return
         if self._differs(self.weights.read(), 1.0):
-            self._cluster.broadcast([self.weights.scratch])
+            self._cluster.broadcast(self.weights.read)
             self.weights.write(self.weights.scratch)
-        first = self._cluster.rank == self._cluster.roster.members[0]
+        first = self._cluster.id == self._cluster.roster.members[0]
         self.swap_buffers(self.mean_buffers(float(first)))
 
     def mean_weights(self, contribute: Callable[[], tuple[Tensor, float]]) -> None:
         """Leaves the mean in the weights' scratch vector."""
         x, w = contribute()
-        if self._cluster.size > 1 and self._differs(x, w):
+        if not self._cluster.roster.alone and self._differs(x, w):
             self._cluster.mean(contribute)
         else:
             x.div_(w)
 
     def mean_buffers(self, weight: float = 1.0) -> Buffers:
         """For those that differ: the weighted mean, or for integers the first worker's value."""
-        if self._cluster.size == 1:
+        if self._cluster.roster.alone:
             return {}
         buffers = saved_buffers(self.model)
+        if any(buffer.isnan().any() for buffer in buffers.values()):  # after an overflow
+            weight = 0.0
         workers = self._cluster.roster.meet(
             {
                 "weight": weight,
@@ -77,14 +79,13 @@ class Consensus:
             by_dtype.setdefault(_wide_dtype(buffer), {})[name] = buffer
 
         def contribute() -> list[Tensor]:
-            counted = [rank for rank in self._cluster.roster.members if weights[rank]]
-            rank, total = self._cluster.rank, sum(weights[rank] for rank in counted)
+            members, own = self._cluster.roster.members, self._cluster.id
+            counted = {w: weights[w] for w in members if weights[w]} or dict.fromkeys(members, 1.0)
+            first, part = own == next(iter(counted)), counted.get(own, 0) / sum(counted.values())
             vectors = []
             for dtype, group in by_dtype.items():
                 vector = torch.cat([b.detach().flatten().to("cpu", dtype) for b in group.values()])
-                share = (
-                    int([rank] == counted[:1]) if dtype == torch.int64 else weights[rank] / total
-                )
+                share = int(first) if dtype == torch.int64 else part
                 vectors.append(vector.mul_(share) if share else vector.zero_())
             return vectors
 

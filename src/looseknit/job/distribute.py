@@ -1,8 +1,10 @@
 """The one line that a user adds."""
 
 import math
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,12 +12,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from looseknit.cluster.cluster import join_cluster
-from looseknit.cluster.limits import SILENCE_SECONDS
+from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS, Limits
+from looseknit.cluster.reports import briefing
 from looseknit.errors import UsageError
-from looseknit.job.agreement import describe, describe_optimizer, require_agreement, warn_of
-from looseknit.job.consensus import Consensus
+from looseknit.job.agreement import describe
 from looseknit.job.job import Job
-from looseknit.strategies.base import Strategy
+from looseknit.job.lifetime import Lifetime
+from looseknit.job.packing import pack
+from looseknit.job.run import Run
+from looseknit.job.saving import Intervals
+from looseknit.job.worker import Stateful, Worker
+from looseknit.runs.folder import RunFolder
+from looseknit.strategies.base import Strategy, require_at_least
 from looseknit.strategies.registry import create_strategy
 from looseknit.strategies.weights import Weights
 
@@ -26,13 +34,19 @@ def distribute(
     optimizer: Optimizer,
     strategy: str | Strategy = "gossip",
     *,
+    run: str | os.PathLike[str] | Run | None = None,
+    state: Mapping[str, Stateful] | None = None,
+    checkpoint_seconds: float | None = None,
+    checkpoint_epochs: int | None = None,
+    min_workers: int | None = None,
     settings: Mapping[str, Any] | None = None,
     timeout: float = SILENCE_SECONDS,
+    patience: float = PATIENCE_SECONDS,
 ) -> Iterator["Job"]:
     """Train `model` together with the job's other workers, for the length of the block.
 
-    All start from worker 0's weights, and end with the mean of the survivors'. An exception leaves
-    at once, with no averaging.
+    All start from worker 0's weights, or from a checkpoint, and end with the mean of the
+    survivors'. An exception leaves at once, with no averaging.
 
         with looseknit.distribute(model, optimizer) as job:
             for x, y in loader:
@@ -44,43 +58,54 @@ def distribute(
         model: already on its device, with whatever is to stay frozen already frozen.
         optimizer: the workers mix after each of its steps.
         strategy: a name, or an object from `looseknit.strategies`.
+        run: the folder to checkpoint in, to resume from, and to write the model to.
+        state: whatever else has a `state_dict` to save and to hand on, such as a scheduler.
+        checkpoint_seconds: the longest time between checkpoints. Default: 600.
+        checkpoint_epochs: also save after every so many epochs. Default: 1.
+        min_workers: stop when fewer are left. Default: the launcher's --min-workers, or 1.
         settings: anything else that must be the same on every worker, compared as text.
         timeout: seconds without a heartbeat after which a worker counts as lost.
+        patience: seconds that all the others wait for one that is alive but does nothing.
     """
     if isinstance(strategy, str):
         strategy = create_strategy(strategy)
-    _check_arguments(model, optimizer, strategy, timeout)
+    _check_arguments(model, optimizer, strategy, timeout=timeout, patience=patience)
+    state, intervals = _checked(state or {}), _intervals(run, checkpoint_seconds, checkpoint_epochs)
+    if run is not None and not isinstance(run, Run):
+        run = Run(RunFolder(Path(run)))
     parameters = _all_parameters(model, optimizer)
     frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
-    if len(frozen) == len(parameters):
+    trainable = {name: p for name, p in parameters.items() if p.requires_grad}
+    if not trainable:
         raise UsageError("The model has nothing to train: no parameter requires a gradient.")
-    known = {id(parameter) for parameter in parameters.values()}
-    weights = Weights(p for p in parameters.values() if p.requires_grad)
+    known, weights = set(map(id, parameters.values())), Weights(trainable.values())
+    least = _min_workers(min_workers, strategy)
 
-    with join_cluster(weights.scratch.device, timeout) as cluster:
-        if cluster.size > 1:
-            require_agreement(cluster, describe(model, parameters, strategy, settings or {}))
-            warn_of(cluster, describe_optimizer(optimizer))
-        consensus = Consensus(model, weights, cluster)
-        consensus.start_from_first_worker()
-        mixer = strategy._start(weights, cluster)
-        job = Job(mixer.wrap(model), cluster, mixer, consensus)
+    with join_cluster(weights.scratch.device, Limits(timeout, patience)) as cluster:
+        facts = {}
+        if run or not cluster.roster.alone:
+            facts = describe(model, parameters, strategy, settings or {}, state)
+            facts |= {"the run folder": f"saved to every {intervals.epochs} epochs"} if run else {}
+        worker = Worker(
+            model, optimizer, state, trainable, weights, strategy, facts, cluster, least
+        )
+        lifetime = Lifetime(worker, run, intervals)
 
         @torch.compiler.disable
         def after_step(*_: object) -> None:
-            if cluster.size > 1:
+            if not cluster.roster.alone:
                 _require_same_parameters(optimizer, known, frozen)
-            job._after_step()
+            lifetime.after_step()
 
         with (
-            strategy._adjust(optimizer, cluster.size),
+            lifetime.job() as job,
+            strategy._adjust(optimizer, lambda: len(cluster.roster.membership.members)),
             optimizer.register_step_post_hook(after_step),
         ):
             yield job
-        job._finish()
 
 
-def _check_arguments(model: object, optimizer: object, strategy: object, timeout: float) -> None:
+def _check_arguments(model: object, optimizer: object, strategy: object, **waits: float) -> None:
     if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
         raise UsageError("distribute takes a torch.nn.Module, then one torch.optim.Optimizer.")
     if isinstance(model, nn.parallel.DistributedDataParallel):
@@ -89,8 +114,42 @@ def _check_arguments(model: object, optimizer: object, strategy: object, timeout
         raise UsageError("The model has lazy parameters. Run one batch through it first.")
     if not isinstance(strategy, Strategy):
         raise UsageError(f'strategy is {strategy!r}. Give a name such as "sgp", or SGP(...).')
-    if not 1 <= timeout < math.inf:
-        raise UsageError(f"timeout is {timeout}. Give a number of seconds, 1 or more.")
+    for name, seconds in waits.items():
+        if not 1 <= seconds < math.inf:
+            raise UsageError(f"{name} is {seconds}. Give a number of seconds, 1 or more.")
+
+
+def _checked(state: Mapping[str, Stateful]) -> Mapping[str, Stateful]:
+    """Now, and not hours later at the first checkpoint."""
+    if not isinstance(state, Mapping):
+        raise UsageError('state takes names and objects, as in {"scheduler": scheduler}.')
+    for name, part in state.items():
+        if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
+            raise UsageError(f"state[{name!r}] needs the methods state_dict and load_state_dict.")
+        pack({"state": {name: part.state_dict()}})
+    return dict(state)
+
+
+def _intervals(run: object, seconds: float | None, epochs: int | None) -> Intervals:
+    given = {"seconds": seconds, "epochs": epochs}
+    if run is None and (seconds, epochs) != (None, None):
+        raise UsageError("checkpoint_seconds and checkpoint_epochs need a `run` folder to save in.")
+    intervals = Intervals(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+    require_at_least(1, checkpoint_epochs=intervals.epochs)
+    if not intervals.seconds > 0:
+        raise UsageError(f"checkpoint_seconds is {seconds}. Give a number above 0.")
+    return intervals
+
+
+def _min_workers(given: int | None, strategy: Strategy) -> int:
+    launchers = found.min_workers if (found := briefing()) else None
+    if given is not None and launchers not in (None, given):
+        raise UsageError(f"min_workers is {given}, but --min-workers is {launchers}. Give one.")
+    least = launchers if given is None else given
+    if least is None:
+        return 0 if strategy._lock_step else 1
+    require_at_least(1, min_workers=least)
+    return least
 
 
 def _all_parameters(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:

@@ -8,63 +8,63 @@ from typing import Any
 from torch import nn
 from torch.optim.swa_utils import update_bn
 
-from looseknit.cluster.cluster import Cluster
 from looseknit.errors import UsageError
 from looseknit.job.agreement import saved_buffers
 from looseknit.job.consensus import Consensus
+from looseknit.job.course import Course
 from looseknit.job.loader import Loader
-from looseknit.job.meetings import Meetings, Purpose
+from looseknit.job.meetings import Meetings
 from looseknit.job.metrics import combine, to_plain
-from looseknit.job.position import Position
-from looseknit.strategies.base import Mixer, require_at_least
+from looseknit.job.worker import Worker
+from looseknit.strategies.base import require_at_least
 
 
 class Job:
     """One worker's view of a running job. `distribute` makes it."""
 
     def __init__(
-        self, model: nn.Module, cluster: Cluster, mixer: Mixer, consensus: Consensus
+        self, worker: Worker, consensus: Consensus, meetings: Meetings, course: Course
     ) -> None:
-        self.model = model
+        self.model = worker.mixer.wrap(worker.model)
         """The module to call: the one given to `distribute`, except under `allreduce`."""
-        self.rank = cluster.rank
-        self.world_size = cluster.size
-        self._roster, self._mixer, self._consensus = cluster.roster, mixer, consensus
-        self._meetings = Meetings(cluster, mixer, consensus)
-        self._position = Position()
-        self._progress = 0.0
+        self.rank = worker.roster.rank
+        self._worker, self._roster, self._consensus = worker, worker.roster, consensus
+        self._meetings, self._course = meetings, course
         self._over = False
 
     @property
+    def world_size(self) -> int:
+        """One more than the highest rank so far. It does not fall when a worker is lost."""
+        return self._roster.membership.world_size
+
+    @property
     def is_leader(self) -> bool:
-        """True on the live worker of lowest rank."""
+        """True on the live worker that has been in the job longest."""
         # Once it is over, those who have left still count: only one may write the model.
-        return self.rank == (self._roster.members[0] if self._over else self._roster.leader)
+        return self._roster.members[0] == self._roster.id if self._over else self._roster.is_leader
+
+    @property
+    def is_live(self) -> bool:
+        """False on a worker that was left out, until it is back. Its `mean` is then its own."""
+        return self._over or not self._worker.apart
 
     @property
     def step(self) -> int:
-        """The optimizer steps that this worker has taken."""
-        return self._meetings.steps
+        """This worker's optimizer steps. The count goes on after a resume or a join."""
+        return self._worker.position.steps
 
     @property
     def progress(self) -> float:
         """From 0 to 1: the part of `epochs` that is done, over all workers."""
-        own = self._publish_progress()
-        # Workers that step or average together are at one place, and must get the same number.
-        if not self._mixer.free_running or own in (0, 1):
-            self._progress = own
-        else:
-            self._progress = min(max(own - self._roster.lead(), self._progress), 1)
-        return self._progress
+        return self._course.progress()
 
     def epochs(self, count: int) -> Iterator[int]:
-        """Like `range(count)`, but it also drives `progress`, shuffling and schedules by epoch."""
+        """Like `range(count)`, but from where the job is after a resume or a join.
+
+        It also drives `progress`, shuffling, checkpoints and schedules by epoch.
+        """
         require_at_least(0, epochs=count)
-        for epoch in range(count):
-            self._position.begin_epoch(epoch, count)
-            self._meetings.request(self._mixer.begin_epoch(epoch))
-            yield epoch
-        self._position.end_epochs()
+        return self._course.epochs(count)
 
     def loader(
         self,
@@ -73,6 +73,7 @@ class Job:
         *,
         shuffle: bool | None = None,
         seed: int = 0,
+        balance: bool = False,
         **options: Any,
     ) -> Loader:
         """This worker's share of a dataset that every worker has, in batches.
@@ -86,11 +87,13 @@ class Job:
             batch_size: for one worker.
             shuffle: on by default; an `IterableDataset` keeps its own order.
             seed: the same on every worker.
+            balance: where the strategy lets workers keep their own pace, give the faster ones more
+                batches. Then schedules must follow `progress`, not a count of steps.
             options: for torch's `DataLoader`, such as `num_workers`, `collate_fn` or `drop_last`.
         """
         require_at_least(1, batch_size=batch_size)
-        share = (self.rank, self.world_size)
-        loader = Loader(dataset, batch_size, share, self._position, shuffle, seed, **options)
+        options |= {"shuffle": shuffle, "seed": seed, "balance": balance}
+        loader = Loader(dataset, batch_size, self._course, **options)
         self._meetings.data = self._meetings.data or loader.fingerprint()
         return loader
 
@@ -107,7 +110,7 @@ class Job:
         consensus = self._consensus
         own_buffers = consensus.swap_buffers(self._meetings.average())
         consensus.weights.swap()
-        self._meetings.holding_mean = self._position.paused = True
+        self._meetings.holding_mean = True
         try:
             if batches is not None:
                 equal_buffers = saved_buffers(consensus.model).items()
@@ -116,7 +119,7 @@ class Job:
                 consensus.swap_buffers(self._meetings.average_statistics(count))
             yield
         finally:
-            self._meetings.holding_mean = self._position.paused = False
+            self._meetings.holding_mean = False
             consensus.weights.write(consensus.weights.scratch)
             consensus.swap_buffers(own_buffers)
 
@@ -135,24 +138,6 @@ class Job:
         """As `mean`, but the total."""
         self._require_running()
         return combine(self._meetings.gather((to_plain(values), 1.0)), like=values, divide=False)
-
-    def _after_step(self) -> None:
-        if self._meetings.holding_mean:
-            raise UsageError("optimizer.step() was called inside job.averaged(). Move it out.")
-        self._roster.check()
-        self._meetings.steps += 1
-        self._roster.own.steps = self.step
-        self._publish_progress()
-        self._meetings.request(self._mixer.step())
-
-    def _finish(self) -> None:
-        self._consensus.swap_buffers(self._meetings.average(Purpose.FINISH))
-        self._consensus.weights.write(self._consensus.weights.scratch)
-        self._over = True
-
-    def _publish_progress(self) -> float:
-        self._roster.own.progress = self._position.fraction
-        return self._position.fraction
 
     def _require_running(self) -> None:
         if self._over:

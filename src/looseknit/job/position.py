@@ -1,33 +1,19 @@
-"""How far one worker is through its epochs."""
+"""Where a worker's loop stands."""
 
-from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
 
+@dataclass
 class Position:
-    def __init__(self) -> None:
-        self.epoch: int | None = None
-        """None outside `job.epochs`."""
-        self.fraction = 0.0
-        self.paused = False
-        self._epochs = 1
-        self._epoch_has_loader = False
+    """All that a loop needs to go on from where another stood."""
 
-    def begin_epoch(self, epoch: int, epochs: int) -> None:
-        self.epoch, self._epochs, self._epoch_has_loader = epoch, epochs, False
-        self.fraction = epoch / epochs
-
-    def end_epochs(self) -> None:
-        self.epoch, self.fraction = None, 1.0
-
-    def follow(self, batches: Iterator[Any], length: int | None) -> Iterator[Any]:
-        """Count batches as they are delivered. An epoch's first loader is its training loader."""
-        epoch = self.epoch
-        if epoch is None or self.paused or self._epoch_has_loader or not length:
-            yield from batches
-            return
-        self._epoch_has_loader = True
-        for done, batch in enumerate(batches):
-            self.fraction = (epoch + min(done / length, 1)) / self._epochs
-            yield batch
-        self.fraction = (epoch + 1) / self._epochs
+    epoch: int = 0
+    """How many are complete, over every `job.epochs` so far."""
+    in_epochs: bool = False
+    done: int = 0
+    """Examples of this epoch, over all workers, that come before the current batch."""
+    step_size: int = 0
+    """How many examples all workers then took in one step."""
+    steps: int = 0
+    fraction: float = 0.0
+    """Of the current `job.epochs`."""

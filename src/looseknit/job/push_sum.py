@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from looseknit.cluster.cluster import join_cluster
-from looseknit.cluster.limits import SILENCE_SECONDS
-from looseknit.errors import UsageError, WorkerLostError
+from looseknit.cluster.limits import Limits
+from looseknit.errors import UsageError
 from looseknit.job.agreement import describe_tensor, require_agreement
 from looseknit.strategies.base import require_at_least
 from looseknit.strategies.pushsum import PushSum
@@ -32,7 +32,9 @@ def push_sum(
     require_at_least(0, rounds=rounds or 0)
     dtype = torch.promote_types(tensor.dtype, torch.float32)
     x = tensor.detach().flatten().to(dtype, copy=True)
-    with join_cluster(tensor.device, SILENCE_SECONDS) as cluster:
+    with join_cluster(tensor.device, Limits()) as cluster:
+        cluster.assemble()
+        cluster.require_all()
         call = f"{describe_tensor(tensor.contiguous())}, {rounds=}, {topology=}, {peers=}"
         require_agreement(cluster, {"push_sum": call})
         state = PushSum(x, cluster, graphs)
@@ -40,8 +42,8 @@ def push_sum(
         for _ in range(_rounds_needed(graphs, cluster.size, peers) if rounds is None else rounds):
             state.push(peers)
             state.pull()
-        if len(cluster.roster.meet(None)) < cluster.size:  # also keeps links open for the slowest
-            raise WorkerLostError(cluster.losses())
+        cluster.roster.meet(None)  # keeps links open for the slowest
+        cluster.require_all()
     mean = (state.x / state.w).view(tensor.shape)
     return mean.to(tensor.dtype) if tensor.is_floating_point() else mean
 

@@ -1,12 +1,18 @@
 """What a run keeps. Copied alone to another machine, the folder predicts."""
 
 import json
+import logging
+import math
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from looseknit.errors import UsageError
 from looseknit.files.paths import reading, replacing
+from looseknit.runs.checkpoints import Checkpoints
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -31,32 +37,70 @@ class RunFolder:
     def summary(self) -> Path:
         return self.path / "summary.json"
 
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
     def require_free(self, command: dict[str, Any]) -> None:
         """Refuse to replace anything but an unfinished run of the same command, or an empty one."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"--out {self.path} is a file. Name a folder.")
-        if any(file.exists() for file in self._files()) and not self._is_abandoned(command):
+        if self.is_used() and not self.can_continue(command) and not self._is_empty_run():
             raise UsageError(
                 f"{self.path} already holds a run. Choose another --out, or add --overwrite."
             )
 
-    def begin(self, command: dict[str, Any], task: dict[str, Any]) -> None:
+    def is_used(self) -> bool:
+        return any(file.exists() for file in self._files()) or bool(self._saved())
+
+    def can_continue(self, command: dict[str, Any]) -> bool:
+        """Whether it holds an unfinished run of that command."""
+        return not self.model.exists() and self.command() == command
+
+    def command(self) -> dict[str, Any] | None:
+        """Empty for a user's own loop, and None if there is no run here."""
+        try:
+            return dict(self.read_config()["command"])
+        except UsageError:
+            return None
+
+    def begin(self, command: dict[str, Any], task: dict[str, Any], machine: dict[str, Any]) -> None:
         # The model goes first, so that it never stands beside another run's config.
         for file in self._files():
             if file.is_file():
                 file.unlink()
-        _write_json(
-            self.config, {"format_version": FORMAT_VERSION, "command": command, "task": task}
-        )
+        for checkpoint in self._saved():
+            shutil.rmtree(checkpoint)
+        facts = {"command": command, "task": task, "machine": machine}
+        _write_json(self.config, {"format_version": FORMAT_VERSION} | facts)
 
     def record(self, metrics: dict[str, Any]) -> None:
-        with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(metrics) + "\n")
+        try:
+            with self.metrics.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(metrics) + "\n")
+        except OSError as error:  # a full disk may have room again by the end
+            log.warning("%s cannot be written: %s.", self.metrics, error.strerror)
+
+    def rewind(self, epoch: int) -> None:
+        """Keep the metrics up to that epoch: the later ones are to be trained again."""
+        if self.metrics.is_file():
+            lines = self.metrics.read_bytes().splitlines(keepends=True)
+            kept = [line for line in lines if _epoch_of(line) <= epoch]
+            if kept != lines:
+                with replacing(self.metrics) as draft:
+                    draft.write_bytes(b"".join(kept))
 
     def finish(self, model: bytes, summary: dict[str, Any]) -> None:
-        with replacing(self.model) as draft:
-            draft.write_bytes(model)
         _write_json(self.summary, summary)
+        with replacing(self.model) as draft:  # last, because it marks the run as finished
+            draft.write_bytes(model)
+
+    def read_summary(self) -> dict[str, Any]:
+        try:
+            with reading(self.summary) as file:
+                return dict(json.load(file))
+        except (ValueError, TypeError):
+            raise UsageError(f"{self.summary} is damaged.") from None
 
     def read_config(self) -> dict[str, Any]:
         if not self.config.is_file():
@@ -76,14 +120,19 @@ class RunFolder:
     def _files(self) -> tuple[Path, ...]:
         return self.model, self.summary, self.metrics, self.config
 
-    def _is_abandoned(self, command: dict[str, Any]) -> bool:
-        if self.model.exists():
-            return False
-        try:
-            same = self.read_config()["command"] == command
-        except UsageError:
-            return False
-        return same or not self.metrics.exists()
+    def _saved(self) -> list[Path]:
+        return list(Checkpoints(self.checkpoints).folders().values())
+
+    def _is_empty_run(self) -> bool:
+        worked = self.model.exists() or self.metrics.exists() or self._saved()
+        return not worked and self.command() is not None
+
+
+def _epoch_of(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["epoch"]) if line.endswith(b"\n") else math.inf
+    except (ValueError, KeyError, TypeError):  # cut short by a kill or a full disk
+        return math.inf
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ left alone the workers' mean moves up to sqrt(n) times slower than the user's ra
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,9 +19,9 @@ _SMOOTHING = 0.25
 
 
 @contextmanager
-def matching_allreduce(optimizer: optim.Optimizer, workers: int) -> Iterator[None]:
+def matching_allreduce(optimizer: optim.Optimizer, workers: Callable[[], int]) -> Iterator[None]:
     """Raises the rate inside each step alone, so that schedulers and logs see the user's."""
-    if workers == 1 or not isinstance(optimizer, _ADAPTIVE):
+    if not isinstance(optimizer, _ADAPTIVE):
         yield
         return
     gain = _Gain(optimizer, workers)
@@ -41,7 +41,7 @@ class _Gain:
     Noise is new in every batch, so s is taken to be the cosine between two gradients in a row.
     """
 
-    def __init__(self, optimizer: optim.Optimizer, workers: int) -> None:
+    def __init__(self, optimizer: optim.Optimizer, workers: Callable[[], int]) -> None:
         self._optimizer, self._workers = optimizer, workers
         self._signal: float | None = None
         self._steps = 0
@@ -53,9 +53,9 @@ class _Gain:
     @torch.compiler.disable
     def before_step(self, *_: object) -> None:
         self.restore()  # after a step that raised
-        if self._signal is None:
+        if self._signal is None or (workers := self._workers()) <= 1:
             return
-        gain = (self._signal + (1 - self._signal) / self._workers) ** -0.5
+        gain = (self._signal + (1 - self._signal) / workers) ** -0.5
         for group in self._optimizer.param_groups:
             changed = {"lr": group["lr"] * gain}
             if group.get("decoupled_weight_decay"):  # it is multiplied by the rate
@@ -66,6 +66,9 @@ class _Gain:
     @torch.compiler.disable
     def after_step(self, *_: object) -> None:
         self.restore()
+        if self._workers() <= 1:
+            self._steps = 0
+            return
         if self._steps % _MEASURED_EVERY == 0:
             self._earlier = self._sample()
         elif self._steps % _MEASURED_EVERY == 1 and self._sampled:

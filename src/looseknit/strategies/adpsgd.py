@@ -1,6 +1,7 @@
 """Asynchronous decentralized parallel SGD."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +11,7 @@ from looseknit.cluster.message import Message
 from looseknit.errors import UsageError
 from looseknit.strategies.base import Mixer, Strategy
 from looseknit.strategies.mailbox import Mailbox, flush, patience
+from looseknit.strategies.neighbourhood import Neighbourhood, Opening
 from looseknit.strategies.topologies import TOPOLOGIES, Topology, find_topology
 from looseknit.strategies.weights import Weights
 
@@ -18,11 +20,13 @@ from looseknit.strategies.weights import Weights
 class ADPSGD(Strategy):
     """AD-PSGD (Lian et al., 2018): pairs average while gradients are being computed.
 
-    Even ranks are active: each sends its weights to one odd, passive neighbour at a time. Between
-    two steps that one moves to the pair's mean, and sends back the opposite move. Nobody waits.
+    In the order of ranks, every other worker is active: each sends its weights to one passive
+    neighbour at a time. Between two steps that one moves to the pair's mean, and sends back the
+    opposite move. Nobody waits.
     """
 
     name = "adpsgd"
+    _free_running = True
     topology: str = "bipartite-exponential"
 
     def __post_init__(self) -> None:
@@ -33,40 +37,52 @@ class ADPSGD(Strategy):
             )
 
     def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
-        return start_adpsgd(weights, cluster, TOPOLOGIES[self.topology])
+        return ADPSGDMixer(weights, cluster, TOPOLOGIES[self.topology])
 
 
-def start_adpsgd(weights: Weights, network: Network, topology: Topology) -> Mixer:
-    peers = topology.neighbours(network.rank, network.size)
-    mailboxes = [Mailbox(network.link(peer, weights.scratch.nbytes)) for peer in peers]
-    kind = _Passive if network.rank % 2 else _Active
-    return kind(weights, mailboxes, patience(network, weights.scratch.nbytes))
+class _Edge(NamedTuple):
+    mailbox: Mailbox
+    active: bool
 
 
-class _Side(Mixer):
-    free_running = True
-
-    def __init__(self, weights: Weights, mailboxes: list[Mailbox], timeout: float) -> None:
+class ADPSGDMixer(Mixer):
+    def __init__(self, weights: Weights, network: Network, topology: Topology) -> None:
         super().__init__(weights)
-        self._mailboxes, self._timeout = mailboxes, timeout
 
+        def plan(place: int, size: int) -> dict[int, bool]:
+            return dict.fromkeys(topology.neighbours(place, size), place % 2 == 0)
 
-class _Active(_Side):
-    _asked: Mailbox | None = None
+        def open_edge(opening: Opening, active: bool) -> _Edge:
+            return _Edge(Mailbox(opening.link), active)
+
+        self._network = network
+        self._neighbourhood = Neighbourhood(network, plan, weights.scratch.nbytes, open_edge)
+        self._asked: Mailbox | None = None
+        self._turn = 0
 
     def step(self) -> None:
-        self._land()
-        if self._asked is None and (up := [box for box in self._mailboxes if not box.link.fault]):
-            self._asked, self._mailboxes = up[0], up[1:] + up[:1]
-            self._asked.link.send(Message.of_vector(self.weights.read()))
+        self._neighbourhood.follow()
+        self.idle(0)
 
     def idle(self, rounds: int) -> None:
-        self.step()
+        self._land()
+        edges = self._neighbourhood.edges()
+        for mailbox, active in edges:
+            if not active and (request := mailbox.take()) is not None:
+                self._average(mailbox.link, request)
+        if self._asked is None and edges and edges[0].active:
+            self._asked = edges[self._turn % len(edges)].mailbox
+            self._asked.link.send(Message.of_vector(self.weights.read()))
+            self._turn += 1
 
     def settle(self, steps: list[int]) -> None:
-        flush(self._mailboxes, self._timeout)
+        self._neighbourhood.follow(self._network.version)
+        mailboxes = [edge.mailbox for edge in self._neighbourhood.edges()]
+        flush(mailboxes, patience(self._network, self.weights.scratch.nbytes))
         self._land()
         self._asked = None
+        for mailbox in mailboxes:
+            mailbox.take()  # unanswered, so it has moved nobody
 
     def _land(self) -> None:
         if self._asked is None:
@@ -75,21 +91,6 @@ class _Active(_Side):
             self.weights.add(reply.vector(self.weights.scratch.dtype))
         if reply is not None or self._asked.link.fault:
             self._asked = None
-
-
-class _Passive(_Side):
-    def step(self) -> None:
-        for mailbox in self._mailboxes:
-            if (request := mailbox.take()) is not None:
-                self._average(mailbox.link, request)
-
-    def idle(self, rounds: int) -> None:
-        self.step()
-
-    def settle(self, steps: list[int]) -> None:
-        flush(self._mailboxes, self._timeout)
-        for mailbox in self._mailboxes:
-            mailbox.take()  # unanswered, so it has moved nobody
 
     def _average(self, link: Link, request: Message) -> None:
         ours = self.weights.read()

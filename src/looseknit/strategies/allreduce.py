@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -11,7 +11,6 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from looseknit.cluster.cluster import Cluster
-from looseknit.cluster.limits import STALL_SECONDS
 from looseknit.errors import UsageError, unknown_name
 from looseknit.strategies.base import Mixer, Strategy, require_at_least
 from looseknit.strategies.weights import Weights
@@ -20,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _COMPRESSIONS = ("none", "fp16", "powersgd")
 _DEFAULT_RANK = 4
+_POWERSGD_MEMORIES = ("error_dict", "p_memory_dict", "q_memory_dict")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +27,7 @@ class AllReduce(Strategy):
     """Every backward pass waits for the mean gradient: one process on the whole batch."""
 
     name = "allreduce"
+    _lock_step = True
     compression: Literal["none", "fp16", "powersgd"] = "none"
     powersgd_rank: int | None = None
 
@@ -43,12 +44,11 @@ class AllReduce(Strategy):
 
 
 class AllReduceMixer(Mixer):
-    lock_step = True
-
     def __init__(self, weights: Weights, cluster: Cluster, settings: AllReduce) -> None:
         super().__init__(weights)
         self._roster, self._compression = cluster.roster, settings.compression
-        self._group = cluster.new_group(STALL_SECONDS)
+        self._group = cluster.new_group(cluster.patience)
+        cluster.require_all()
         self._powersgd = powerSGD_hook.PowerSGDState(
             self._group, settings.powersgd_rank or _DEFAULT_RANK, start_powerSGD_iter=2
         )
@@ -78,7 +78,7 @@ class AllReduceMixer(Mixer):
             )
 
     def settle(self, steps: list[int]) -> None:
-        if self._roster.size > 1 and any(steps) and not self.rounds:
+        if self._roster.founders > 1 and any(steps) and not self.rounds:
             raise UsageError(
                 "allreduce averaged no gradient. Call job.model(x) in the loop, not model(x)."
             )
@@ -88,6 +88,19 @@ class AllReduceMixer(Mixer):
                 "weights differ, and are averaged. Any other strategy supports this.",
                 steps,
             )
+
+    def state_dict(self) -> dict[str, Any]:
+        powersgd = self._powersgd
+        memories = {name: getattr(powersgd, name) for name in _POWERSGD_MEMORIES}
+        random = powersgd.rng.get_state()
+        return {"rounds": self.rounds, "iter": powersgd.iter, "random": random} | memories
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        powersgd, device = self._powersgd, self.weights.scratch.device
+        self.rounds, powersgd.iter = state["rounds"], state["iter"]
+        powersgd.rng.set_state(state["random"])
+        for name in _POWERSGD_MEMORIES:
+            setattr(powersgd, name, {index: t.to(device) for index, t in state[name].items()})
 
     def _reduce(self, state: None, bucket: dist.GradBucket) -> Future[Tensor]:
         if bucket.index() == 0:
@@ -106,6 +119,6 @@ class AllReduceMixer(Mixer):
         gradient = future.wait()
         if index in state.error_dict and not gradient.sum().isfinite():
             # An overflow that a GradScaler skips would stay in the error feedback for good.
-            for memory in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
-                del memory[index]
+            for name in _POWERSGD_MEMORIES:
+                del getattr(state, name)[index]
         return future

@@ -1,6 +1,7 @@
 """What a strategy is: settings, and the mixer that they start on each worker."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -19,12 +20,6 @@ class Mixer:
     Workers meet to validate and to finish, and need not arrive after as many steps. One that is
     early keeps serving the others through `idle` and `answer`.
     """
-
-    lock_step = False
-    """Whether workers take their steps together, so that none can be spared."""
-
-    free_running = False
-    """Whether workers may drift any number of steps apart."""
 
     rounds = 0
     """How many rounds this worker has begun in which every other must take part."""
@@ -55,16 +50,34 @@ class Mixer:
         """This worker's (x, w), which may be overwritten: the job's model is sum(x) / sum(w)."""
         return self.weights.read(), 1.0
 
+    def state_dict(self) -> dict[str, Any]:
+        """What to save besides the weights. `rounds` is equal on workers that saved at one point.
+
+        In lock-step it is loaded only by the same worker of as many. Otherwise any may load it.
+        """
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called before the first step."""
+
 
 @dataclass(frozen=True)
 class Strategy(ABC):
     name: ClassVar[str]
 
+    _lock_step: ClassVar[bool] = False
+    """Whether workers take their steps together, so that none can be spared."""
+
+    _free_running: ClassVar[bool] = False
+    """Whether workers may drift any number of steps apart."""
+
     @abstractmethod
     def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
-        """Called on every worker at once, when all hold the same weights."""
+        """Called on every founder at once, and on each later worker when it is let in."""
 
-    def _adjust(self, optimizer: Optimizer, workers: int) -> AbstractContextManager[None]:
+    def _adjust(
+        self, optimizer: Optimizer, workers: Callable[[], int]
+    ) -> AbstractContextManager[None]:
         """Whatever the strategy does to the optimizer, for the length of the job."""
         return nullcontext()
 

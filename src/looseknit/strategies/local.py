@@ -1,6 +1,7 @@
 """Train apart, and average every so many steps."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,7 +48,7 @@ class LocalMixer(Mixer):
     def __init__(self, weights: Weights, cluster: Cluster, sync_every: int) -> None:
         super().__init__(weights)
         self._cluster, self._sync_every = cluster, sync_every
-        self._steps_apart = 0
+        self._steps_apart = self._averages = 0
 
     def step(self) -> str | None:
         self._steps_apart += 1
@@ -56,7 +57,13 @@ class LocalMixer(Mixer):
     def answer(self, request: str) -> None:
         mean = self._cluster.mean(self.contribution)
         self.weights.write(self._outer_step(mean))
-        self._steps_apart = 0
+        self._steps_apart, self._averages = 0, self._averages + 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rounds": self._averages, "steps_apart": self._steps_apart}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._averages, self._steps_apart = state["rounds"], state["steps_apart"]
 
     def _outer_step(self, mean: Tensor) -> Tensor:
         return mean
@@ -68,6 +75,14 @@ class DiLoCoMixer(LocalMixer):
         self._settings = settings
         self._anchor = weights.read().clone()
         self._velocity = torch.zeros_like(self._anchor)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"anchor": self._anchor, "velocity": self._velocity}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._anchor.copy_(state["anchor"])
+        self._velocity.copy_(state["velocity"])
 
     def _outer_step(self, mean: Tensor) -> Tensor:
         momentum = self._settings.outer_momentum

@@ -4,7 +4,7 @@ import contextlib
 from collections import deque
 from collections.abc import Sequence
 
-from looseknit.cluster.limits import STALL_SECONDS
+from looseknit.cluster.limits import PATIENCE_SECONDS
 from looseknit.cluster.link import Link, Network
 from looseknit.cluster.message import Message
 from looseknit.errors import WorkerLostError
@@ -45,7 +45,7 @@ class Mailbox:
 
 def patience(network: Network, capacity: int) -> float:
     """Seconds to wait for one message from a worker that is alive."""
-    return network.timeout + min(capacity / _SLOWEST_RATE, STALL_SECONDS)
+    return network.timeout + min(capacity / _SLOWEST_RATE, PATIENCE_SECONDS)
 
 
 def flush(mailboxes: Sequence[Mailbox], timeout: float) -> None:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +39,7 @@ class SGP(Strategy):
     """
 
     name = "sgp"
+    _lock_step = True
     topology: str = "n-peer-exponential"
     peers: Peers = 1
 
@@ -110,12 +111,12 @@ class PushSum:
 
     def connect(self, peers: int) -> None:
         """Call it straight after a meeting: a link's two ends must ask for it at about one time."""
-        for peer in self._topology.neighbours(self._network.rank, self._network.size, peers):
+        for peer in self._topology.neighbours(self._network.id, self._network.size, peers):
             self._link(peer)
 
     def push(self, peers: int) -> None:
         """Begin a round. Never waits."""
-        rank = self._network.rank
+        rank = self._network.id
         graph = self._topology.graph(self._network.size, self.rounds, peers)
         self.rounds += 1
         shares = {peer: self._shares(graph, rank, peer) for peer in graph[rank]}
@@ -138,11 +139,28 @@ class PushSum:
 
     def with_incoming(self, x: Tensor) -> tuple[Tensor, float]:
         """Add to `x` and to our w what is on its way here. The messages stay due when they were."""
-        awaited = list(self._expected)[len(self._arrived) :]
-        self._arrived.extend(expected.link.receive() for expected in awaited)
-        for message in self._arrived:
+        for message in self._incoming():
             x += message.vector(x.dtype).to(x.device)
         return x, self.w + sum(message.number for message in self._arrived)
+
+    def state_dict(self) -> dict[str, Any]:
+        in_flight = [
+            (expected.due, expected.link.peer, message.vector(self.x.dtype), message.number)
+            for expected, message in zip(self._expected, self._incoming(), strict=True)
+        ]
+        return {"x": self.x, "w": self.w, "rounds": self.rounds, "in_flight": in_flight}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.x.copy_(state["x"])
+        self.w, self.rounds = state["w"], state["rounds"]
+        for due, sender, x, w in state["in_flight"]:
+            self._expected.append(_Expected(due, self._link(sender)))
+            self._arrived.append(Message.of_vector(x, w))
+
+    def _incoming(self) -> deque[Message]:
+        awaited = list(self._expected)[len(self._arrived) :]
+        self._arrived.extend(expected.link.receive() for expected in awaited)
+        return self._arrived
 
     def _message(self, share: float) -> Message:
         message = Message.of_vector(self.x, number=share * self.w)
@@ -154,8 +172,6 @@ class PushSum:
 
 
 class PushSumMixer(Mixer):
-    lock_step = True
-
     def __init__(
         self,
         weights: Weights,
@@ -165,7 +181,7 @@ class PushSumMixer(Mixer):
     ) -> None:
         super().__init__(weights)
         self._state, self._schedule, self._report_rounds = state, schedule, report_rounds
-        self._peers = schedule[0]
+        self._peers = self._scheduled = schedule[0]
         self._needs_epochs = len(schedule) > 1
         for peers in schedule.values():
             state.connect(peers)
@@ -174,7 +190,8 @@ class PushSumMixer(Mixer):
         self._needs_epochs = False
         # A request, because all must change their graph in the same round.
         peers = self._schedule[max(start for start in self._schedule if start <= epoch)]
-        return peers if peers != self._peers and epoch in self._schedule else None
+        changed, self._scheduled = peers != self._scheduled, peers
+        return peers if changed and peers != self._peers else None
 
     def answer(self, request: int) -> None:
         self._peers = request
@@ -196,6 +213,13 @@ class PushSumMixer(Mixer):
 
     def contribution(self) -> tuple[Tensor, float]:
         return self._state.with_incoming(self._stepped_x(out=self.weights.scratch))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state.state_dict() | {"peers": self._peers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state.load_state_dict(state)
+        self.rounds, self._peers = state["rounds"], state["peers"]
 
     def _stepped_x(self, out: Tensor) -> Tensor:
         """x + (z - x / w): the optimizer moved z, but left there its step would be scaled by w."""

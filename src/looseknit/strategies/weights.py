@@ -46,6 +46,10 @@ class Weights:
         for tensor, view in zip(self._current(), self._views_for(vector), strict=True):
             tensor.add_(view.to(tensor.device))
 
+    def are_finite(self) -> bool:
+        sums = [tensor.sum(dtype=self.scratch.dtype) for tensor in self._current()]
+        return bool(torch.stack([each.to(self.scratch.device) for each in sums]).sum().isfinite())
+
     def swap(self) -> None:
         """Exchange the parameters with `scratch`, in pieces so as to need no third copy."""
         for tensor, view in zip(self._current(), self._views, strict=True):

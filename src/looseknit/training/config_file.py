@@ -1,7 +1,7 @@
 """Settings from a TOML file, whose keys are the options' names."""
 
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +14,10 @@ from looseknit.files.paths import reading
 Settings = TypeVar("Settings", bound=BaseModel)
 
 _MOST_BYTES = 1 << 20
-_COMMAND_LINE_ONLY = ("out", "val", "workers", "overwrite", "json")
+_COMMAND_LINE_ONLY = (
+    *("out", "val", "overwrite", "json"),
+    *("workers", "coordinator", "hosts", "join", "max_restarts", "min_workers"),
+)
 
 
 class ConfigFile:
@@ -27,7 +30,10 @@ class ConfigFile:
             if isinstance(value, dict):
                 raise UsageError(f"{name}: remove [{written}]. Settings stand in no section.")
             if key in _COMMAND_LINE_ONLY:
-                raise UsageError(f"{name}: remove {written}, and give --{key} on the command line.")
+                option = f"--{key.replace('_', '-')}"
+                raise UsageError(
+                    f"{name}: remove {written}, and give {option} on the command line."
+                )
             if key not in known:
                 raise UsageError(f"{name}: {unknown_name('setting', key, known)}")
             if key in self._values:
@@ -36,14 +42,19 @@ class ConfigFile:
 
     def under(self, given: Settings) -> Settings:
         """The file's settings of this kind, with those that the user gave on top."""
-        kind = type(given)
-        ours = {key: value for key, value in self._values.items() if key in kind.model_fields}
         try:
-            return kind.model_validate(ours | given.model_dump(exclude_unset=True))
+            return over(self._values, given)
         except ValidationError as error:
             first = error.errors()[0]
             where = f"{self._name}: {first['loc'][0]} is {first['input']!r}"
             raise UsageError(f"{where}. {first['msg']}.") from None
+
+
+def over(values: Mapping[str, Any], given: Settings) -> Settings:
+    """`given`, with those of `values` that are of its kind wherever it is silent."""
+    kind = type(given)
+    ours = {key: value for key, value in values.items() if key in kind.model_fields}
+    return kind.model_validate(ours | given.model_dump(exclude_unset=True))
 
 
 def _locate(name: str) -> Path:

@@ -33,7 +33,9 @@ def score(
     if job:
         totals = job.sum(totals)
     examples = totals.pop("examples")
-    return {"examples": int(examples)} | {name: total / examples for name, total in totals.items()}
+    return {"examples": int(examples)} | {
+        name: total / max(examples, 1) for name, total in totals.items()
+    }
 
 
 def in_words(metrics: dict[str, Any]) -> str:

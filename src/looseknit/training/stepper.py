@@ -20,7 +20,7 @@ class Stepper:
         self._device = device.type
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self._dtype = _DTYPES[settings.precision or ("bf16" if has_bf16 else "fp32")]
-        self._scaler = torch.GradScaler(device.type, enabled=self._dtype == torch.float16)
+        self.scaler = torch.GradScaler(device.type, enabled=self._dtype == torch.float16)
 
     def step(self, compute_loss: Callable[[], Tensor], rate: float) -> Tensor:
         for group in self.optimizer.param_groups:
@@ -28,12 +28,12 @@ class Stepper:
         self.optimizer.zero_grad()
         with torch.autocast(self._device, self._dtype, enabled=self._dtype is not None):
             loss = compute_loss()
-        self._scaler.scale(loss).backward()
+        self.scaler.scale(loss).backward()
         if self._clip:
-            self._scaler.unscale_(self.optimizer)
+            self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self._parameters, self._clip)
-        self._scaler.step(self.optimizer)
-        self._scaler.update()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         return loss.detach()
 
 

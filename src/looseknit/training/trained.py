@@ -10,8 +10,7 @@ from pydantic import ValidationError
 
 from looseknit.errors import UsageError
 from looseknit.files.paths import reading
-from looseknit.job.loader import Loader
-from looseknit.job.position import Position
+from looseknit.job.batches import IndexedBatches
 from looseknit.runs.folder import RunFolder
 from looseknit.tasks.image.settings import ImageSpec
 from looseknit.tasks.image.task import ImageTask
@@ -55,8 +54,9 @@ class Trained:
     def _batches(self, examples: Examples) -> Iterator[Any]:
         log.info("Reading %s.", in_brief(examples))
         options = loader_options(examples, self._machine, self._device)
-        loader = Loader(examples, _BATCH_SIZE, (0, 1), Position(), False, 0, **options)
-        with showing_progress(shown=True) as show:
-            for done, batch in enumerate(loader):
-                show(done / len(loader), "reading")
+        indices = range(len(examples))
+        plan = ((i, list(indices[i : i + _BATCH_SIZE])) for i in indices[::_BATCH_SIZE])
+        with showing_progress() as show:
+            for done, batch in IndexedBatches(examples, **options).read(0, plan):
+                show(done / len(examples), "reading")
                 yield batch

@@ -1,0 +1,67 @@
+"""What our launcher and its workers tell each other."""
+
+import contextlib
+import json
+import os
+from typing import Any, NamedTuple
+
+from looseknit.errors import LooseknitError, WorkerLostError
+
+LAUNCHER_VARIABLE = "LOOSEKNIT_LAUNCHER"
+DEATHS_KEY = "deaths"
+_LONGEST_ERROR = 8000
+
+
+class Briefing(NamedTuple):
+    """The value of `LAUNCHER_VARIABLE`."""
+
+    launcher: int
+    """Its process id."""
+    founders: int
+    life: int
+    min_workers: int | None
+    pipe: int = -1
+
+
+class Death(NamedTuple):
+    """A line under `DEATHS_KEY`: the launcher sees a death long before a heartbeat is missed."""
+
+    rank: int
+    life: int
+    cause: str
+    final: bool
+
+
+class TooLateError(WorkerLostError):
+    """The job has finished or goes on, so this worker's failure is not the job's."""
+
+
+def briefing() -> Briefing | None:
+    text = os.environ.get(LAUNCHER_VARIABLE)
+    return Briefing(*json.loads(text)) if text else None
+
+
+def own_life() -> int:
+    return found.life if (found := briefing()) else 0
+
+
+def is_orphan() -> bool:
+    """Whether the launcher was killed, in which case its workers are about to be."""
+    return bool((found := briefing()) and found.launcher != os.getppid())
+
+
+def report(**facts: Any) -> bool:
+    """Returns whether there was a launcher to tell."""
+    if (found := briefing()) and not is_orphan():
+        with contextlib.suppress(OSError):
+            os.write(found.pipe, json.dumps(facts).encode() + b"\n")
+            return True
+    return False
+
+
+def report_error(error: LooseknitError) -> bool:
+    """The launcher prints one error for all its workers, and learns whether a restart may help."""
+    kind = "usage" if error.exit_code == 2 else "failure"
+    if isinstance(error, WorkerLostError):
+        kind = "late" if isinstance(error, TooLateError) else "lost"
+    return report(error=str(error)[:_LONGEST_ERROR], kind=kind)

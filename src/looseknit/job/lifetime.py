@@ -1,0 +1,171 @@
+"""One worker's way into a job, and out of it."""
+
+import logging
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from looseknit.cluster import slurm
+from looseknit.cluster.reports import TooLateError, is_orphan, own_life, report, report_error
+from looseknit.cluster.roster import NotAMemberError
+from looseknit.errors import LooseknitError, UsageError, WorkerLostError
+from looseknit.job import handover
+from looseknit.job.agreement import describe_optimizer, require_agreement, warn_of
+from looseknit.job.consensus import Consensus
+from looseknit.job.course import Course
+from looseknit.job.job import Job
+from looseknit.job.meetings import Meetings
+from looseknit.job.resuming import Resumption
+from looseknit.job.run import Run
+from looseknit.job.saving import Intervals, Saver
+from looseknit.job.signals import Stopped
+from looseknit.job.worker import Worker
+from looseknit.runs.checkpoints import Checkpoints
+from looseknit.runs.lock import occupying
+
+log = logging.getLogger(__name__)
+
+
+class Lifetime:
+    def __init__(self, worker: Worker, run: Run | None, intervals: Intervals) -> None:
+        self._worker, self._cluster, self._roster = worker, worker.cluster, worker.roster
+        self._run, self._saver, self._held = run, None, ExitStack()
+        if run:
+            run.attach(worker)
+            self._saver = Saver(worker, Checkpoints(run.folder.checkpoints), intervals)
+        self._consensus = Consensus(worker.model, worker.weights, worker.cluster)
+        interrupt = self._saver.stop_if_asked if self._saver else lambda: None
+        self._meetings = Meetings(worker, self._consensus, interrupt)
+        self._course = Course(worker, self._meetings, self._saver)
+        self._occupied = self._training = False
+
+    @contextmanager
+    def job(self) -> Iterator[Job]:
+        with self._held:
+            try:
+                self._enter()
+                job = Job(self._worker, self._consensus, self._meetings, self._course)
+                if self._saver:
+                    self._held.callback(self._saver.flush)
+                    self._held.enter_context(self._saver.signals.caught())
+                self._training = True
+                yield job
+                self._finish()
+                job._over = True
+            except Stopped as stop:
+                self._announce(stop)
+                raise
+            except Exception as error:
+                if (outcome := self._salvage(error)) is error:
+                    raise
+                raise outcome from None if isinstance(error, LooseknitError) else error
+
+    def after_step(self) -> None:
+        if self._meetings.holding_mean:
+            raise UsageError("optimizer.step() was called inside job.averaged(). Move it out.")
+        self._course.after_step()
+
+    def _enter(self) -> None:
+        worker, strategy = self._worker, self._worker.strategy
+        if self._run:
+            self._run.require_ours()
+        if worker.min_workers > self._roster.founders:
+            raise UsageError(
+                f"At least {worker.min_workers} workers are asked for, but the job starts with "
+                f"{self._roster.founders}. Lower --min-workers."
+            )
+        if strategy._lock_step and 0 < worker.min_workers < self._roster.founders:
+            raise UsageError(f"{strategy.name} needs every worker. Leave --min-workers out.")
+        if strategy._lock_step and self._roster.rank >= self._roster.founders:
+            raise UsageError(f"No worker can join under {strategy.name}. Resume with more workers.")
+        try:
+            self._found()
+        except NotAMemberError:
+            if strategy._lock_step:
+                raise
+            self._join()
+        if not worker.entering:
+            self._course.enter()
+        report(began=True, lock_step=strategy._lock_step, advice=self._run and self._run.advice)
+
+    def _found(self) -> None:
+        worker, cluster, mixer_state = self._worker, self._cluster, None
+        cluster.assemble()
+        worker.require_enough(self._roster.version)
+        if not self._roster.alone:
+            require_agreement(cluster, worker.facts)
+            warn_of(cluster, describe_optimizer(worker.optimizer))
+        worker.token = next(iter(self._roster.meet(uuid.uuid4().hex).values()))
+        self._consensus.start_from_first_worker()
+        if run := self._run:
+            self._occupy(run)
+            self._roster.meet(None)  # now each can see who shares its disk
+            run.on_keepers(run.begin)
+            mixer_state = Resumption(worker, Checkpoints(run.folder.checkpoints)).restore()
+            if run.is_keeper():
+                run.folder.rewind(worker.position.epoch)
+        worker.require_enough(self._roster.version)
+        worker.start_mixer()
+        if mixer_state is not None:
+            worker.mixer.load_state_dict(dict(mixer_state))
+            self._roster.report_rounds(worker.mixer.rounds)
+
+    def _join(self) -> None:
+        handover.join(self._worker, self._course.stop_if_asked)
+        if run := self._run:
+            self._occupy(run)
+            run.overwrite &= not own_life()
+            if not run.is_shared():
+                run.begin()
+
+    def _occupy(self, run: Run) -> None:
+        if not self._occupied:
+            self._held.enter_context(
+                occupying(run.folder.path, self._worker.token, self._roster.rank)
+            )
+            self._occupied = True
+
+    def _finish(self) -> None:
+        worker, weights = self._worker, self._worker.weights
+        buffers = None
+        while buffers is None:
+            self._course.rejoin_if_left_out()
+            worker.entering = False
+            buffers = self._meetings.finish()
+        self._consensus.swap_buffers(buffers)
+        weights.write(weights.scratch)
+        if self._run:
+            try:
+                self._run.on_keepers(self._run.write_model)
+            except NotAMemberError as error:
+                raise TooLateError(str(error)) from None
+        ranks = [self._roster.membership.ranks[worker] for worker in self._roster.members]
+        # Without a run folder, it is the leader's script that keeps the model.
+        report(finished=ranks, needed=[] if self._run else ranks[:1])
+
+    def _salvage(self, error: Exception) -> BaseException:
+        """Save if that helps, and return what to raise."""
+        worker, saver, lock_step = self._worker, self._saver, self._worker.strategy._lock_step
+        lost = self._cluster.explain(error) if lock_step else error
+        stop = saver.signals.received if saver else 0  # it may have ended a loader process too
+        if not isinstance(lost, WorkerLostError) and not stop:
+            return error
+        worth_it = not lock_step or self._roster.failure or stop
+        if saver and worth_it and self._training and not worker.apart and not is_orphan():
+            saver.rescue()
+        if stop:
+            self._announce(stopped := Stopped(stop))
+            return stopped
+        assert isinstance(lost, WorkerLostError)
+        if not isinstance(lost, TooLateError):
+            advice = "To be able to resume, give `distribute` a `run` folder."
+            lost = WorkerLostError(f"{lost} {self._run.advice if self._run else advice}")
+        report_error(lost)
+        return lost
+
+    def _announce(self, stop: Stopped) -> None:
+        assert self._run is not None
+        self._cluster.farewell = self._cluster.farewell or f"left on {stop.signal.name}"
+        if not report(stopped=stop.signal, advice=self._run.advice):
+            log.warning("Stopped by %s. %s", stop.signal.name, self._run.advice)
+            self._cluster.on_last_out = lambda: slurm.requeue_after(stop.signal)

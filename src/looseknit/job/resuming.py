@@ -1,0 +1,200 @@
+"""Going on from the best checkpoint that any of the founders has on its disk."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from looseknit.cluster.parcels import receive_parcel, send_parcel
+from looseknit.errors import UsageError, WorkerLostError
+from looseknit.job.agreement import changes
+from looseknit.job.snapshot import Snapshot, load_parameters, load_training_state, open_snapshot
+from looseknit.job.worker import Worker
+from looseknit.runs.checkpoints import Checkpoints, DamagedError, Name, Shard
+
+log = logging.getLogger(__name__)
+
+_MUST_MATCH = ("parameter ", "buffer ", "state ", "the order")
+_NEGLIGIBLE = 1e-9
+_ATTEMPTS = 1000
+
+
+class _TryAgainError(Exception):
+    """Raised on all workers at once."""
+
+
+@dataclass
+class _Found:
+    name: Name
+    holders: dict[Shard, list[int]] = field(default_factory=lambda: defaultdict(list))
+    damaged: bool = False
+
+    @property
+    def shards(self) -> list[Shard]:
+        return sorted({shard.rank: shard for shard in self.holders}.values())
+
+    @property
+    def whole(self) -> bool:
+        return all(shard.workers == len(self.shards) for shard in self.shards)
+
+
+class Resumption:
+    def __init__(self, worker: Worker, checkpoints: Checkpoints) -> None:
+        self._worker, self._roster, self._checkpoints = worker, worker.roster, checkpoints
+        self._damaged: set[tuple[int, Name, Shard]] = set()
+
+    def restore(self) -> Mapping[str, Any] | None:
+        """Every founder calls it. Returns the state for the mixer, if there is any."""
+        for _ in range(_ATTEMPTS):
+            try:
+                return self._restore_from(self._choose())
+            except _TryAgainError:
+                continue
+        raise WorkerLostError("The workers cannot pass the checkpoint to each other.")
+
+    def _choose(self) -> _Found | None:
+        found: dict[Name, _Found] = {}
+        for holder, listed in self._roster.meet(self._checkpoints.shards()).items():
+            for name, shard in ((Name(*name), Shard(*shard)) for name, shard in listed):
+                checkpoint = found.setdefault(name, _Found(name))
+                if (holder, name, shard) in self._damaged:
+                    checkpoint.damaged = True
+                else:
+                    checkpoint.holders[shard].append(holder)
+        self._worker.generation = 1 + max((name.generation for name in found), default=0)
+        usable = [checkpoint for checkpoint in found.values() if checkpoint.holders]
+        if found and not usable:
+            raise UsageError(
+                f"Every checkpoint in {self._checkpoints.path} is damaged. "
+                "Restore one from a backup, or remove that folder to start again."
+            )
+        return max(usable, key=self._merit, default=None)
+
+    def _merit(self, found: _Found) -> tuple[bool, bool, Name]:
+        """A whole one goes before a later one that is not, where that makes the run repeatable."""
+        strategy, rescued = self._worker.strategy, not any(s.workers for s in found.shards)
+        good = found.whole or strategy._free_running or (rescued and not strategy._lock_step)
+        return found.whole or not found.damaged, good, found.name
+
+    def _restore_from(self, found: _Found | None) -> Mapping[str, Any] | None:
+        if found is None:
+            return None
+        worker = self._worker
+        snapshot = self._own_shard(found)
+        exact = snapshot is not None
+        if snapshot is None:
+            snapshot = self._mean_of_shards(found)
+        load_training_state(worker, snapshot)
+        worker.random_states = snapshot["random"] if exact else None
+        self._roster.own.saved = list(found.name)
+        if self._roster.is_leader:
+            log.info("Resuming from %s.", self._checkpoints.path / str(found.name))
+            settings = [
+                {name: fact for name, fact in facts.items() if not name.startswith("looseknit")}
+                for facts in (snapshot["facts"], worker.facts)
+            ]
+            if listed := changes(settings[0], settings[1], "in the checkpoint"):
+                log.warning("The run goes on with other settings:%s", listed)
+        same = snapshot["facts"]["the strategy"] == worker.facts["the strategy"]
+        return snapshot["mixer"] if same and (exact or not worker.strategy._lock_step) else None
+
+    def _own_shard(self, found: _Found) -> Snapshot | None:
+        """If each worker can go on exactly as one that saved would have."""
+        members, shards = self._roster.members, found.shards
+        free = self._worker.strategy._free_running and len(members) > 1
+        if free or not found.whole or len(shards) != len(members):
+            return None
+        snapshot = self._fetch(found, dict(zip(members, shards, strict=True)))
+        position, strategy = snapshot["position"], snapshot["facts"]["the strategy"]
+        point = [position["epoch"], position["done"], snapshot["mixer"].get("rounds")]
+        points = list(self._roster.meet(point).values())
+        if points != [point] * len(members) or strategy != self._worker.facts["the strategy"]:
+            return None
+        load_parameters(self._worker, snapshot)
+        return snapshot
+
+    def _mean_of_shards(self, found: _Found) -> Snapshot:
+        """Sets the mean of the saved weights, and returns the shard that had come furthest."""
+        worker, shards = self._worker, found.shards
+        total, reached = torch.zeros_like(worker.weights.scratch), []
+        damaged: list[Shard] = []
+        for index, shard in enumerate(shards):
+            if found.holders[shard][index % len(found.holders[shard])] == self._roster.id:
+                data = self._read(found.name, shard, damaged)
+                if data and (snapshot := self._open(data, found.name, shard)):
+                    load_parameters(worker, snapshot)
+                    total += worker.weights.read()
+                    position = snapshot["position"]
+                    reached.append([position["epoch"], position["done"], position["steps"], -index])
+        places = [place for own in self._confer(found, damaged, reached) for place in own]
+        furthest = shards[-max(places)[-1]]
+        snapshot = self._fetch(found, dict.fromkeys(self._roster.members, furthest))
+        load_parameters(worker, snapshot)
+
+        def contribute() -> tuple[Tensor, float]:
+            # The furthest counts a little everywhere, in case all that read a shard are lost.
+            x = worker.weights.read().mul_(_NEGLIGIBLE).add_(total)
+            return x, len(reached) + _NEGLIGIBLE
+
+        if len(shards) > 1:
+            worker.weights.write(worker.cluster.mean(contribute))
+        return snapshot
+
+    def _fetch(self, found: _Found, wanted: Mapping[int, Shard]) -> Snapshot:
+        """This worker's, from its own disk or from a worker that has it."""
+        cluster, own, link = self._worker.cluster, self._roster.id, f"shard{self._roster.meetings}"
+        damaged: list[Shard] = []
+        data = b""
+        for reader, shard in wanted.items():
+            holders = found.holders[shard]
+            if reader == own and own in holders:
+                data = self._read(found.name, shard, damaged)
+            elif reader not in holders and holders[reader % len(holders)] == own:
+                send_parcel(cluster, reader, link, self._read(found.name, shard, damaged))
+        if own not in (holders := found.holders[wanted[own]]):
+            try:
+                data = receive_parcel(cluster, holders[own % len(holders)], link)
+            except WorkerLostError:
+                self._roster.check()
+        if not all(self._confer(found, damaged, bool(data))):
+            raise _TryAgainError
+        return self._open(data, found.name, wanted[own])
+
+    def _confer(self, found: _Found, damaged: list[Shard], value: Any) -> list[Any]:
+        """Every worker's value, unless one has found damage or is lost."""
+        members = self._roster.members
+        reports = self._roster.meet([damaged, value])
+        news = {(w, found.name, Shard(*s)) for w, (shards, _) in reports.items() for s in shards}
+        for shard in {shard for *_, shard in news} - {shard for *_, shard in self._damaged}:
+            if self._roster.is_leader:
+                file = self._checkpoints.file(found.name, shard)
+                log.warning("%s is damaged, so an earlier checkpoint is tried.", file)
+        self._damaged |= news
+        if news or members != self._roster.members:
+            raise _TryAgainError
+        return [value for _, value in reports.values()]
+
+    def _read(self, name: Name, shard: Shard, damaged: list[Shard]) -> bytes:
+        self._roster.own.work += 1
+        try:
+            return self._checkpoints.read(name, shard)
+        except DamagedError:
+            damaged.append(shard)
+            return b""
+
+    def _open(self, data: bytes, name: Name, shard: Shard) -> Snapshot:
+        file, worker = self._checkpoints.file(name, shard), self._worker
+        snapshot = open_snapshot(data, str(file))
+        theirs, ours = (
+            {name: fact for name, fact in facts.items() if name.startswith(_MUST_MATCH)}
+            for facts in (snapshot["facts"], worker.facts)
+        )
+        theirs["the optimizer"] = snapshot["optimizer_class"]
+        ours["the optimizer"] = type(worker.optimizer).__name__
+        if listed := changes(theirs, ours, "in the checkpoint"):
+            raise UsageError(f"{file} is of another model:{listed}\nChoose another run folder.")
+        return snapshot

@@ -1,0 +1,98 @@
+"""A job's run folder. Of the workers that share a disk, one keeps the folder on it."""
+
+import os
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from looseknit.errors import LooseknitError, UsageError
+from looseknit.job.worker import Worker
+from looseknit.runs.folder import RunFolder
+from looseknit.runs.lock import ranks_in
+
+
+@dataclass
+class Run:
+    """As it stands, the run of a user's own loop."""
+
+    folder: RunFolder
+    command: dict[str, Any] = field(default_factory=dict)
+    task: dict[str, Any] = field(default_factory=dict)
+    machine: dict[str, Any] = field(default_factory=dict)
+    overwrite: bool = False
+    summary: Callable[[], dict[str, Any]] = dict
+    _worker: Worker = field(init=False)
+
+    @property
+    def advice(self) -> str:
+        if self.command:
+            return f"To go on: looseknit resume {shlex.quote(os.fspath(self.folder.path))}"
+        return f"To resume from {self.folder.path}, run the same command again."
+
+    def attach(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def require_ours(self) -> None:
+        if self.folder.path.is_file():
+            raise UsageError(f"{self.folder.path} is a file. Name a folder.")
+        if not self.command and self.folder.is_used() and self.folder.command() != {}:
+            raise UsageError(f"{self.folder.path} holds another kind of run. Name a new folder.")
+
+    def is_keeper(self) -> bool:
+        return not self._worker.apart and self._sharing()[:1] == [self._worker.roster.id]
+
+    def is_shared(self) -> bool:
+        return self._sharing() != [self._worker.roster.id]
+
+    def begin(self) -> None:
+        if self.overwrite or self.folder.command() != self.command:
+            self.folder.begin(self.command, self.task, self.machine)
+        elif self.folder.read_config()["task"] != self.task:
+            raise UsageError(
+                f"The data has changed since {self.folder.path} began: its classes or statistics "
+                "differ. Restore the data, or train again with --overwrite."
+            )
+
+    def write_model(self) -> None:
+        worker, tensors = self._worker, dict[str, Tensor]()
+        for name, value in worker.model.state_dict().items():
+            if isinstance(value, Tensor):  # copied, because safetensors refuses tied ones
+                tensors[name] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if not worker.weights.are_finite() or any(t.isnan().any() for t in tensors.values()):
+            raise LooseknitError(
+                "Training diverged, so no model is written. Lower the learning rate, or clip."
+            )
+        summary = {"workers": len(worker.roster.members), "strategy": worker.strategy.name}
+        summary = {"step": worker.position.steps} | self.summary() | summary
+        data = safetensors.torch.save(tensors)
+        worker.roster.check()  # the lease: a worker that is cut off must not write
+        try:
+            self.folder.finish(data, summary)
+        except UsageError as error:
+            raise LooseknitError(f"{error} {self.advice}") from None
+
+    def on_keepers(self, action: Callable[[], None]) -> None:
+        """Every member calls it. If one is lost meanwhile, the action is done again."""
+        roster = self._worker.roster
+        while True:
+            members, failure = roster.members, None
+            try:
+                if self.is_keeper():
+                    action()
+            except LooseknitError as error:
+                roster.check()
+                failure = [error.exit_code, str(error)]
+            for code, message in filter(None, roster.meet(failure).values()):
+                raise (UsageError if code == UsageError.exit_code else LooseknitError)(message)
+            if members == roster.members:
+                return
+
+    def _sharing(self) -> list[int]:
+        membership = self._worker.roster.membership
+        here = ranks_in(self.folder.path, self._worker.token) | {self._worker.roster.rank}
+        return [worker for worker in membership.members if membership.ranks[worker] in here]

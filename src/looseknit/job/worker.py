@@ -1,0 +1,98 @@
+"""All that one worker trains with, and its standing in the job."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from looseknit.cluster.cluster import Cluster
+from looseknit.cluster.roster import NotAMemberError
+from looseknit.errors import LooseknitError, WorkerLostError
+from looseknit.job.position import Position
+from looseknit.strategies.base import Mixer, Strategy
+from looseknit.strategies.weights import Weights
+
+_MOST_RELAPSES = 3
+NOT_FINITE = "has weights that are not finite"
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+@dataclass
+class Worker:
+    model: nn.Module
+    optimizer: Optimizer
+    state: Mapping[str, Stateful]
+    trainable: Mapping[str, Tensor]
+    weights: Weights
+    strategy: Strategy
+    facts: dict[str, str]
+    """What all workers must have in common."""
+    cluster: Cluster
+    min_workers: int
+
+    mixer: Mixer = field(init=False)
+    position: Position = field(default_factory=Position)
+    token: str = ""
+    """Tells this job from any other."""
+    generation: int = 0
+    """Of this job's checkpoints."""
+    entering: bool = False
+    """The position was restored, and the loop has yet to get there."""
+    late: bool = False
+    """It came by itself, so the others are past whatever its loop does before it gets there."""
+    random_states: dict[str, Any] | None = None
+    """To be set when it does."""
+    _relapses: int = 0
+
+    def __post_init__(self) -> None:
+        self.roster = self.cluster.roster
+
+    @property
+    def apart(self) -> bool:
+        """While it is, it neither mixes, meets nor saves."""
+        return not self.roster.is_member or (self.entering and self.late)
+
+    def start_mixer(self) -> None:
+        self.mixer = self.strategy._start(self.weights, self.cluster)
+
+    def unless_left_out(self) -> contextlib.AbstractContextManager[None]:
+        """Leave the block if this worker stops being a member: it can ask to return later."""
+        return contextlib.suppress(*[] if self.strategy._lock_step else [NotAMemberError])
+
+    def verify(self) -> None:
+        """That the job may go on, and that this worker's weights are recent enough to mix."""
+        if self.strategy._free_running and self.roster.was_left_behind() and self.roster.is_member:
+            self.roster.knock("was frozen while the others trained on, and starts from their state")
+        self.roster.check()
+        self.require_enough(self.roster.membership.version)
+
+    def verify_weights(self) -> None:
+        spared = not self.strategy._lock_step and len(self.roster.membership.members) > 1
+        if spared and not self.weights.are_finite():
+            self._relapses += 1
+            if self._relapses > _MOST_RELAPSES:
+                raise LooseknitError(
+                    f"Training diverged on worker {self.roster.rank}, {self._relapses} times. "
+                    "Lower the learning rate or clip the gradient, and check its data for NaN."
+                )
+            self.roster.knock(NOT_FINITE)
+            self.roster.check()
+
+    def require_enough(self, version: int) -> None:
+        fewest = self.roster.membership.view_at(version).fewest
+        if self.strategy._lock_step and fewest < self.roster.founders:
+            raise WorkerLostError(self.cluster.first_loss())
+        if fewest < self.min_workers:
+            membership = self.roster.membership
+            view = next(view for view in membership.views if view.fewest < self.min_workers)
+            raise WorkerLostError(
+                f"{membership.fate(view.lost)} That left fewer than {self.min_workers} workers."
+            )

@@ -1,0 +1,1 @@
+"""Starting, watching and restarting workers, on one host or several."""

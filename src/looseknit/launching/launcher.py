@@ -1,0 +1,235 @@
+"""Runs a job's workers on this machine: what to do when one dies, or a signal comes."""
+
+import contextlib
+import logging
+import os
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from types import FrameType
+
+from looseknit.cluster import slurm
+from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS
+from looseknit.cluster.reports import Briefing, Death
+from looseknit.errors import LooseknitError, UsageError
+from looseknit.launching.crew import Crew, Process
+from looseknit.launching.hosts import Hosts, Standing
+from looseknit.launching.settings import LaunchSettings
+
+log = logging.getLogger(__name__)
+
+_POLL = 0.02
+_SAVING_SECONDS = 300.0  # after a signal
+_FAILING_SECONDS = 60.0  # once the job has failed, for the workers to save and to say why
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+
+
+class StoppedError(LooseknitError):
+    def __init__(self, number: int, advice: str | None) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. {advice or ''}".strip())
+        self.exit_code = 128 + number
+
+
+def launch(command: Sequence[str], settings: LaunchSettings, prefix_logs: bool = True) -> None:
+    """Run `command` in each worker. Returns if the job finished, and otherwise raises why not."""
+    settings.check()
+    with contextlib.closing(Hosts(settings)) as hosts:
+        with contextlib.closing(Crew(command, prefix_logs)) as crew:
+            launcher = _Launcher(settings, hosts, crew)
+            with launcher.catching_signals():
+                launcher.run()
+        error = launcher.error()
+    if isinstance(error, StoppedError) and hosts.coordinates:
+        slurm.requeue_after(error.exit_code - 128)
+    if error:
+        raise error
+
+
+class _Launcher:
+    def __init__(self, settings: LaunchSettings, hosts: Hosts, crew: Crew) -> None:
+        self._settings, self._hosts, self._crew, self._own = settings, hosts, crew, hosts.own
+        self._ended: list[Process] = []
+        """In this attempt."""
+        self._deaths = 0
+        self._signals: list[int] = []
+        self._stop = 0
+        self._lock_step = self._aborted = False
+        self._advice: str | None = None
+        self._deadline = float("inf")
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        def note(number: int, frame: FrameType | None) -> None:
+            self._signals.append(number)
+
+        watched = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+        previous = {number: signal.signal(number, note) for number in watched}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def run(self) -> None:
+        self._start_all()
+        self._hosts.open()
+        while True:
+            while self._crew.running:
+                self._watch()
+            if not self._await_next_attempt():
+                return
+            log.warning("Starting the job again, from its last checkpoint if it has one.")
+            self._ended, self._deadline = [], float("inf")
+            self._own.again, self._own.busy = False, True
+            self._own.attempt += 1
+            self._start_all()
+
+    def error(self) -> LooseknitError | None:
+        failed = [process for process in self._ended if process.code]
+        finished = self._hosts.finishers() is not None
+        if finished:
+            failed = [process for process in failed if _spoils_the_finish(process)]
+            if not failed:
+                return None
+        stops = [process.said["stopped"] for process in failed if "stopped" in process.said]
+        if (self._stop or stops) and not self._aborted and failed:
+            return StoppedError(self._stop or stops[-1], self._advice)
+        # A user's mistake before any other error, since the others follow from it.
+        for kind in ("usage", "failure", "lost", "late"):
+            for process in failed:
+                if process.said.get("kind") == kind:
+                    return (UsageError if kind == "usage" else LooseknitError)(
+                        process.said["error"]
+                    )
+        if not failed:
+            return None
+        advice = f" {self._advice}" if self._advice and not finished else ""
+        return LooseknitError(f"Worker {failed[0].rank} {failed[0].cause}.{advice}")
+
+    def _watch(self) -> None:
+        time.sleep(_POLL)
+        self._hear_hosts()
+        for process in list(self._crew.running):
+            for report in process.look():
+                if "began" in report:
+                    self._own.began, self._own.finished = True, None
+                    self._lock_step, self._advice = report["lock_step"], report["advice"]
+                self._own.finished = report.get("finished", self._own.finished)
+        for process in [process for process in self._crew.running if process.code is not None]:
+            self._crew.bury(process)
+            self._ended.append(process)
+            if process.code:
+                self._on_failure(process)
+        for process in self._crew.running:
+            if self._is_in_the_way(process):
+                process.send(signal.SIGKILL)
+
+    def _hear_hosts(self) -> None:
+        for other in self._peers():
+            self._own.began |= other.began
+            if other.stop and not self._stop:
+                self._stop_workers(other.stop, signal.SIGTERM)
+        while self._signals:
+            number = self._signals.pop(0)
+            if self._stop and number == signal.SIGINT:  # pressed again
+                self._deadline = 0.0
+            elif not self._stop:
+                # Elsewhere, ending the launcher only takes its machine out of the job.
+                if self._hosts.coordinates or number == signal.SIGUSR1:
+                    self._own.stop = number
+                pressed = number == signal.SIGINT and self._hosts.coordinates
+                self._stop_workers(number, signal.SIGINT if pressed else signal.SIGTERM)
+
+    def _on_failure(self, process: Process) -> None:
+        kind, over = process.said.get("kind"), self._hosts.finishers() or self._stop
+        died = kind is None and "stopped" not in process.said and not over
+        self._deaths += died
+        may_restart = died and self._deaths <= self._settings.max_restarts
+        others_go_on = self._crew.running or any(other.busy for other in self._peers())
+        restart = may_restart and bool(others_go_on) and not self._lock_step
+        self._own.again |= may_restart
+        self._hosts.announce(Death(process.rank, process.life, process.cause, final=not restart))
+        if restart:
+            log.warning(
+                "Restarting worker %d (%d of %d).",
+                *(process.rank, self._deaths, self._settings.max_restarts),
+            )
+            self._start(process.rank, process.life + 1)
+        elif kind == "lost" or (died and self._lock_step):
+            self._deadline = min(self._deadline, time.monotonic() + _FAILING_SECONDS)
+        elif not over and (kind == "usage" or (died and self._fails_to_start(process))):
+            self._aborted = True
+            self._stop_workers(signal.SIGTERM, signal.SIGTERM)
+
+    def _fails_to_start(self, process: Process) -> bool:
+        """An error before training begins is a bug, and not the machine's bad luck."""
+        return not self._own.began and (process.code or 0) > 0
+
+    def _is_in_the_way(self, process: Process) -> bool:
+        finished, frozen = self._hosts.finishers(), process.frozen_for()
+        if finished is not None and (process.rank not in finished or frozen > SILENCE_SECONDS):
+            return True
+        if frozen and self._deadline < float("inf") and not self._stop:
+            return True
+        all_frozen = min(other.frozen_for() for other in self._crew.running) > PATIENCE_SECONDS
+        return time.monotonic() > self._deadline or all_frozen
+
+    def _stop_workers(self, reason: int, number: int) -> None:
+        self._stop = reason
+        self._deadline = min(self._deadline, time.monotonic() + _SAVING_SECONDS)
+        for process in self._crew.running:
+            process.popen.send_signal(number)  # not to its loaders, which it needs until it saves
+            process.send(signal.SIGCONT)
+
+    def _await_next_attempt(self) -> bool:
+        """Wait for the other hosts, if this one holds the store or may be needed again."""
+        own, hosts = self._own, self._hosts
+        own.again &= not hosts.finishers() and not self._stop
+        own.busy = False
+
+        def is_needed() -> bool:
+            may_restart = self._settings.max_restarts and not self._stop and not hosts.finishers()
+            return hosts.coordinates or bool(may_restart)
+
+        while is_needed() and time.monotonic() < (self._deadline if self._stop else float("inf")):
+            if not any(other.busy for other in self._peers()):
+                break
+            time.sleep(_POLL)
+            self._hear_hosts()
+        self._hear_hosts()
+        wanted = own.again or any(o.again or o.attempt > own.attempt for o in hosts.others())
+        stopped = self._stop or any("stopped" in process.said for process in self._ended[-1:])
+        return wanted and not hosts.finishers() and not stopped and hosts.all_founders_remain()
+
+    def _peers(self) -> list[Standing]:
+        return [other for other in self._hosts.others() if other.attempt == self._own.attempt]
+
+    def _start_all(self) -> None:
+        for rank in self._hosts.ranks:
+            self._start(rank, life=0)
+
+    def _start(self, rank: int, life: int) -> None:
+        hosts = self._hosts
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        place = {
+            "RANK": rank,
+            "LOCAL_RANK": hosts.ranks.index(rank),
+            "WORLD_SIZE": max(hosts.founders, hosts.ranks.stop),
+            "LOCAL_WORLD_SIZE": len(hosts.ranks),
+            "MASTER_ADDR": hosts.host,
+            "MASTER_PORT": hosts.port,
+            # A script's own init_process_group then uses our store, as it would torchrun's.
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCHELASTIC_RESTART_COUNT": self._own.attempt,
+        }
+        defaults = {"OMP_NUM_THREADS": str(max(1, (cores or 1) // len(hosts.ranks)))}
+        environment = defaults | dict(os.environ) | {name: str(v) for name, v in place.items()}
+        briefing = Briefing(os.getpid(), hosts.founders, life, self._settings.min_workers)
+        self._crew.start(rank, environment, briefing)
+
+
+def _spoils_the_finish(process: Process) -> bool:
+    """An error in what a script does after training, or the death of the one that saves."""
+    if "finished" not in process.said:
+        return False
+    return (process.code or 0) > 0 or process.rank in process.said["needed"]
