@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 def train_and_lose(rank, strategy, fault, victim):
     model = nn.Linear(300, 300)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    with looseknit.distribute(model, optimizer, strategy, timeout=4) as job:
+    with looseknit.distribute(model, optimizer, strategy, timeout=2) as job:
         for step in range(30):
             if (rank, step) == (victim, 10):
                 if fault == "raise":
@@ -51,7 +53,42 @@ def test_survivors_agree_on_one_model(strategy, fault):
 @pytest.mark.parametrize("strategy", ["sgp", "allreduce"])
 @pytest.mark.parametrize("fault", ["raise", "kill", "freeze"])
 def test_lock_step_strategies_stop(strategy, fault):
-    assert all(isinstance(error, looseknit.WorkerLostError) for error in lose(strategy, fault))
+    for error in lose(strategy, fault):
+        assert isinstance(error, looseknit.WorkerLostError)
+        assert str(error).startswith("Worker 2 ")
+
+
+def lose_in_mid_transfer(rank, strategy, fault):
+    model = nn.Linear(3000, 3000)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with looseknit.distribute(model, optimizer, strategy, timeout=4) as job:
+        for step in range(6):
+            if (rank, step) == (2, 2):
+                threading.Thread(target=strike_once_sending, args=(fault,), daemon=True).start()
+            job.model(torch.randn(1, 3000)).mean().backward()
+            optimizer.step()
+    return model.bias.detach()
+
+
+def strike_once_sending(fault):
+    def written():
+        return int(Path("/proc/self/io").read_text().split()[3])
+
+    before = written()
+    while written() < before + 500_000:
+        time.sleep(0.0002)
+    os.kill(os.getpid(), SIGNALS[fault])
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's /proc")
+@pytest.mark.parametrize("strategy", ["adpsgd", "local", "sgp", "allreduce"])
+@pytest.mark.parametrize("fault", SIGNALS)
+def test_a_loss_in_mid_transfer(strategy, fault):
+    first, second, _ = outcomes(3, lose_in_mid_transfer, strategy, fault, absent=[2], seconds=60)
+    if strategy in ("sgp", "allreduce"):
+        assert all(str(error).startswith("Worker 2 ") for error in (first, second))
+    else:
+        assert torch.equal(first, second)
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])

@@ -10,6 +10,7 @@ from support.memory import Wires, start_mixers
 from looseknit.strategies.adpsgd import ADPSGDMixer
 from looseknit.strategies.gossip import GossipMixer, neighbours
 from looseknit.strategies.topologies import TOPOLOGIES
+from looseknit.strategies.weights import Weights
 
 STARTS = {
     "gossip": GossipMixer,
@@ -85,6 +86,37 @@ def test_a_fault_leaves_the_other_links_mixing(start, fault):
     alive = 4 if fault == "cut" else 3
     step_all(mixers[:alive], 100)
     assert models[:alive].std(0).max() < 1e-3
+
+
+@each_strategy
+@pytest.mark.parametrize("seed", range(10))
+def test_whoever_is_left_or_has_come_reaches_consensus(start, seed):
+    chance = random.Random(seed)
+    wires = Wires(chance.randint(2, 20))
+    models, mixers = start_mixers(wires, start, 20_000)
+    models += torch.randn(wires.size, 1)
+    workers = dict(enumerate(zip(models, mixers, strict=True)))
+    for rank in range(wires.size, wires.size + 20):
+        if len(workers) > 1 and chance.random() < 0.6:
+            wires.lose(lost := chance.choice(list(workers)))
+            del workers[lost]
+        else:
+            network, model = wires.admit(rank), torch.full([20_000], chance.random())
+            workers[network.id] = model, start(Weights([model]), network)
+        step_all([mixer for _, mixer in workers.values() if chance.random() < 0.5], 1)
+    mixers = [mixer for _, mixer in workers.values()]
+    step_all(mixers, 100)
+    wires.settle(mixers)
+    models = torch.stack([model for model, _ in workers.values()])
+    assert (models - models[0]).abs().max() < 1e-3
+
+
+def test_a_newcomer_catches_up_before_it_moves_its_neighbours():
+    wires = Wires(3)
+    models, mixers = start_mixers(wires, GossipMixer, 300)
+    late = torch.full([300], -100.0)
+    step_all([*mixers, GossipMixer(Weights([late]), wires.admit(3))], 50)
+    assert max(late.abs().max(), models.abs().max()) < 0.1
 
 
 def test_gossip_goes_on_round_a_worker_that_never_answers():

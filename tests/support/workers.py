@@ -3,11 +3,15 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
+import time
 import traceback
 from pathlib import Path
 
 import pytest
+
+from looseknit.cluster.store import serve
 
 STRATEGIES = ["gossip", "sgp", "osgp", "dpsgd", "adpsgd", "local", "diloco", "allreduce"]
 
@@ -21,29 +25,73 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+
+
+class Worker:
+    def __init__(self, environment, function, args):
+        self._results, sender = context.Pipe(duplex=False)
+        self.process = context.Process(target=_work, args=(environment, sender, function, args))
+        self.process.start()
+        sender.close()
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def outcome(self, seconds=120):
+        """What its function returned or raised."""
+        if not self._results.poll(seconds):
+            pytest.fail("a worker hangs")
+        outcome = pickle.loads(self._results.recv_bytes())
+        self.process.join(seconds)
+        assert self.process.exitcode == 0
+        return outcome
+
+    def result(self):
+        if isinstance(outcome := self.outcome(), BaseException):
+            raise AssertionError("a worker failed") from outcome
+        return outcome
+
+
+class Team:
+    """Starts workers at any time. The store is the test's, unless worker 0 is to hold it."""
+
+    def __init__(self, size, holds_store=True):
+        self.size, self._workers = size, []
+        self._store = serve(socket.create_server(("127.0.0.1", 0))) if holds_store else None
+        self._place = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": self._store.port if holds_store else free_port(),
+            "TORCHELASTIC_USE_AGENT_STORE": holds_store,
+        }
+
+    def start(self, rank, function, *args):
+        place = self._place | {"RANK": rank, "WORLD_SIZE": max(self.size, rank + 1)}
+        self._workers.append(Worker(place, function, args))
+        return self._workers[-1]
+
+    def start_all(self, function, *args):
+        return [self.start(rank, function, *args) for rank in range(self.size)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for worker in self._workers:
+            worker.process.kill()
+        for worker in self._workers:
+            worker.process.join()
+
+
 def outcomes(size, function, *args, seconds=120, absent=()):
     """For each rank, what `function(rank, *args)` returned or raised; None for those `absent`."""
-    port, pipes = free_port(), [context.Pipe(duplex=False) for _ in range(size)]
-    processes = [
-        context.Process(target=_work, args=(rank, size, port, sender, function, args))
-        for rank, (_, sender) in enumerate(pipes)
-    ]
-    try:
-        for process, (_, sender) in zip(processes, pipes, strict=True):
-            process.start()
-            sender.close()
-        results = [None] * size
-        for rank in set(range(size)) - set(absent):
-            if not pipes[rank][0].poll(seconds):
-                pytest.fail(f"worker {rank} hangs")
-            results[rank] = pickle.loads(pipes[rank][0].recv_bytes())
-        for rank in set(range(size)) - set(absent):
-            processes[rank].join(seconds)
-            assert processes[rank].exitcode == 0
-        return results
-    finally:
-        for process in processes:
-            process.kill()
+    with Team(size, holds_store=False) as team:
+        workers = enumerate(team.start_all(function, *args))
+        return [None if rank in absent else worker.outcome(seconds) for rank, worker in workers]
 
 
 def run_workers(size, function, *args, **options):
@@ -53,11 +101,13 @@ def run_workers(size, function, *args, **options):
     return results
 
 
-def _work(rank, size, port, sender, function, args):
-    place = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    os.environ.update({name: str(value) for name, value in place.items()})
+def _work(environment, sender, function, args):
+    os.environ.update({name: str(value) for name, value in environment.items()})
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     try:
-        result = function(rank, *args)
+        result = function(environment["RANK"], *args)
+    except SystemExit as stop:
+        result = SystemExit(stop.code)
     except Exception as error:
         traceback.print_exc()
         result = error
