@@ -170,6 +170,12 @@ def test_every_socket_of_a_local_job_is_on_loopback(tmp_path):
     assert set(output.split()) == {"0100007F"}
 
 
+def test_the_resumable_example_learns(tmp_path):
+    output = looseknit("launch", ROOT / "examples" / "resumable_loop.py", tmp_path).stdout
+    assert float(output.split()[-1]) < 0.5
+    assert (tmp_path / "model.safetensors").exists()
+
+
 def test_the_example_learns():
     output = looseknit("launch", "--workers", 3, ROOT / "examples" / "own_loop.py").stdout
     assert float(output.split()[-1]) > 0.85

@@ -26,7 +26,7 @@ from looseknit.errors import WorkerLostError
 
 _ATTEMPTS = 3
 _PARTING_SECONDS = 1.0
-_EXPLAINING_SECONDS = 3.0
+_EXPLAINING_SECONDS = 4.0
 _BROADCAST_PIECE = 1 << 19
 _BROKEN_GROUP = re.compile("gloo/transport|caused pair closure")
 
@@ -93,6 +93,7 @@ class Cluster:
         in_ddp = isinstance(error, RuntimeError) and _BROKEN_GROUP.search(str(error))
         if not isinstance(error, WorkerLostError) and not in_ddp:
             return None
+        self.roster.lookout.suspect(*self.roster.members)
         try:
             self.roster.wait(self.first_loss, seconds=_EXPLAINING_SECONDS)
         except WorkerLostError as failure:
@@ -220,6 +221,7 @@ class Cluster:
             raise
         except RuntimeError as error:
             self._fault = str(error)
+            self.roster.lookout.suspect(*self.roster.members)
             self._sever_groups()
             return []
         return tensors

@@ -25,9 +25,9 @@ class Lookout:
         self._silence: dict[int, float] = {}
         self._suspected_at: dict[int, float] = {}
 
-    def suspect(self, worker: int) -> None:
-        """Its link has closed, so a short silence is proof enough."""
-        self._suspected_at[worker] = self.looked_at
+    def suspect(self, *workers: int) -> None:
+        """A link to one of them has closed, so a short silence is proof enough."""
+        self._suspected_at.update(dict.fromkeys(workers, self.looked_at))
 
     def look(self, reading: Reading, now: float, pauses: int) -> dict[int, str]:
         """Returns why each worker that is gone is gone."""
