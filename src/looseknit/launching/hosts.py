@@ -37,6 +37,8 @@ class Standing:
     """The ranks that finished the job, as its own workers report."""
     stop: int = 0
     """The signal that is stopping the whole job."""
+    failed: bool = False
+    """A worker found that this attempt cannot go on."""
     again: bool = False
     """It lost a worker, and has a restart to spend on another attempt."""
     gone: bool = False

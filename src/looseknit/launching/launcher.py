@@ -80,7 +80,7 @@ class _Launcher:
                 return
             log.warning("Starting the job again, from its last checkpoint if it has one.")
             self._ended, self._deadline = [], float("inf")
-            self._own.again, self._own.busy = False, True
+            self._own.again, self._own.failed, self._own.busy = False, False, True
             self._own.attempt += 1
             self._start_all()
 
@@ -129,6 +129,8 @@ class _Launcher:
             self._own.began |= other.began
             if other.stop and not self._stop:
                 self._stop_workers(other.stop, signal.SIGTERM)
+        if not self._hosts.finishers() and any(host.failed for host in [self._own, *self._peers()]):
+            self._deadline = min(self._deadline, time.monotonic() + _FAILING_SECONDS)
         while self._signals:
             number = self._signals.pop(0)
             if self._stop and number == signal.SIGINT:  # pressed again
@@ -156,7 +158,7 @@ class _Launcher:
             )
             self._start(process.rank, process.life + 1)
         elif kind == "lost" or (died and self._lock_step):
-            self._deadline = min(self._deadline, time.monotonic() + _FAILING_SECONDS)
+            self._own.failed = True
         elif not over and (kind == "usage" or (died and self._fails_to_start(process))):
             self._aborted = True
             self._stop_workers(signal.SIGTERM, signal.SIGTERM)

@@ -47,7 +47,7 @@ def occupying(folder: Path, job: str, rank: int) -> Iterator[None]:
             file = stack.enter_context(path.open("wb"))
         except OSError as error:
             raise UsageError(f"{folder} cannot be written: {error.strerror}.") from None
-        stack.callback(path.unlink, missing_ok=True)
+        stack.callback(_sweep, folder, job, path)
         try:
             os.lockf(file.fileno(), os.F_TLOCK, 0)
         except OSError as error:
@@ -59,6 +59,13 @@ def occupying(folder: Path, job: str, rank: int) -> Iterator[None]:
 def ranks_in(folder: Path, job: str) -> set[int]:
     """The job's workers that share this folder."""
     return {int(file.name.split(".")[3]) for file in folder.glob(f"{_PREFIX}{job}.*")}
+
+
+def _sweep(folder: Path, job: str, own: Path) -> None:
+    """Workers that were killed left their files."""
+    for file in folder.glob(f"{_PREFIX}{job}.*"):
+        if file == own or not _is_locked(file):
+            file.unlink(missing_ok=True)
 
 
 def _is_locked(path: Path) -> bool:
