@@ -23,7 +23,7 @@ from namespaces import slow_network
 WORKERS, VICTIM, SEEDS = 4, 2, (0, 1, 2)
 LOOP = str(Path(__file__).with_name("faults_loop.py"))
 EPOCHS, SECONDS_BETWEEN_KILLS = 2, 15
-# The shortest waits with which torchft ran steadily on this link.
+# Far below its defaults, so that it notices a loss within one step.
 LIGHTHOUSE = "--min_replicas 1 --join_timeout_ms 500 --quorum_tick_ms 10 --heartbeat_timeout_ms 400"
 
 
@@ -112,7 +112,7 @@ def stalls(data: Path) -> dict[str, float]:
         figures["gossip, ms of stall after a kill"] = job.stall_ms(signal.SIGKILL, 5)
     with running(data, True) as job:
         figures["torchft, ms a step"] = job.step_ms(5)
-        figures["torchft, ms of stall after a kill"] = job.stall_ms(signal.SIGKILL, 10)
+        figures["torchft, ms of stall after a kill"] = job.stall_ms(signal.SIGKILL, 8)
     return figures
 
 

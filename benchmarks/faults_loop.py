@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import socket
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch import nn
 
 import looseknit
 
-RATE = 0.03
+RATE, WORKERS = 0.03, 4
 
 
 def with_looseknit(model, optimizer, data, args, learn) -> None:
@@ -34,6 +35,10 @@ def with_torchft(model, optimizer, data, args, learn) -> None:
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
 
+    socket.gethostname = lambda: args.address  # where its peers fetch state to recover
+    (args.place / f"ready{os.environ['RANK']}").touch()
+    while len(list(args.place.glob("ready*"))) < WORKERS:
+        time.sleep(0.01)
     store = torch.distributed.TCPStore(args.address, 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
         torchft.ProcessGroupGloo(timeout=timedelta(seconds=args.torchft_timeout)),
@@ -49,11 +54,16 @@ def with_torchft(model, optimizer, data, args, learn) -> None:
         hostname=args.address,
         init_sync=False,
     )
-    network = torchft.DistributedDataParallel(manager, model, broadcast_buffers=False)
+    # One flat gradient, and not torchft's DDP wrapper, whose hook raises when a peer is lost.
+    flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+    pieces = flat.split([parameter.numel() for parameter in model.parameters()])
+    for parameter, piece in zip(model.parameters(), pieces, strict=True):
+        parameter.grad = piece.view_as(parameter)
     committing = torchft.Optimizer(manager, optimizer)
     while True:
-        committing.zero_grad()
-        learn(network, *data[torch.randint(len(data), [BATCH_SIZE])])
+        committing.zero_grad(set_to_none=False)
+        learn(model, *data[torch.randint(len(data), [BATCH_SIZE])])
+        manager.allreduce(flat).wait()
         committing.step()
 
 
@@ -64,7 +74,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--epochs", type=int, default=100)
     parser.add_argument("--address", help="this host's, to run torchft")
-    parser.add_argument("--torchft-timeout", type=float, default=1.0)
+    parser.add_argument("--torchft-timeout", type=float, default=0.7, help="a step takes 0.5 s")
     args = parser.parse_args()
     rank = os.environ["RANK"]
     torch.manual_seed(args.seed)

@@ -240,6 +240,12 @@ def spoil(rank, run, how, victim):
             optimizer.step()
 
 
+def first_epoch(rank, run):
+    model = nn.Linear(100, 100)
+    with looseknit.distribute(model, torch.optim.SGD(model.parameters()), "sgp", run=run) as job:
+        return next(job.epochs(9))
+
+
 @pytest.mark.parametrize(("how", "victim"), [("full disk", 0), ("full disk", 1), ("diverged", 0)])
 def test_the_last_good_checkpoint_is_never_displaced(tmp_path, how, victim):
     errors = outcomes(2, spoil, tmp_path, how, victim)
@@ -248,6 +254,40 @@ def test_the_last_good_checkpoint_is_never_displaced(tmp_path, how, victim):
     good = [_opened(checkpoints, *shard) for shard in checkpoints.shards() if shard[0].epoch == 2]
     assert [bool(each["parameters"]["bias"].isfinite().all()) for each in good] == [True, True]
     assert len(checkpoints.folders()) <= KEPT + 1
+    assert run_workers(2, first_epoch, tmp_path) == [2 if how == "diverged" else 8] * 2
+
+
+def by_epochs(rank, run, stop_in):
+    """Validates first, peeks, trains from two loaders, and steps its scheduler before a wait."""
+    model, rates = nn.Linear(1, 1), {}
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with looseknit.distribute(model, optimizer, run=run, state={"schedule": schedule}) as job:
+        for epoch in job.epochs(4):
+            with torch.no_grad():
+                list(job.loader(range(40)))
+            next(iter(job.loader(range(40))))
+            for part in ("first", "second"):
+                for _ in job.loader(range(12)):
+                    if (epoch, part) == (1, stop_in):
+                        os.kill(os.getpid(), signal.SIGUSR1)
+                    rates[epoch] = optimizer.param_groups[0]["lr"]
+                    optimizer.step()
+                assert job.progress >= (epoch + 0.4) / 4 or job.world_size > 1
+            schedule.step()
+            job.mean(0)
+            if (epoch, stop_in) == (1, "wait"):
+                os.kill(os.getpid(), signal.SIGUSR1)
+            job.mean(0)
+    return rates
+
+
+@pytest.mark.parametrize(("size", "stop_in"), [(1, "first"), (1, "second"), (2, "wait")])
+def test_a_stop_anywhere_in_an_epoch_leaves_the_schedule_in_step(tmp_path, size, stop_in):
+    assert all(
+        isinstance(stop, SystemExit) for stop in outcomes(size, by_epochs, tmp_path, stop_in)
+    )
+    assert run_workers(size, by_epochs, tmp_path, None) == [{1: 0.5, 2: 0.25, 3: 0.125}] * size
 
 
 def count_steps(rank, run, stop_at):

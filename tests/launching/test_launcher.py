@@ -121,6 +121,15 @@ def test_a_job_that_cannot_go_on_names_the_lost_worker(tmp_path, strategy, least
     assert "To resume" in result.stderr.splitlines()[-1]
 
 
+def test_a_restart_that_worked_is_spent(tmp_path):
+    arguments = [script(tmp_path, FAULTY + "    os.kill(os.getpid(), signal.SIGKILL)")]
+    result = looseknit(
+        "launch", "--workers=2", "--max-restarts=1", *arguments, tmp_path, "gossip", 0, 2, code=1
+    )
+    assert result.stderr.count("Restarting") == 1
+    assert "Starting the job again" not in result.stderr
+
+
 def test_hosts_start_a_job_together_and_another_joins(tmp_path):
     launch = ["launch", "--coordinator", f"127.0.0.1:{free_port()}"]
     job = faulty(tmp_path, "gossip", -1, 3)

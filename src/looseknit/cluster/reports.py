@@ -32,8 +32,8 @@ class Death(NamedTuple):
     final: bool
 
 
-class TooLateError(WorkerLostError):
-    """The job has finished or goes on, so this worker's failure is not the job's."""
+class LeftOutError(WorkerLostError):
+    """The job has finished, or may go on elsewhere: this worker's failure is not the job's."""
 
 
 def briefing() -> Briefing | None:
@@ -63,5 +63,5 @@ def report_error(error: LooseknitError) -> bool:
     """The launcher prints one error for all its workers, and learns whether a restart may help."""
     kind = "usage" if error.exit_code == 2 else "failure"
     if isinstance(error, WorkerLostError):
-        kind = "late" if isinstance(error, TooLateError) else "lost"
+        kind = "left out" if isinstance(error, LeftOutError) else "lost"
     return report(error=str(error)[:_LONGEST_ERROR], kind=kind)

@@ -168,7 +168,7 @@ class Roster:
         if self.alone:
             return {self.id: json.loads(json.dumps(value))}
         self.check()
-        self._outcome, self._value = None, json.dumps(value)
+        last, self._outcome, self._value = self.meetings, None, json.dumps(value)
 
         def serve() -> None:
             self.check()
@@ -177,7 +177,7 @@ class Roster:
             idle(max((status.rounds for status in statuses), default=0))
 
         while not self.wait(lambda: self._outcome, serve):
-            self.give_up_on(lambda status: status.meeting <= self.meetings)
+            self.give_up_on(lambda status: status.meeting <= last)
         assert self._outcome is not None
         self.version, values = self._outcome
         self.members = tuple(values)

@@ -5,9 +5,12 @@ ended in an optimizer step; and, in a loop that does not train from `job.loader`
 Workers save, stop and hand over their state there.
 """
 
+import copy
 import statistics
 from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from looseknit.job import handover
 from looseknit.job.dealer import Deal, Dealer
@@ -15,6 +18,7 @@ from looseknit.job.loader import Loader, Pass
 from looseknit.job.meetings import Meetings
 from looseknit.job.random_states import set_random_states
 from looseknit.job.saving import Saver
+from looseknit.job.snapshot import schedules
 from looseknit.job.worker import Worker
 
 
@@ -26,8 +30,10 @@ class Course:
         self._counted = 0
         self._epochs: range | None = None
         """Those of the `job.epochs` that the loop is in."""
-        self._deal: Deal | None = None
+        self._pass: Pass | None = None
         """This epoch's, once its training loader has begun."""
+        self._steps_since: int | None = None
+        """Since that loader ended, if it has."""
         self._stepped = self._balanced = False
         self._progress = 0.0
 
@@ -44,25 +50,32 @@ class Course:
         self._counted = epochs.stop
         if worker.position.epoch < epochs.start:  # the loop before this one was left early
             worker.position.epoch, worker.position.done = epochs.start, 0
+        worker.after_batches = None
         try:
             while self._begin_epoch(epochs):
                 yield worker.position.epoch - epochs.start
                 self._end_epoch(epochs)
         finally:
-            self._epochs = None
+            self._epochs = self._pass = self._steps_since = None
         if worker.position.epoch <= epochs.stop:
             worker.position.in_epochs, worker.position.fraction = False, 1.0
 
     def deal(self) -> Deal:
-        return self._deal or self._dealer.at_last_meeting()
+        return self._pass.deal if self._pass else self._dealer.at_last_meeting()
+
+    def has_epochs_left(self) -> bool:
+        return self._worker.position.epoch < self._counted
 
     def lead(self, loader: Loader) -> Iterator[Any]:
-        """An epoch's first loader is its training loader."""
-        if self._epochs is not None and self._deal is None and not self._meetings.holding_mean:
+        """An epoch's training loader is the first that feeds a step."""
+        trains = torch.is_grad_enabled() and not self._meetings.holding_mean
+        if trains and self._epochs is not None and self._pass is None:
             yield from self._train_from(loader, self._epochs)
             return
         epoch = loader.passes if self._epochs is None else self._worker.position.epoch
-        for _, batch in loader.read(Pass(epoch, self._dealer.at_last_meeting())):
+        may_never_meet = trains and self._epochs is None and self._worker.strategy._free_running
+        deal = self._dealer.now() if may_never_meet else self._dealer.at_last_meeting()
+        for _, batch in loader.read(Pass(epoch, deal)):
             self._roster.own.work += 1
             self.stop_if_asked()
             yield batch
@@ -84,8 +97,12 @@ class Course:
                 self._meetings.request(worker.mixer.step())
         if self._epochs is None:
             worker.position.in_epochs &= worker.entering
+            worker.after_batches = None
             self.rejoin_if_left_out()
-        if self._epochs is None or self._deal is None:
+        if self._steps_since is not None:
+            self._steps_since += 1
+        # One step after the batches is the last of an accumulation, and a gap is about to come.
+        if self._epochs is None or self._pass is None or (self._steps_since or 0) > 1:
             # A newcomer would have to repeat the whole epoch while the others waited.
             self._gap(worker.position.steps, admit=self._epochs is None)
 
@@ -112,7 +129,7 @@ class Course:
             self.enter()
         if position.epoch >= epochs.stop:
             return False
-        self._epochs, self._deal, position.in_epochs = epochs, None, True
+        self._epochs, position.in_epochs = epochs, True
         if not position.done:
             self._move(epochs, 0.0)
         self._meetings.request(worker.mixer.begin_epoch(position.epoch - epochs.start))
@@ -121,6 +138,7 @@ class Course:
     def _end_epoch(self, epochs: range) -> None:
         worker, position = self._worker, self._worker.position
         position.epoch, position.done = position.epoch + 1, 0
+        self._pass = self._steps_since = worker.after_batches = None
         self._move(epochs, 0.0)
         if worker.entering:
             self.enter()
@@ -130,22 +148,34 @@ class Course:
 
     def _train_from(self, loader: Loader, epochs: range) -> Iterator[Any]:
         worker, position = self._worker, self._worker.position
-        plan = self._plan(loader)
-        self._deal, self._balanced, self._stepped = plan.deal, plan.tickets is not None, False
+        began, plan = copy.copy(position), self._plan(loader)
+        self._pass, self._balanced, self._stepped = plan, plan.tickets is not None, False
         position.step_size = plan.deal.seats * loader.batch_size
-        with worker.unless_left_out():
-            for count, (done, batch) in enumerate(loader.read(plan)):
-                position.done = done
-                self._move(epochs, min(done / loader.examples, 1) if loader.examples else 0)
-                self._roster.own.work += 1
-                if worker.entering:
-                    self.enter()
-                elif self._stepped:
-                    self._gap()
-                if count and worker.apart:  # it has had a batch: loops divide by their count
-                    return
-                yield batch
-        self._move(epochs, 1.0)
+        try:
+            with worker.unless_left_out():
+                for count, (done, batch) in enumerate(loader.read(plan)):
+                    if self._pass is plan:  # and not an iterator that was kept from an epoch before
+                        self._before_batch(epochs, done, loader.examples)
+                    if count and worker.apart:  # it has had a batch: loops divide by their count
+                        return
+                    yield batch
+        finally:
+            if self._pass is plan and position.steps == began.steps:  # it only looked at the data
+                self._pass, worker.position = None, began
+            elif self._pass is plan:
+                self._steps_since = 0
+                worker.after_batches = copy.deepcopy(schedules(worker)) if self._saver else None
+        if self._pass is plan:
+            self._move(epochs, 1.0)
+
+    def _before_batch(self, epochs: range, done: int, examples: int) -> None:
+        self._worker.position.done = done
+        self._move(epochs, min(done / examples, 1) if examples else 0)
+        self._roster.own.work += 1
+        if self._worker.entering:
+            self.enter()
+        elif self._stepped:
+            self._gap()
 
     def _plan(self, loader: Loader) -> Pass:
         worker, position = self._worker, self._worker.position

@@ -34,6 +34,9 @@ class Dealer:
     def at_last_meeting(self) -> Deal:
         return Deal.among(self._ranks(self._roster.members), self._roster.rank)
 
+    def now(self) -> Deal:
+        return Deal.among(self._ranks(self._roster.membership.members), self._roster.rank)
+
     def of_epoch(self, epoch: int, start: int) -> Deal:
         """The first worker to reach an epoch deals it, to those that it knows to be alive."""
         if self._fixed:

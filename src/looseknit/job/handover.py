@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from looseknit.cluster.membership import FINISHED, Admit
 from looseknit.cluster.parcels import receive_parcel, send_parcel
-from looseknit.cluster.reports import TooLateError
+from looseknit.cluster.reports import LeftOutError
 from looseknit.errors import UsageError, WorkerLostError
 from looseknit.job.agreement import changes
 from looseknit.job.packing import pack
@@ -66,8 +66,7 @@ def _fetch(worker: Worker, idle: Callable[[], None]) -> Snapshot:
             roster.knock("lost the worker that was handing it the job's state")
         if roster.is_member and membership.members == (roster.id,):
             break
-        _await_answer(worker, idle)
-        if not membership.members:
+        if not _await_answer(worker, idle) or not membership.members:
             break
         try:
             roster.check()
@@ -82,12 +81,12 @@ def _fetch(worker: Worker, idle: Callable[[], None]) -> Snapshot:
     idle()
     because = " Training diverged: its weights are not finite." * (excuse == NOT_FINITE)
     if FINISHED in membership.lost.values():
-        raise TooLateError(f"The job has finished without worker {roster.rank}.{because}")
-    kind = TooLateError if set(membership.members) - {roster.id} else WorkerLostError
+        raise LeftOutError(f"The job has finished without worker {roster.rank}.{because}")
+    kind = LeftOutError if set(membership.members) - {roster.id} else WorkerLostError
     raise kind(f"No worker could give worker {roster.rank} its state.{because}")
 
 
-def _await_answer(worker: Worker, idle: Callable[[], None]) -> None:
+def _await_answer(worker: Worker, idle: Callable[[], None]) -> bool:
     roster, membership = worker.roster, worker.roster.membership
     holder, began = membership.holder_of(roster.rank), roster.clock.now()
 
@@ -99,9 +98,8 @@ def _await_answer(worker: Worker, idle: Callable[[], None]) -> None:
 
     roster.own.ready = True
     try:
-        while not roster.wait(
+        return roster.wait(
             lambda: roster.id not in membership.candidates or not membership.members, watch
-        ):
-            roster.give_up_on(lambda status: True)
+        )
     finally:
         roster.own.ready = False

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from looseknit.cluster import slurm
-from looseknit.cluster.reports import TooLateError, is_orphan, own_life, report, report_error
+from looseknit.cluster.reports import LeftOutError, is_orphan, own_life, report, report_error
 from looseknit.cluster.roster import NotAMemberError
 from looseknit.errors import LooseknitError, UsageError, WorkerLostError
 from looseknit.job import handover
@@ -52,6 +52,8 @@ class Lifetime:
                 yield job
                 self._finish()
                 job._over = True
+                if self._saver:
+                    self._saver.signals.leave_to_next_job()
             except Stopped as stop:
                 self._announce(stop)
                 raise
@@ -115,7 +117,7 @@ class Lifetime:
         if run := self._run:
             self._occupy(run)
             run.overwrite &= not own_life()
-            if not run.is_shared():
+            if run.is_first_here():
                 run.begin()
 
     def _occupy(self, run: Run) -> None:
@@ -130,6 +132,11 @@ class Lifetime:
         buffers = None
         while buffers is None:
             self._course.rejoin_if_left_out()
+            if worker.entering and self._course.has_epochs_left():
+                raise LeftOutError(
+                    f"Worker {self._roster.rank} ended its loop while it was left out, and the "
+                    "others train on. Decide to stop early only while job.is_live."
+                )
             worker.entering = False
             buffers = self._meetings.finish()
         self._consensus.swap_buffers(buffers)
@@ -138,7 +145,7 @@ class Lifetime:
             try:
                 self._run.on_keepers(self._run.write_model)
             except NotAMemberError as error:
-                raise TooLateError(str(error)) from None
+                raise LeftOutError(str(error)) from None
         ranks = [self._roster.membership.ranks[worker] for worker in self._roster.members]
         # Without a run folder, it is the leader's script that keeps the model.
         report(finished=ranks, needed=[] if self._run else ranks[:1])
@@ -157,9 +164,10 @@ class Lifetime:
             self._announce(stopped := Stopped(stop))
             return stopped
         assert isinstance(lost, WorkerLostError)
-        if not isinstance(lost, TooLateError):
+        if not isinstance(lost, LeftOutError):
             advice = "To be able to resume, give `distribute` a `run` folder."
-            lost = WorkerLostError(f"{lost} {self._run.advice if self._run else advice}")
+            kind = LeftOutError if self._roster.failure else WorkerLostError
+            lost = kind(f"{lost} {self._run.advice if self._run else advice}")
         report_error(lost)
         return lost
 

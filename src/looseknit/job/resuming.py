@@ -14,7 +14,7 @@ from looseknit.errors import UsageError, WorkerLostError
 from looseknit.job.agreement import changes
 from looseknit.job.snapshot import Snapshot, load_parameters, load_training_state, open_snapshot
 from looseknit.job.worker import Worker
-from looseknit.runs.checkpoints import Checkpoints, DamagedError, Name, Shard
+from looseknit.runs.checkpoints import KEPT, Checkpoints, DamagedError, Name, Shard
 
 log = logging.getLogger(__name__)
 
@@ -72,13 +72,14 @@ class Resumption:
                 f"Every checkpoint in {self._checkpoints.path} is damaged. "
                 "Restore one from a backup, or remove that folder to start again."
             )
-        return max(usable, key=self._merit, default=None)
+        recent = sorted(found)[-KEPT:]
+        return max(usable, key=lambda each: self._merit(each, each.name in recent), default=None)
 
-    def _merit(self, found: _Found) -> tuple[bool, bool, Name]:
-        """A whole one goes before a later one that is not, where that makes the run repeatable."""
+    def _merit(self, found: _Found, recent: bool) -> tuple[bool, bool, Name]:
+        """A whole one goes before a slightly later one, where that makes the run repeatable."""
         strategy, rescued = self._worker.strategy, not any(s.workers for s in found.shards)
         good = found.whole or strategy._free_running or (rescued and not strategy._lock_step)
-        return found.whole or not found.damaged, good, found.name
+        return found.whole or not found.damaged, good and recent, found.name
 
     def _restore_from(self, found: _Found | None) -> Mapping[str, Any] | None:
         if found is None:

@@ -44,10 +44,13 @@ class Run:
             raise UsageError(f"{self.folder.path} holds another kind of run. Name a new folder.")
 
     def is_keeper(self) -> bool:
-        return not self._worker.apart and self._sharing()[:1] == [self._worker.roster.id]
+        return not self._worker.apart and self.is_first_here()
 
-    def is_shared(self) -> bool:
-        return self._sharing() != [self._worker.roster.id]
+    def is_first_here(self) -> bool:
+        roster = self._worker.roster
+        ranks, here = roster.membership.ranks, ranks_in(self.folder.path, self._worker.token)
+        sharing = (w for w in roster.membership.members if w == roster.id or ranks[w] in here)
+        return next(sharing, None) == roster.id
 
     def begin(self) -> None:
         if self.overwrite or self.folder.command() != self.command:
@@ -91,8 +94,3 @@ class Run:
                 raise (UsageError if code == UsageError.exit_code else LooseknitError)(message)
             if members == roster.members:
                 return
-
-    def _sharing(self) -> list[int]:
-        membership = self._worker.roster.membership
-        here = ranks_in(self.folder.path, self._worker.token) | {self._worker.roster.rank}
-        return [worker for worker in membership.members if membership.ranks[worker] in here]

@@ -24,9 +24,15 @@ class Stopped(SystemExit):
 
 
 class StopSignals:
+    _unanswered = 0
+
     def __init__(self) -> None:
-        self.received = 0
+        self.received, StopSignals._unanswered = StopSignals._unanswered, 0
         self._process = os.getpid()
+
+    def leave_to_next_job(self) -> None:
+        """A signal that came too late to stop this job must stop the script's next."""
+        StopSignals._unanswered = self.received
 
     @contextmanager
     def caught(self) -> Iterator[None]:

@@ -19,6 +19,7 @@ Snapshot = dict[str, Any]
 
 def take_snapshot(worker: Worker, with_mixer: bool = True, **more: Any) -> bytes:
     """Frozen weights are left out: the script that resumes loads them as the first one did."""
+    groups, state = worker.after_batches or schedules(worker)
     return pack(
         {
             "format_version": FORMAT_VERSION,
@@ -26,14 +27,20 @@ def take_snapshot(worker: Worker, with_mixer: bool = True, **more: Any) -> bytes
             "position": asdict(worker.position),
             "parameters": worker.trainable,
             "buffers": saved_buffers(worker.model),
-            "optimizer": worker.optimizer.state_dict(),
+            "optimizer": worker.optimizer.state_dict() | {"param_groups": groups},
             "optimizer_class": type(worker.optimizer).__name__,
-            "state": {name: part.state_dict() for name, part in worker.state.items()},
+            "state": state,
             "random": random_states(worker.weights.scratch.device),
             "mixer": worker.mixer.state_dict() if with_mixer else None,
         }
         | more
     )
+
+
+def schedules(worker: Worker) -> tuple[Any, dict[str, Any]]:
+    """What the end of an epoch's body may advance: the optimizer's rates, and the user's state."""
+    state = {name: part.state_dict() for name, part in worker.state.items()}
+    return worker.optimizer.state_dict()["param_groups"], state
 
 
 def open_snapshot(data: bytes, source: str) -> Snapshot:
@@ -46,7 +53,8 @@ def open_snapshot(data: bytes, source: str) -> Snapshot:
 def is_sound(worker: Worker) -> bool:
     """Whether its state is fit to keep, or to hand on."""
     moments = [value for state in worker.optimizer.state.values() for value in _tensors(state)]
-    return worker.weights.are_finite() and not any(moment.sum().isnan() for moment in moments)
+    others = [*moments, *saved_buffers(worker.model).values()]
+    return worker.weights.are_finite() and not any(tensor.isnan().any() for tensor in others)
 
 
 @torch.no_grad()

@@ -50,6 +50,8 @@ class Worker:
     """It came by itself, so the others are past whatever its loop does before it gets there."""
     random_states: dict[str, Any] | None = None
     """To be set when it does."""
+    after_batches: tuple[Any, dict[str, Any]] | None = None
+    """The schedules as they were when this epoch's batches ran out: a resume repeats the rest."""
     _relapses: int = 0
 
     def __post_init__(self) -> None:

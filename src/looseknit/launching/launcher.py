@@ -56,6 +56,10 @@ class _Launcher:
         self._lock_step = self._aborted = False
         self._advice: str | None = None
         self._deadline = float("inf")
+        """For workers that were told to stop."""
+        self._failed_at: float | None = None
+        self._owed: set[int] = set()
+        """Ranks whose restart has been paid for, and has yet to bring them back."""
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -79,7 +83,7 @@ class _Launcher:
             if not self._await_next_attempt():
                 return
             log.warning("Starting the job again, from its last checkpoint if it has one.")
-            self._ended, self._deadline = [], float("inf")
+            self._ended, self._owed, self._failed_at = [], set(), None
             self._own.again, self._own.failed, self._own.busy = False, False, True
             self._own.attempt += 1
             self._start_all()
@@ -88,14 +92,15 @@ class _Launcher:
         failed = [process for process in self._ended if process.code]
         finished = self._hosts.finishers() is not None
         if finished:
-            failed = [process for process in failed if _spoils_the_finish(process)]
+            finishers = [process for process in self._ended if "finished" in process.said]
+            interrupted = self._stop or all(process.code for process in finishers)
+            failed = [p for p in finishers if p.code and (interrupted or _spoils_the_finish(p))]
             if not failed:
                 return None
-        stops = [process.said["stopped"] for process in failed if "stopped" in process.said]
-        if (self._stop or stops) and not self._aborted and failed:
-            return StoppedError(self._stop or stops[-1], self._advice)
+        if (stop := self._stopped_by()) and not self._aborted and failed:
+            return StoppedError(stop, self._advice)
         # A user's mistake before any other error, since the others follow from it.
-        for kind in ("usage", "failure", "lost", "late"):
+        for kind in ("usage", "failure", "lost", "left out"):
             for process in failed:
                 if process.said.get("kind") == kind:
                     return (UsageError if kind == "usage" else LooseknitError)(
@@ -106,12 +111,17 @@ class _Launcher:
         advice = f" {self._advice}" if self._advice and not finished else ""
         return LooseknitError(f"Worker {failed[0].rank} {failed[0].cause}.{advice}")
 
+    def _stopped_by(self) -> int:
+        """A worker that left on a signal did not stop the job, if others outlasted it."""
+        return self._stop or (self._ended[-1].said.get("stopped", 0) if self._ended else 0)
+
     def _watch(self) -> None:
         time.sleep(_POLL)
         self._hear_hosts()
         for process in list(self._crew.running):
             for report in process.look():
                 if "began" in report:
+                    self._owed.discard(process.rank)
                     self._own.began, self._own.finished = True, None
                     self._lock_step, self._advice = report["lock_step"], report["advice"]
                 self._own.finished = report.get("finished", self._own.finished)
@@ -129,8 +139,9 @@ class _Launcher:
             self._own.began |= other.began
             if other.stop and not self._stop:
                 self._stop_workers(other.stop, signal.SIGTERM)
-        if not self._hosts.finishers() and any(host.failed for host in [self._own, *self._peers()]):
-            self._deadline = min(self._deadline, time.monotonic() + _FAILING_SECONDS)
+        failed = self._hosts.lost or any(host.failed for host in [self._own, *self._peers()])
+        failed = failed and not self._hosts.finishers()
+        self._failed_at = (self._failed_at or time.monotonic()) if failed else None
         while self._signals:
             number = self._signals.pop(0)
             if self._stop and number == signal.SIGINT:  # pressed again
@@ -149,7 +160,7 @@ class _Launcher:
         may_restart = died and self._deaths <= self._settings.max_restarts
         others_go_on = self._crew.running or any(other.busy for other in self._peers())
         restart = may_restart and bool(others_go_on) and not self._lock_step
-        self._own.again |= may_restart
+        self._owed |= {process.rank} if may_restart else set()
         self._hosts.announce(Death(process.rank, process.life, process.cause, final=not restart))
         if restart:
             log.warning(
@@ -171,7 +182,7 @@ class _Launcher:
         finished, frozen = self._hosts.finishers(), process.frozen_for()
         if finished is not None and (process.rank not in finished or frozen > SILENCE_SECONDS):
             return True
-        if frozen and self._deadline < float("inf") and not self._stop:
+        if self._failed_at and (frozen or time.monotonic() > self._failed_at + _FAILING_SECONDS):
             return True
         all_frozen = min(other.frozen_for() for other in self._crew.running) > PATIENCE_SECONDS
         return time.monotonic() > self._deadline or all_frozen
@@ -186,21 +197,21 @@ class _Launcher:
     def _await_next_attempt(self) -> bool:
         """Wait for the other hosts, if this one holds the store or may be needed again."""
         own, hosts = self._own, self._hosts
-        own.again &= not hosts.finishers() and not self._stop
+        own.again = bool(self._owed) and not hosts.finishers() and not self._stop
         own.busy = False
 
         def is_needed() -> bool:
             may_restart = self._settings.max_restarts and not self._stop and not hosts.finishers()
             return hosts.coordinates or bool(may_restart)
 
-        while is_needed() and time.monotonic() < (self._deadline if self._stop else float("inf")):
+        while is_needed() and time.monotonic() < self._deadline:
             if not any(other.busy for other in self._peers()):
                 break
             time.sleep(_POLL)
             self._hear_hosts()
         self._hear_hosts()
         wanted = own.again or any(o.again or o.attempt > own.attempt for o in hosts.others())
-        stopped = self._stop or any("stopped" in process.said for process in self._ended[-1:])
+        stopped = self._stopped_by()
         return wanted and not hosts.finishers() and not stopped and hosts.all_founders_remain()
 
     def _peers(self) -> list[Standing]:
@@ -232,6 +243,4 @@ class _Launcher:
 
 def _spoils_the_finish(process: Process) -> bool:
     """An error in what a script does after training, or the death of the one that saves."""
-    if "finished" not in process.said:
-        return False
     return (process.code or 0) > 0 or process.rank in process.said["needed"]
