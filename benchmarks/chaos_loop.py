@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import looseknit
-from looseknit.cluster import cluster, gloo_link, roster
+from looseknit.cluster import gloo_link, roster
 from looseknit.files import paths
 from looseknit.job import handover, meetings
 from looseknit.runs import folder
@@ -23,7 +23,7 @@ MOMENTS = {
     "start-up": (roster.Roster, "meet"),
     "step": (torch.optim.SGD, "zero_grad"),
     "exchange": (gloo_link.GlooLink, "_send"),
-    "average": (cluster.dist, "all_reduce"),
+    "average": (torch.distributed, "all_reduce"),
     "handover": (handover, "send_parcel"),
     "checkpoint": (paths, "_flush"),
     "end": (meetings.Meetings, "finish"),

@@ -21,6 +21,7 @@ from torch.utils.data import IterableDataset
 import looseknit
 from looseknit import UsageError
 from looseknit.job.packing import unpack
+from looseknit.job.snapshot import FORMAT_VERSION
 from looseknit.runs.checkpoints import KEPT, Checkpoints
 from looseknit.strategies import OSGP, SGP, AllReduce, DiLoCo, Local
 
@@ -306,6 +307,19 @@ def count_steps(rank, run, stop_at):
 def test_a_loop_that_counts_only_steps_resumes_too(tmp_path):
     assert outcomes(1, count_steps, tmp_path, 6)[0].code == 128 + signal.SIGTERM
     assert outcomes(1, count_steps, tmp_path, 6) == [10]
+
+
+@pytest.mark.parametrize("name", ["osgp", "powersgd", "diloco"])
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_every_format_of_checkpoint_goes_on_as_it_would_have(tmp_path, version, name):
+    kept = Path(__file__).parents[1] / "runs" / "formats" / f"{version}-{name}"
+    script = Script(shutil.copytree(kept, tmp_path / "a"), REPEATABLE[name], width=8)
+    resumed, unbroken = (run_workers(2, s)[0] for s in (script, replace(script, run=tmp_path)))
+    assert resumed["seen"][0][0] == EPOCHS - 1
+    # Another processor rounds otherwise, and Adam turns a bias's rounding noise into steps.
+    torch.testing.assert_close(
+        resumed["state"]["3.weight"], unbroken["state"]["3.weight"], atol=1e-3, rtol=0
+    )
 
 
 def test_a_finished_loop_is_not_trained_again(tmp_path):

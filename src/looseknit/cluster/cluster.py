@@ -1,21 +1,19 @@
 """One worker's hold on the others: the roster, its links, and collectives over the living."""
 
 import functools
-import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from looseknit.cluster.addresses import is_loopback, reachable_address, route_to
+from looseknit.cluster.addresses import reachable_address, route_to
 from looseknit.cluster.clerk import Clerk
-from looseknit.cluster.gloo import gloo_group, sever, with_collectives
+from looseknit.cluster.collectives import Collectives
+from looseknit.cluster.gloo import gloo_group
 from looseknit.cluster.gloo_link import GlooLink
 from looseknit.cluster.limits import Limits
 from looseknit.cluster.link import Link
@@ -24,10 +22,8 @@ from looseknit.cluster.roster import Roster
 from looseknit.cluster.store import Rendezvous, find_rendezvous, own_client
 from looseknit.errors import WorkerLostError
 
-_ATTEMPTS = 3
 _PARTING_SECONDS = 1.0
 _EXPLAINING_SECONDS = 4.0
-_BROADCAST_PIECE = 1 << 19
 _BROKEN_GROUP = re.compile("gloo/transport|caused pair closure")
 
 
@@ -42,13 +38,8 @@ class Cluster:
         """What to tell the others on leaving, if not the exception."""
         self.on_last_out: Callable[[], None] = lambda: None
         self._device, self._address = device, route_to(rendezvous.host)
-        self._nccl = False
-        self._fault = ""
+        self.collectives = Collectives(self.roster, self.clerk, device, lambda: self._address)
         self._links: dict[tuple[int, int, str], GlooLink] = {}
-        self._groups: dict[dist.ProcessGroup, Any] = {}
-        """Those not yet severed, each with its gloo backend."""
-        self._group: dist.ProcessGroup | None = None
-        self._group_members: tuple[int, ...] = ()
 
     @property
     def id(self) -> int:
@@ -121,110 +112,18 @@ class Cluster:
                 link.cut("is out of reach")
         return self._links[key]
 
-    def new_group(self, timeout: float) -> dist.ProcessGroup:
-        """A group of the last meeting's members. Its operations fail once one of them is lost."""
-        gpu = None
-        if self._device.type == "cuda" and dist.is_nccl_available():
-            gpu = str(torch.cuda.get_device_properties(self._device).uuid)
-        gpus = self.roster.meet(gpu)
-        members, name = tuple(gpus), f"group/{self.roster.meetings}"
-        self._nccl = len(set(gpus.values()) - {None}) == len(members) > 1  # it shares no GPU
-        if self._nccl and is_loopback(self._address):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        seat = members.index(self.id)
-
-        def connect(store: dist.Store) -> tuple[dist.Store, Any]:
-            store = dist.PrefixStore(name, store)
-            return store, gloo_group(store, seat, len(members), self._address, self.timeout)
-
-        self._group_members = members
-        store, gloo = self.clerk.result(self.clerk.begin(connect))
-        gloo.set_timeout(timedelta(seconds=timeout))
-        group = with_collectives(gloo, store, self._nccl, self.patience)
-        self._groups[group] = gloo
-        if set(members) - set(self.roster.membership.members):
-            self._sever_groups()
-        return group
-
-    def sum(self, contribute: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """Add up the members' tensors in place. Call it straight after a meeting.
-
-        If a member is lost on the way, the survivors call `contribute` again and start over.
-        """
-        return self._together(dist.all_reduce, contribute)
-
-    def mean(self, contribute: Callable[[], tuple[Tensor, float]]) -> Tensor:
-        """sum(x) / sum(w) of the members' (x, w), in place of x."""
-
-        def as_tensors() -> list[Tensor]:
-            x, w = contribute()
-            return [x, torch.tensor([w], dtype=torch.float64)]
-
-        x, w = self.sum(as_tensors)
-        return x.div_(float(w))
-
-    def broadcast(self, read: Callable[[], Tensor]) -> None:
-        """Overwrite the vector that `read` returns with the first member's, as `sum` would."""
-        # gloo's timeout is for a whole message, which on a slow link must be short.
-        self._together(
-            functools.partial(dist.broadcast, group_src=0),
-            lambda: list(read().split(_BROADCAST_PIECE)),
-        )
-
     def leave(self, error: BaseException | None) -> None:
         orderly = error is None or isinstance(error, WorkerLostError) or self.farewell
         farewell = FINISHED if error is None else f"left with {type(error).__name__}: {error}"
         farewell = self.farewell or farewell.splitlines()[0].rstrip(".: ")[:500]
         self.roster.leave(farewell, self.timeout if orderly else _PARTING_SECONDS)
-        self._sever_groups()
+        self.collectives.sever()
         deadline = time.monotonic() + _PARTING_SECONDS
         for link in self._links.values():
             link.close(deadline)
         self.clerk.close(_PARTING_SECONDS)
         if self.roster.was_last:
             self.on_last_out()
-
-    def _together(
-        self, collective: Callable[..., Any], contribute: Callable[[], list[Tensor]]
-    ) -> list[Tensor]:
-        unexplained = 0
-        while unexplained < _ATTEMPTS:
-            members = self.roster.members
-            if len(members) == 1:
-                return contribute()
-            tensors = self._attempt(collective, contribute)
-            faults = [fault for fault in self.roster.meet(self._fault).values() if fault]
-            if not faults:
-                return tensors
-            self._group, self._fault = None, faults[0]
-            unexplained += members == self.roster.members
-        raise WorkerLostError(
-            f"The workers are alive but cannot reach each other ({self._fault}). "
-            "Check the firewall, or name the right interface in GLOO_SOCKET_IFNAME."
-        )
-
-    def _attempt(
-        self, collective: Callable[..., Any], contribute: Callable[[], list[Tensor]]
-    ) -> list[Tensor]:
-        try:
-            if self._group is None or self._group_members != self.roster.members:
-                self._sever_groups(self._group)
-                self._group = self.new_group(self.timeout)
-            tensors = contribute()
-            for tensor in tensors:
-                collective(tensor, group=self._group)
-            self._fault = ""
-            if self._nccl:  # it returns at once, and an aborted transfer raises nothing
-                torch.cuda.current_stream(self._device).synchronize()
-                self._fault = "" if self._group in self._groups else "NCCL was aborted"
-        except WorkerLostError:
-            raise
-        except RuntimeError as error:
-            self._fault = str(error)
-            self.roster.lookout.suspect(*self.roster.members)
-            self._sever_groups()
-            return []
-        return tensors
 
     def _connect_pair(self, own: int, peer: int, name: str, link: Link) -> Any:
         low, high = sorted((own, peer))
@@ -245,20 +144,12 @@ class Cluster:
         for (own, peer, _), link in self._links.items():
             if worker in (own, peer):
                 link.cut(self.roster.membership.lost[worker] if worker == peer else "went on")
-        if worker in self._group_members:
-            self._sever_groups()
+        self.collectives.forget(worker)
 
     def _forget_all(self) -> None:
         for link in self._links.values():
             link.cut(f"is out of reach. {self.roster.failure.rstrip('.')}")
-        self._sever_groups()
-
-    def _sever_groups(self, *only: dist.ProcessGroup | None) -> None:
-        for group in only or list(self._groups):
-            if group is not None and (gloo := self._groups.pop(group, None)) is not None:
-                sever(gloo)
-                if self._nccl:
-                    group.abort()
+        self.collectives.sever()
 
 
 @contextmanager

@@ -23,7 +23,7 @@ class Consensus:
         if self._cluster.roster.alone:
             return
         if self._differs(self.weights.read(), 1.0):
-            self._cluster.broadcast(self.weights.read)
+            self._cluster.collectives.broadcast(self.weights.read)
             self.weights.write(self.weights.scratch)
         first = self._cluster.id == self._cluster.roster.members[0]
         self.swap_buffers(self.mean_buffers(float(first)))
@@ -32,7 +32,7 @@ class Consensus:
         """Leaves the mean in the weights' scratch vector."""
         x, w = contribute()
         if not self._cluster.roster.alone and self._differs(x, w):
-            self._cluster.mean(contribute)
+            self._cluster.collectives.mean(contribute)
         else:
             x.div_(w)
 
@@ -90,7 +90,9 @@ class Consensus:
             return vectors
 
         combined = {}
-        for group, vector in zip(by_dtype.values(), self._cluster.sum(contribute), strict=True):
+        for group, vector in zip(
+            by_dtype.values(), self._cluster.collectives.sum(contribute), strict=True
+        ):
             pieces = vector.split([buffer.numel() for buffer in group.values()])
             for (name, buffer), piece in zip(group.items(), pieces, strict=True):
                 combined[name] = piece.view(buffer.shape)

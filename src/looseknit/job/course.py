@@ -41,7 +41,7 @@ class Course:
         own = self._worker.position.fraction
         # Workers that step or average together are at one place, and must get the same number.
         if self._worker.strategy._free_running and not self._balanced and 0 < own < 1:
-            own = min(max(own - self._lead(), self._progress), 1)
+            own = min(max(own - self._head_start(), self._progress), 1)
         self._progress = own
         return own
 
@@ -88,13 +88,7 @@ class Course:
         self._roster.own.steps, self._stepped = worker.position.steps, True
         self._roster.own.work += 1
         self._meetings.steps += 1
-        self._roster.check_coordinator()
-        if not worker.apart:
-            with worker.unless_left_out():
-                worker.verify()
-                if worker.strategy._free_running:
-                    worker.verify_weights()
-                self._meetings.request(worker.mixer.step())
+        self._mix()
         if self._epochs is None:
             worker.position.in_epochs &= worker.entering
             worker.after_batches = None
@@ -121,6 +115,17 @@ class Course:
             set_random_states(worker.random_states, worker.weights.scratch.device)
         worker.entering, worker.late = False, False
         worker.random_states = None
+
+    def _mix(self) -> None:
+        worker = self._worker
+        self._roster.check_coordinator()
+        if worker.apart:
+            return
+        with worker.unless_left_out():
+            worker.verify()
+            if worker.strategy._free_running:  # the others check before they meet
+                worker.verify_weights()
+            self._meetings.request(worker.mixer.step())
 
     def _begin_epoch(self, epochs: range) -> bool:
         self.rejoin_if_left_out()
@@ -206,7 +211,7 @@ class Course:
         position.fraction = (position.epoch - epochs.start + part) / len(epochs)
         self._roster.own.progress = position.fraction
 
-    def _lead(self) -> float:
+    def _head_start(self) -> float:
         """How far this worker was ahead of the members' mean, at the last look."""
         own = self._roster.lookout.statuses.get(self._roster.id)
         if own is None:

@@ -142,7 +142,7 @@ class Resumption:
             return x, len(reached) + _NEGLIGIBLE
 
         if len(shards) > 1:
-            worker.weights.write(worker.cluster.mean(contribute))
+            worker.weights.write(worker.cluster.collectives.mean(contribute))
         return snapshot
 
     def _fetch(self, found: _Found, wanted: Mapping[int, Shard]) -> Snapshot:

@@ -11,10 +11,12 @@ from types import FrameType
 from looseknit.cluster import slurm
 from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS
 from looseknit.cluster.reports import Briefing, Death
-from looseknit.errors import LooseknitError, UsageError
+from looseknit.errors import LooseknitError
 from looseknit.launching.crew import Crew, Process
+from looseknit.launching.environment import environment_of
 from looseknit.launching.hosts import Hosts, Standing
 from looseknit.launching.settings import LaunchSettings
+from looseknit.launching.verdict import StoppedError, failure_after_finish, why_unfinished
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +24,6 @@ _POLL = 0.02
 _SAVING_SECONDS = 300.0  # after a signal
 _FAILING_SECONDS = 60.0  # once the job has failed, for the workers to save and to say why
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
-
-
-class StoppedError(LooseknitError):
-    def __init__(self, number: int, advice: str | None) -> None:
-        super().__init__(f"Stopped by {signal.Signals(number).name}. {advice or ''}".strip())
-        self.exit_code = 128 + number
 
 
 def launch(command: Sequence[str], settings: LaunchSettings, prefix_logs: bool = True) -> None:
@@ -89,27 +85,10 @@ class _Launcher:
             self._start_all()
 
     def error(self) -> LooseknitError | None:
-        failed = [process for process in self._ended if process.code]
-        finished = self._hosts.finishers() is not None
-        if finished:
-            finishers = [process for process in self._ended if "finished" in process.said]
-            interrupted = self._stop or all(process.code for process in finishers)
-            failed = [p for p in finishers if p.code and (interrupted or _spoils_the_finish(p))]
-            if not failed:
-                return None
-        if (stop := self._stopped_by()) and not self._aborted and failed:
-            return StoppedError(stop, self._advice)
-        # A user's mistake before any other error, since the others follow from it.
-        for kind in ("usage", "failure", "lost", "left out"):
-            for process in failed:
-                if process.said.get("kind") == kind:
-                    return (UsageError if kind == "usage" else LooseknitError)(
-                        process.said["error"]
-                    )
-        if not failed:
-            return None
-        advice = f" {self._advice}" if self._advice and not finished else ""
-        return LooseknitError(f"Worker {failed[0].rank} {failed[0].cause}.{advice}")
+        stop = 0 if self._aborted else self._stopped_by()
+        if self._hosts.finishers() is None:
+            return why_unfinished(self._ended, stop, self._advice)
+        return failure_after_finish(self._ended, stop)
 
     def _stopped_by(self) -> int:
         """A worker that left on a signal did not stop the job, if others outlasted it."""
@@ -222,25 +201,5 @@ class _Launcher:
             self._start(rank, life=0)
 
     def _start(self, rank: int, life: int) -> None:
-        hosts = self._hosts
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        place = {
-            "RANK": rank,
-            "LOCAL_RANK": hosts.ranks.index(rank),
-            "WORLD_SIZE": max(hosts.founders, hosts.ranks.stop),
-            "LOCAL_WORLD_SIZE": len(hosts.ranks),
-            "MASTER_ADDR": hosts.host,
-            "MASTER_PORT": hosts.port,
-            # A script's own init_process_group then uses our store, as it would torchrun's.
-            "TORCHELASTIC_USE_AGENT_STORE": True,
-            "TORCHELASTIC_RESTART_COUNT": self._own.attempt,
-        }
-        defaults = {"OMP_NUM_THREADS": str(max(1, (cores or 1) // len(hosts.ranks)))}
-        environment = defaults | dict(os.environ) | {name: str(v) for name, v in place.items()}
-        briefing = Briefing(os.getpid(), hosts.founders, life, self._settings.min_workers)
-        self._crew.start(rank, environment, briefing)
-
-
-def _spoils_the_finish(process: Process) -> bool:
-    """An error in what a script does after training, or the death of the one that saves."""
-    return (process.code or 0) > 0 or process.rank in process.said["needed"]
+        briefing = Briefing(os.getpid(), self._hosts.founders, life, self._settings.min_workers)
+        self._crew.start(rank, environment_of(rank, self._hosts), briefing)

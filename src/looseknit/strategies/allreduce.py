@@ -47,7 +47,7 @@ class AllReduceMixer(Mixer):
     def __init__(self, weights: Weights, cluster: Cluster, settings: AllReduce) -> None:
         super().__init__(weights)
         self._roster, self._compression = cluster.roster, settings.compression
-        self._group = cluster.new_group(cluster.patience)
+        self._group = cluster.collectives.new_group(cluster.patience)
         cluster.require_all()
         self._powersgd = powerSGD_hook.PowerSGDState(
             self._group, settings.powersgd_rank or _DEFAULT_RANK, start_powerSGD_iter=2

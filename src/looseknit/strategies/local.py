@@ -55,7 +55,7 @@ class LocalMixer(Mixer):
         return "average" if self._steps_apart >= self._sync_every else None
 
     def answer(self, request: str) -> None:
-        mean = self._cluster.mean(self.contribution)
+        mean = self._cluster.collectives.mean(self.contribution)
         self.weights.write(self._outer_step(mean))
         self._steps_apart, self._averages = 0, self._averages + 1
 
