@@ -162,6 +162,7 @@ def main() -> None:
     parser.add_argument("seeds", type=int, nargs="*", default=range(100))
     parser.add_argument("--at-once", type=int, default=3)
     args = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"  # idle threads spin, and many processes share the cores
     with ProcessPoolExecutor(args.at_once, get_context("spawn")) as pool:
         results = list(pool.map(_try, args.seeds))
     outcomes = Counter(outcome for outcome, _ in results)

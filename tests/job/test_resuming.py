@@ -322,6 +322,27 @@ def test_every_format_of_checkpoint_goes_on_as_it_would_have(tmp_path, version, 
     )
 
 
+def stop_early(rank, run, strategy):
+    model, trained = nn.Linear(1, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with looseknit.distribute(model, optimizer, strategy, run=run) as job:
+        for epoch in job.epochs(9):
+            for x in job.loader(torch.ones(8, 1)):
+                job.model(x * rank).sum().backward()
+                optimizer.step()
+            trained.append(epoch)
+            if epoch == 2:
+                break
+    return trained, model.weight.item()
+
+
+@pytest.mark.parametrize("strategy", ["gossip", "osgp"])
+def test_a_loop_that_stopped_early_is_not_trained_again(tmp_path, strategy):
+    first, again = (run_workers(2, stop_early, tmp_path, strategy)[0] for _ in range(2))
+    assert first[0] == [0, 1, 2]
+    assert again == ([], pytest.approx(first[1], abs=1e-5))
+
+
 def test_a_finished_loop_is_not_trained_again(tmp_path):
     first, again = Script(tmp_path)(0), Script(tmp_path)(0)
     assert again["seen"] == []

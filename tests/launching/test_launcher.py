@@ -166,6 +166,7 @@ def test_a_host_that_loses_the_coordinator_saves_and_writes_no_model(tmp_path):
         ("--hosts 2", "needs --coordinator"),
         ("--coordinator node1", "HOST:PORT"),
         ("--coordinator 127.0.0.1:99999", "HOST:PORT"),
+        ("--min-workers 2", "raise --workers"),
         ("--max-restarts -1", "--max-restarts"),
     ],
 )

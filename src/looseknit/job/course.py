@@ -47,10 +47,8 @@ class Course:
 
     def epochs(self, count: int) -> Iterator[int]:
         worker, epochs = self._worker, range(self._counted, self._counted + count)
+        self.skip_epochs_left()
         self._counted = epochs.stop
-        if worker.position.epoch < epochs.start:  # the loop before this one was left early
-            worker.position.epoch, worker.position.done = epochs.start, 0
-        worker.after_batches = None
         try:
             while self._begin_epoch(epochs):
                 yield worker.position.epoch - epochs.start
@@ -65,6 +63,12 @@ class Course:
 
     def has_epochs_left(self) -> bool:
         return self._worker.position.epoch < self._counted
+
+    def skip_epochs_left(self) -> None:
+        """Of a loop that was left early."""
+        if self.has_epochs_left():
+            self._worker.position.epoch, self._worker.position.done = self._counted, 0
+        self._worker.after_batches = None
 
     def lead(self, loader: Loader) -> Iterator[Any]:
         """An epoch's training loader is the first that feeds a step."""

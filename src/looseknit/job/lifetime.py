@@ -129,6 +129,9 @@ class Lifetime:
 
     def _finish(self) -> None:
         worker, weights = self._worker, self._worker.weights
+        # The last average is not one of a repeatable strategy's steps, so those save before it.
+        if not worker.strategy._free_running:
+            self._save_last()
         buffers = None
         while buffers is None:
             self._course.rejoin_if_left_out()
@@ -141,6 +144,8 @@ class Lifetime:
             buffers = self._meetings.finish()
         self._consensus.swap_buffers(buffers)
         weights.write(weights.scratch)
+        if worker.strategy._free_running:
+            self._save_last()
         if self._run:
             try:
                 self._run.on_keepers(self._run.write_model)
@@ -149,6 +154,11 @@ class Lifetime:
         ranks = [self._roster.membership.ranks[worker] for worker in self._roster.members]
         # Without a run folder, it is the leader's script that keeps the model.
         report(finished=ranks, needed=[] if self._run else ranks[:1])
+
+    def _save_last(self) -> None:
+        if self._saver and not self._worker.apart:
+            self._course.skip_epochs_left()
+            self._saver.at_finish()
 
     def _salvage(self, error: Exception) -> BaseException:
         """Save if that helps, and return what to raise."""

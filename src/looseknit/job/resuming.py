@@ -93,7 +93,7 @@ class Resumption:
         worker.random_states = snapshot["random"] if exact else None
         self._roster.own.saved = list(found.name)
         if self._roster.is_leader:
-            log.info("Resuming from %s.", self._checkpoints.path / str(found.name))
+            log.warning("Resuming from %s.", self._checkpoints.path / str(found.name))
             settings = [
                 {name: fact for name, fact in facts.items() if not name.startswith("looseknit")}
                 for facts in (snapshot["facts"], worker.facts)

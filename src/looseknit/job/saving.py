@@ -36,12 +36,20 @@ class Saver:
         self._worker, self._roster = worker, worker.roster
         self._checkpoints, self._every = checkpoints, every
         self._saved_at = worker.roster.clock.now()
+        self._saved_place = (0, 0)
         self._writer: threading.Thread | None = None
 
     def at_epochs_end(self, last: bool) -> None:
         epoch = self._worker.position.epoch
         if last or epoch % self._every.epochs == 0:
             self._save(number=0)
+
+    def at_finish(self) -> None:
+        """So that a script that is run again finds nothing left to train."""
+        position, members = self._worker.position, self._roster.members
+        averaged = self._worker.strategy._free_running and len(members) > 1
+        if averaged or (position.epoch, position.steps) != self._saved_place:
+            self._save(number=2 * self._roster.own.saves + 1)
 
     def between_steps(self, place: list[int]) -> None:
         """`place` rises along the loop, and is equal on workers at the same point of it."""
@@ -130,6 +138,7 @@ class Saver:
         if not is_sound(worker):
             log.warning("Worker %d saves no checkpoint: it has diverged.", self._roster.rank)
             return
+        self._saved_place = (worker.position.epoch, worker.position.steps)
         name = Name(worker.generation, worker.position.epoch, number)
         data = take_snapshot(worker, with_mixer=together or not worker.strategy._lock_step)
         workers = len(self._roster.membership.members) if together else 0

@@ -129,8 +129,8 @@ class Hosts:
 
     def _gather(self) -> None:
         settings = self._settings
-        if not settings.join:
-            log.info("Waiting for %d hosts at %s.", settings.hosts, settings.coordinator)
+        awaited = "the job" if settings.join else f"{settings.hosts} hosts"
+        log.info("Waiting for %s at %s.", awaited, settings.coordinator)
         store = self._connect()
         try:
             if settings.join:

@@ -11,7 +11,7 @@ from types import FrameType
 from looseknit.cluster import slurm
 from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS
 from looseknit.cluster.reports import Briefing, Death
-from looseknit.errors import LooseknitError
+from looseknit.errors import LooseknitError, UsageError
 from looseknit.launching.crew import Crew, Process
 from looseknit.launching.environment import environment_of
 from looseknit.launching.hosts import Hosts, Standing
@@ -29,6 +29,12 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 def launch(command: Sequence[str], settings: LaunchSettings, prefix_logs: bool = True) -> None:
     """Run `command` in each worker. Returns if the job finished, and otherwise raises why not."""
     settings.check()
+    if (
+        not settings.join
+        and settings.hosts == 1
+        and (settings.min_workers or 1) > (settings.workers or 1)
+    ):
+        raise UsageError(f"--min-workers is {settings.min_workers}. Lower it, or raise --workers.")
     with contextlib.closing(Hosts(settings)) as hosts:
         with contextlib.closing(Crew(command, prefix_logs)) as crew:
             launcher = _Launcher(settings, hosts, crew)
@@ -143,8 +149,8 @@ class _Launcher:
         self._hosts.announce(Death(process.rank, process.life, process.cause, final=not restart))
         if restart:
             log.warning(
-                "Restarting worker %d (%d of %d).",
-                *(process.rank, self._deaths, self._settings.max_restarts),
+                "Worker %d %s. Restarting it (%d of %d).",
+                *(process.rank, process.cause, self._deaths, self._settings.max_restarts),
             )
             self._start(process.rank, process.life + 1)
         elif kind == "lost" or (died and self._lock_step):

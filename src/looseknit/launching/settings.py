@@ -15,7 +15,7 @@ class LaunchSettings(BaseModel):
     coordinator: str | None = None
     """HOST:PORT of one of the machines, the same on all. That one holds the job together."""
     hosts: int = Field(1, ge=1, le=4096)
-    """How many machines start the job."""
+    """How many machines start the job. One that comes with --join is not among them."""
     join: bool = False
     """Add this machine's workers to a job that is running."""
     max_restarts: int = Field(0, ge=0)

@@ -95,7 +95,7 @@ class Loop:
     def _conclude(self, epoch: int, figures: dict[str, Any]) -> dict[str, Any]:
         if not all(map(math.isfinite, figures.values())):
             raise LooseknitError(
-                f"Training diverged in epoch {epoch + 1}. Lower --lr or set --clip, "
+                f"Training diverged in epoch {epoch + 1}. Lower --lr or set a small --clip, "
                 "and start again with --overwrite."
             )
         seconds = round(time.monotonic() - self.tally.began, 3)
