@@ -1,6 +1,6 @@
+import contextlib
 import json
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -59,8 +59,8 @@ def script(folder, text):
 
 def assert_gone(pids):
     def runs(pid):
-        state = subprocess.run(["ps", "-o", "state=", "-p", pid.strip()], capture_output=True)
-        return state.stdout.strip() not in (b"", b"Z")
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{int(pid)}/stat").read_text().split()[2] != "Z"
 
     wait_until(lambda: not any(map(runs, pids)), seconds=10)
 
