@@ -88,7 +88,8 @@ class Lifetime:
             self._join()
         if not worker.entering:
             self._course.enter()
-        report(began=True, lock_step=strategy._lock_step, advice=self._run and self._run.advice)
+        advice, patience = self._run and self._run.advice, self._cluster.patience
+        report(began=True, lock_step=strategy._lock_step, advice=advice, patience=patience)
 
     def _found(self) -> None:
         worker, cluster, mixer_state = self._worker, self._cluster, None

@@ -57,6 +57,7 @@ class _Launcher:
         self._stop = 0
         self._lock_step = self._aborted = False
         self._advice: str | None = None
+        self._patience = PATIENCE_SECONDS
         self._deadline = float("inf")
         """For workers that were told to stop."""
         self._failed_at: float | None = None
@@ -109,6 +110,7 @@ class _Launcher:
                     self._owed.discard(process.rank)
                     self._own.began, self._own.finished = True, None
                     self._lock_step, self._advice = report["lock_step"], report["advice"]
+                    self._patience = report["patience"]
                 self._own.finished = report.get("finished", self._own.finished)
         for process in [process for process in self._crew.running if process.code is not None]:
             self._crew.bury(process)
@@ -169,7 +171,7 @@ class _Launcher:
             return True
         if self._failed_at and (frozen or time.monotonic() > self._failed_at + _FAILING_SECONDS):
             return True
-        all_frozen = min(other.frozen_for() for other in self._crew.running) > PATIENCE_SECONDS
+        all_frozen = min(other.frozen_for() for other in self._crew.running) > self._patience
         return time.monotonic() > self._deadline or all_frozen
 
     def _stop_workers(self, reason: int, number: int) -> None:
