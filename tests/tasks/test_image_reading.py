@@ -8,8 +8,7 @@ from PIL import Image
 from support.pictures import colour_folders, write_idx
 
 from looseknit import UsageError
-from looseknit.job.loader import Loader
-from looseknit.job.position import Position
+from looseknit.job.batches import IndexedBatches
 from looseknit.tasks.image import transforms
 from looseknit.tasks.image.settings import ImageSettings
 from looseknit.tasks.image.sources import open_picture
@@ -101,7 +100,7 @@ def test_an_unreadable_image_is_named_from_a_loader_process(tmp_path, keep):
     broken = tmp_path / "green" / "3.png"
     broken.write_bytes(broken.read_bytes()[:keep])
     with pytest.raises(UsageError) as error:
-        list(Loader(data.train, 4, (0, 1), Position(), True, 0, num_workers=1))
+        list(IndexedBatches(data.train, num_workers=1).read(0, [(0, range(len(data.train)))]))
     assert str(error.value).startswith(f"{broken} is not a readable image")
 
 
