@@ -8,6 +8,9 @@ START_SECONDS = 600.0
 SILENCE_SECONDS = 10.0
 PATIENCE_SECONDS = 600.0
 
+CHECKPOINT_SECONDS = 600.0
+"""For the next checkpoint, by default."""
+
 
 @dataclass(frozen=True)
 class Limits:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from looseknit.cluster.cluster import join_cluster
-from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS, Limits
+from looseknit.cluster.limits import CHECKPOINT_SECONDS, PATIENCE_SECONDS, SILENCE_SECONDS, Limits
 from looseknit.cluster.reports import briefing
 from looseknit.errors import UsageError
 from looseknit.job.agreement import describe
@@ -131,10 +131,11 @@ def _checked(state: Mapping[str, Stateful]) -> Mapping[str, Stateful]:
 
 
 def _intervals(run: object, seconds: float | None, epochs: int | None) -> Intervals:
-    given = {"seconds": seconds, "epochs": epochs}
     if run is None and (seconds, epochs) != (None, None):
         raise UsageError("checkpoint_seconds and checkpoint_epochs need a `run` folder to save in.")
-    intervals = Intervals(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+    intervals = Intervals(
+        CHECKPOINT_SECONDS if seconds is None else seconds, 1 if epochs is None else epochs
+    )
     require_at_least(1, checkpoint_epochs=intervals.epochs)
     if not intervals.seconds > 0:
         raise UsageError(f"checkpoint_seconds is {seconds}. Give a number above 0.")

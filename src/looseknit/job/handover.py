@@ -64,7 +64,7 @@ def _fetch(worker: Worker, idle: Callable[[], None]) -> Snapshot:
     for _ in range(_ATTEMPTS):
         if roster.id not in membership.candidates:
             roster.knock("lost the worker that was handing it the job's state")
-        if roster.is_member and membership.members == (roster.id,):
+        if membership.members == (roster.id,):
             break
         if not _await_answer(worker, idle) or not membership.members:
             break

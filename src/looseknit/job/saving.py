@@ -26,8 +26,8 @@ _HERE, _PAST = 0, 1
 
 @dataclass(frozen=True)
 class Intervals:
-    seconds: float = 600
-    epochs: int = 1
+    seconds: float
+    epochs: int
 
 
 class Saver:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS
+from looseknit.cluster.limits import CHECKPOINT_SECONDS, PATIENCE_SECONDS, SILENCE_SECONDS
 from looseknit.errors import UsageError
 
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -89,7 +89,7 @@ class StrategySettings(_Settings):
 class FaultSettings(_Settings):
     """These may change when a run resumes."""
 
-    checkpoint_seconds: Rate = 600
+    checkpoint_seconds: Rate = CHECKPOINT_SECONDS
     """The longest time between checkpoints."""
     checkpoint_epochs: int = Field(1, ge=1)
     """Also save after every so many epochs."""
