@@ -43,7 +43,7 @@ def test_only_the_same_command_may_replace_an_unfinished_run(tmp_path):
     folder.require_free({"lr": 1})
     with pytest.raises(UsageError, match="--overwrite"):
         folder.require_free({"lr": 2})
-    folder.finish(b"", {})
+    folder.finish([b""], {})
     with pytest.raises(UsageError, match="--overwrite"):
         folder.require_free({"lr": 1})
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from looseknit.cli import launch, options, train, use
+from looseknit.cli import difacto, fm, image, launch, options, resume, use
 from looseknit.cli.logs import log_to_stderr
 from looseknit.cluster.reports import report_error
 from looseknit.errors import LooseknitError, UsageError
@@ -45,10 +45,13 @@ def _app() -> App:
         default_parameter=Parameter(negative=()),
     )
     training = App(name="train", help="Train a model for a task, and write a run folder.")
-    training.command(train.image)
+    training.command(image.image)
+    training.command(fm.fm)
     app.command(training)
-    app.command(train.resume)
+    app.command(resume.resume)
     app.command(use.evaluate)
     app.command(use.predict)
+    app.command(use.export)
     app.command(launch.launch)
+    app.command(difacto.difacto)
     return app

@@ -3,20 +3,30 @@
 from typing import Annotated
 
 from cyclopts import CycloptsError, Group, Parameter
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
+from looseknit.cluster.fault_settings import FaultSettings
+from looseknit.errors import UsageError
+from looseknit.fm.settings import (
+    ColumnSettings,
+    InputSettings,
+    LearningSettings,
+    ResourceSettings,
+    ThreadSettings,
+    option,
+)
 from looseknit.launching.settings import LaunchSettings
 from looseknit.tasks.image.settings import ImageSettings
 from looseknit.training.settings import (
-    FaultSettings,
     LoopSettings,
     MachineSettings,
     StrategySettings,
 )
 
 
-def _options(title: str, lists: bool = False) -> Parameter:
-    return Parameter(name="*", group=Group.create_ordered(title), consume_multiple=lists)
+def _options(title: str, lists: bool = False, negatives: bool = False) -> Parameter:
+    group, negative = Group.create_ordered(title), None if negatives else ()
+    return Parameter(name="*", group=group, consume_multiple=lists, negative=negative)
 
 
 LaunchOptions = Annotated[LaunchSettings, _options("Workers")]
@@ -25,11 +35,22 @@ LoopOptions = Annotated[LoopSettings, _options("Training", lists=True)]
 StrategyOptions = Annotated[StrategySettings, _options("Strategy")]
 FaultOptions = Annotated[FaultSettings, _options("Faults")]
 MachineOptions = Annotated[MachineSettings, _options("This machine")]
+InputOptions = Annotated[InputSettings, _options("Sparse input")]
+ColumnOptions = Annotated[ColumnSettings, _options("Tables", lists=True)]
+LearningOptions = Annotated[LearningSettings, _options("Training", negatives=True)]
+ResourceOptions = Annotated[ResourceSettings, _options("Resources for fm")]
+ThreadOptions = Annotated[ThreadSettings, _options("Resources for fm")]
+
+
+def refuse(run: object, *foreign: BaseModel) -> None:
+    """One command serves every task's runs, and has options that only some of them take."""
+    for name in (name for settings in foreign for name in settings.model_fields_set):
+        raise UsageError(f"{option(name)} has no effect on the kind of run that {run} is.")
 
 
 def explain(error: CycloptsError) -> str:
     cause = error.__cause__
     if isinstance(cause, ValidationError):
         first = cause.errors()[0]
-        return f"--{str(first['loc'][0]).replace('_', '-')} is {first['input']}. {first['msg']}."
+        return f"{option(str(first['loc'][0]))} is {first['input']}. {first['msg']}."
     return str(error)

@@ -1,57 +1,126 @@
-"""`looseknit evaluate` and `looseknit predict`."""
+"""`looseknit evaluate`, `predict` and `export`."""
 
 import json as json_module
 import logging
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Annotated, Literal
 
-from looseknit.cli.options import MachineOptions
+from cyclopts import Parameter
+
+from looseknit.cli.fm import require_whole_team
+from looseknit.cli.options import InputOptions, LaunchOptions, MachineOptions, ThreadOptions, refuse
+from looseknit.cli.workers import launch_again, needs_launcher
 from looseknit.errors import UsageError
+from looseknit.files.paths import locate
 from looseknit.files.tables import write_csv
+from looseknit.fm.command import is_fm
+from looseknit.fm.settings import InputSettings, ThreadSettings
+from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
 from looseknit.training.settings import MachineSettings
-
-if TYPE_CHECKING:
-    from looseknit.training.trained import Trained
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(
-    run: Path, /, *data: str, json: bool = False, machine: MachineOptions = MachineSettings()
+    run: str,
+    /,
+    *data: str,
+    json: bool = False,
+    machine: MachineOptions = MachineSettings(),
+    reading: InputOptions = InputSettings(),
+    threads: ThreadOptions = ThreadSettings(),
+    launching: LaunchOptions = LaunchSettings(),
+    arguments: Annotated[list[str], Parameter(parse=False)],
 ) -> None:
     """Score a run's model on labelled data.
 
     Args:
         run: The folder that training wrote.
-        data: As for training. Of data with a held-out part, that part is scored.
+        data: As for training. Of images with a held-out part, that part is scored.
         json: Print the scores as one JSON object.
     """
-    metrics = _open(run, data, machine).evaluate(data)
-    from looseknit.training.evaluation import in_words
+    folder = RunFolder(locate(run))
+    if not _is_fm(folder, data, machine, reading, threads, launching):
+        from looseknit.training.evaluation import in_words
+        from looseknit.training.trained import Trained
 
-    print(json_module.dumps(metrics) if json else in_words(metrics))
+        metrics = Trained(folder, machine).evaluate(data)
+        print(json_module.dumps(metrics) if json else in_words(metrics))
+    elif needs_launcher(launching):
+        launch_again(arguments, launching, prefix_logs=False)
+    else:
+        from looseknit.fm import scores, trained
+
+        with trained.opened(folder, reading, threads.thread_count()) as model:
+            metrics = model.evaluate(data)
+            if model.is_leader:
+                print(json_module.dumps(metrics) if json else scores.in_words(metrics), flush=True)
 
 
 def predict(
-    run: Path, /, *data: str, out: Path, machine: MachineOptions = MachineSettings()
+    run: str,
+    /,
+    *data: str,
+    out: str,
+    keep: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    machine: MachineOptions = MachineSettings(),
+    reading: InputOptions = InputSettings(),
+    threads: ThreadOptions = ThreadSettings(),
+    launching: LaunchOptions = LaunchSettings(),
+    arguments: Annotated[list[str], Parameter(parse=False)],
 ) -> None:
     """Write a run's predictions, a row for each example.
 
     Args:
         run: The folder that training wrote.
-        data: Images, folders of them, IDX files or `digits`. They need no labels.
+        data: As for training, and for images also single files. It needs no labels.
         out: The CSV file to write.
+        keep: For fm: columns of a table to copy beside the predictions, such as its ids.
     """
-    count = write_csv(out, _open(run, data, machine).predict(data))
-    log.info("%s predictions are in %s", f"{count:,}", out)
+    folder, count = RunFolder(locate(run)), None
+    if not _is_fm(folder, data, machine, reading, threads, launching):
+        if keep:
+            raise UsageError(f"--keep has no effect on the kind of run that {run} is.")
+        from looseknit.training.trained import Trained
+
+        count = write_csv(locate(out), Trained(folder, machine).predict(data))
+    elif needs_launcher(launching):
+        launch_again(arguments, launching, prefix_logs=False)
+    else:
+        from looseknit.fm import trained
+
+        with trained.opened(folder, reading, threads.thread_count()) as model:
+            count = model.write_predictions(data, keep or [], locate(out))
+    if count is not None:
+        log.info("%s predictions are in %s", f"{count:,}", out)
 
 
-def _open(run: Path, data: tuple[str, ...], machine: MachineSettings) -> "Trained":
+def export(run: str, /, *, to: Literal["text"], out: str) -> None:
+    """Write a run's model in another format.
+
+    Args:
+        run: The folder that training wrote.
+        to: For fm, text has a line for each feature.
+        out: The file to write.
+    """
+    from looseknit.fm.export import export_text
+
+    export_text(RunFolder(locate(run)), locate(out))
+    log.info("The model is in %s", out)
+
+
+def _is_fm(
+    folder: RunFolder,
+    data: tuple[str, ...],
+    machine: MachineSettings,
+    reading: InputSettings,
+    threads: ThreadSettings,
+    launching: LaunchSettings,
+) -> bool:
+    """Refuses what does not fit the run, before torch or Numba loads."""
     if not data:
         raise UsageError("Name the data after the run folder.")
-    folder = RunFolder(run)
-    folder.read_config()  # a wrong folder is refused before torch loads
-    from looseknit.training.trained import Trained
-
-    return Trained(folder, machine)
+    sparse = is_fm(folder.read_config())
+    refuse(folder.path, *([machine] if sparse else [reading, threads, launching]))
+    require_whole_team(launching)
+    return sparse

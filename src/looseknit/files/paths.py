@@ -1,8 +1,12 @@
-"""Opening input, and replacing output whole."""
+"""Finding and opening input, and replacing output whole, on this machine or at a URL."""
 
+import glob
+import lzma
 import os
+import tempfile
+import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -10,42 +14,147 @@ from typing import IO
 import fsspec
 
 from looseknit.errors import UsageError
+from looseknit.files import remote
+
+_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+
+
+def locate(name: str | os.PathLike[str], directory: Path = Path()) -> Path:
+    """A path, or for a URL an object that behaves as one. `directory` is tried first."""
+    if isinstance(name, str) and remote.is_url(name):
+        return remote.path_at(name)
+    if isinstance(name, Path) or remote.is_remote(name):
+        return name  # type: ignore[return-value]
+    there = directory / name
+    return there if directory.absolute() != Path.cwd() and _matches(there) else Path(name)
+
+
+def find_files(names: Sequence[str], directory: Path = Path()) -> list[Path]:
+    """Files as named, and in order of name those in folders or that match patterns."""
+    files = []
+    for name in names:
+        with explained(name, "read"):
+            found = [file for path in _matches(locate(name, directory)) for file in _files_in(path)]
+        if not found:
+            problem = "holds no files" if locate(name).exists() else "does not exist"
+            raise UsageError(f"{name} {problem}. Name files, folders or patterns such as 'day_*'.")
+        files += found
+    return files
+
+
+def is_compressed(path: Path) -> bool:
+    return fsspec.utils.infer_compression(path.name) is not None
+
+
+def plain_suffix(path: Path) -> str:
+    """In lower case, and without that of its compression."""
+    return (Path(path.stem) if is_compressed(path) else path).suffix.lower()
+
+
+def stamp(path: Path) -> str:
+    """Changes when the file does."""
+    with explained(path, "read"):
+        system, name = remote.system_of(path)
+        return str(system.ukey(name))
+
+
+def size_of(path: Path) -> int:
+    with explained(path, "read"):
+        return path.stat().st_size
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[IO[bytes]]:
     """Decompresses by the file's ending. A failure names the file."""
-    try:
-        opened = fsspec.filesystem("file").open(str(path), compression="infer")
-        with opened as file:
+    with explained(path, "read"):
+        system, name = remote.system_of(path)
+        with system.open(name, compression="infer") as file:
             yield file
-    except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"{path} cannot be read: {_reason(error)}.") from None
+
+
+@contextmanager
+def local_copy(path: Path) -> Iterator[Path]:
+    if not remote.is_remote(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        with explained(path, "read"):
+            system, name = remote.system_of(path)
+            system.get_file(name, str(Path(folder, path.name)))
+        yield Path(folder, path.name)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which becomes `path` only if the block ends well."""
-    if path.is_char_device() or path.is_fifo():  # such as /dev/stdout
-        yield path
-        return
-    draft = path.parent / f".{path.name}.{os.getpid()}.part"
+    """A local path to write to, which becomes `path` only if the block ends well."""
+    with explained(path, "written"):
+        if remote.is_remote(path):
+            with tempfile.TemporaryDirectory() as folder:
+                yield Path(folder, path.name)
+                remote.upload(Path(folder, path.name), path)
+        elif path.is_char_device() or path.is_fifo():  # such as /dev/stdout
+            yield path
+        else:
+            draft = path.parent / f".{path.name}.{os.getpid()}.part"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                yield draft
+                _flush(draft)  # or a power cut could leave the new name on an empty file
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+
+
+def append(path: Path, data: bytes) -> None:
+    with explained(path, "written"):
+        if remote.is_remote(path):  # an object cannot grow
+            with replacing(path) as draft:
+                draft.write_bytes((path.read_bytes() if path.exists() else b"") + data)
+        else:
+            with path.open("ab") as file:
+                file.write(data)
+
+
+def remove_folder(path: Path) -> None:
+    with explained(path, "removed"):
+        system, name = remote.system_of(path)
+        system.rm(name, recursive=True)
+
+
+@contextmanager
+def explained(path: Path | str, done: str) -> Iterator[None]:
+    """Turns a failure of the file system into a message that names the path."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield draft
-            _flush(draft)  # or a power cut could leave the new name on an empty file
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(f"{path} cannot be written: {_reason(error)}.") from None
+        yield
+    except Exception as error:
+        if not isinstance(error, (OSError, *_DAMAGE)) and not remote.is_clients(error):
+            raise
+        reason = str(getattr(error, "strerror", None) or error).rstrip(".")
+        if isinstance(error, FileNotFoundError):
+            reason = "No such file or directory"
+        raise UsageError(f"{path} cannot be {done}: {reason}.") from None
+
+
+def _matches(path: Path) -> list[Path]:
+    if not glob.has_magic(str(path)) or path.exists():
+        return [path] if path.exists() else []
+    fixed = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
+    pattern = "/".join(path.parts[len(fixed.parts) :])
+    return [match for match in sorted(fixed.glob(pattern), key=str) if not _is_hidden(match)]
+
+
+def _files_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    inside = (child for child in sorted(path.iterdir(), key=str) if not _is_hidden(child))
+    return [file for child in inside for file in _files_in(child)]
+
+
+def _is_hidden(path: Path) -> bool:
+    """Hadoop and Spark leave `_SUCCESS` and `.crc` files beside the data."""
+    return path.name.startswith((".", "_"))
 
 
 def _flush(path: Path) -> None:
     with path.open("r+b") as file:
         os.fsync(file.fileno())
-
-
-def _reason(error: Exception) -> str:
-    return str(getattr(error, "strerror", None) or error)

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from looseknit.cluster import slurm
 from looseknit.cluster.reports import LeftOutError, is_orphan, own_life, report, report_error
 from looseknit.cluster.roster import NotAMemberError
+from looseknit.cluster.signals import Stopped
 from looseknit.errors import LooseknitError, UsageError, WorkerLostError
 from looseknit.job import handover
 from looseknit.job.agreement import describe_optimizer, require_agreement, warn_of
@@ -18,7 +19,6 @@ from looseknit.job.meetings import Meetings
 from looseknit.job.resuming import Resumption
 from looseknit.job.run import Run
 from looseknit.job.saving import Intervals, Saver
-from looseknit.job.signals import Stopped
 from looseknit.job.worker import Worker
 from looseknit.runs.checkpoints import Checkpoints
 from looseknit.runs.lock import occupying

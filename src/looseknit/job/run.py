@@ -1,7 +1,5 @@
 """A job's run folder. Of the workers that share a disk, one keeps the folder on it."""
 
-import os
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,7 +29,7 @@ class Run:
     @property
     def advice(self) -> str:
         if self.command:
-            return f"To go on: looseknit resume {shlex.quote(os.fspath(self.folder.path))}"
+            return self.folder.advice
         return f"To resume from {self.folder.path}, run the same command again."
 
     def attach(self, worker: Worker) -> None:
@@ -75,7 +73,7 @@ class Run:
         data = safetensors.torch.save(tensors)
         worker.roster.check()  # the lease: a worker that is cut off must not write
         try:
-            self.folder.finish(data, summary)
+            self.folder.finish([data], summary)
         except UsageError as error:
             raise LooseknitError(f"{error} {self.advice}") from None
 

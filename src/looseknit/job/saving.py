@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from looseknit.cluster.ledger import Status
 from looseknit.cluster.membership import STOPPED, Save
+from looseknit.cluster.signals import Stopped, StopSignals
 from looseknit.errors import UsageError, WorkerLostError
-from looseknit.job.signals import Stopped, StopSignals
 from looseknit.job.snapshot import is_sound, take_snapshot
 from looseknit.job.worker import Worker
 from looseknit.runs.checkpoints import Checkpoints, Name

@@ -3,13 +3,14 @@
 import json
 import logging
 import math
-import shutil
+import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from looseknit.errors import UsageError
-from looseknit.files.paths import reading, replacing
+from looseknit.files.paths import append, reading, remove_folder, replacing
 from looseknit.runs.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,14 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
+    @property
+    def advice(self) -> str:
+        return f"To go on: looseknit resume {shlex.quote(str(self.path))}"
+
+    def require_model(self) -> None:
+        if not self.model.is_file():
+            raise UsageError(f"{self.model} is missing: the run failed, or is still training.")
+
     def require_free(self, command: dict[str, Any]) -> None:
         """Refuse to replace anything but an unfinished run of the same command, or an empty one."""
         if self.path.exists() and not self.path.is_dir():
@@ -70,16 +79,15 @@ class RunFolder:
             if file.is_file():
                 file.unlink()
         for checkpoint in self._saved():
-            shutil.rmtree(checkpoint)
+            remove_folder(checkpoint)
         facts = {"command": command, "task": task, "machine": machine}
         _write_json(self.config, {"format_version": FORMAT_VERSION} | facts)
 
     def record(self, metrics: dict[str, Any]) -> None:
         try:
-            with self.metrics.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(metrics) + "\n")
-        except OSError as error:  # a full disk may have room again by the end
-            log.warning("%s cannot be written: %s.", self.metrics, error.strerror)
+            append(self.metrics, f"{json.dumps(metrics)}\n".encode())
+        except UsageError as error:  # a full disk may have room again by the end
+            log.warning("%s", error)
 
     def rewind(self, epoch: int) -> None:
         """Keep the metrics up to that epoch: the later ones are to be trained again."""
@@ -90,10 +98,11 @@ class RunFolder:
                 with replacing(self.metrics) as draft:
                     draft.write_bytes(b"".join(kept))
 
-    def finish(self, model: bytes, summary: dict[str, Any]) -> None:
+    def finish(self, model: Iterable[bytes], summary: dict[str, Any]) -> None:
         _write_json(self.summary, summary)
-        with replacing(self.model) as draft:  # last, because it marks the run as finished
-            draft.write_bytes(model)
+        # Last, because it marks the run as finished.
+        with replacing(self.model) as draft, draft.open("wb") as file:
+            file.writelines(model)
 
     def read_summary(self) -> dict[str, Any]:
         try:

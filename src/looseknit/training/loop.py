@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.job import Job
+from looseknit.progress import Show, showing_progress
 from looseknit.tasks.task import Examples, Prepared
 from looseknit.training.devices import loader_options
 from looseknit.training.evaluation import in_words, score
-from looseknit.training.progress import Show, showing_progress
 from looseknit.training.settings import LoopSettings, MachineSettings
 from looseknit.training.stepper import Stepper, create_schedule
 

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from looseknit.cluster.limits import CHECKPOINT_SECONDS, PATIENCE_SECONDS, SILENCE_SECONDS
 from looseknit.errors import UsageError
 
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -84,19 +83,6 @@ class StrategySettings(_Settings):
 
     def options(self) -> dict[str, Any]:
         return self.model_dump(exclude={"strategy"}, exclude_none=True)
-
-
-class FaultSettings(_Settings):
-    """These may change when a run resumes."""
-
-    checkpoint_seconds: Rate = CHECKPOINT_SECONDS
-    """The longest time between checkpoints."""
-    checkpoint_epochs: int = Field(1, ge=1)
-    """Also save after every so many epochs."""
-    timeout: float = Field(SILENCE_SECONDS, ge=1, allow_inf_nan=False)
-    """Seconds without a heartbeat after which a worker counts as lost."""
-    patience: float = Field(PATIENCE_SECONDS, ge=1, allow_inf_nan=False)
-    """Seconds that all the others wait for a worker that is alive but does nothing."""
 
 
 class MachineSettings(_Settings):

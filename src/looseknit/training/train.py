@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from looseknit.cluster.fault_settings import FaultSettings
 from looseknit.errors import UsageError
 from looseknit.job import distribute
 from looseknit.job.run import Run
@@ -13,7 +14,6 @@ from looseknit.tasks.task import Prepared, in_brief
 from looseknit.training.devices import choose_device
 from looseknit.training.loop import Loop, Tally
 from looseknit.training.settings import (
-    FaultSettings,
     LoopSettings,
     MachineSettings,
     StrategySettings,

@@ -11,13 +11,13 @@ from pydantic import ValidationError
 from looseknit.errors import UsageError
 from looseknit.files.paths import reading
 from looseknit.job.batches import IndexedBatches
+from looseknit.progress import showing_progress
 from looseknit.runs.folder import RunFolder
 from looseknit.tasks.image.settings import ImageSpec
 from looseknit.tasks.image.task import ImageTask
 from looseknit.tasks.task import Examples, Task, in_brief
 from looseknit.training.devices import choose_device, loader_options
 from looseknit.training.evaluation import outputs_of, score
-from looseknit.training.progress import showing_progress
 from looseknit.training.settings import MachineSettings
 
 log = logging.getLogger(__name__)
@@ -32,8 +32,7 @@ class Trained:
             self._task: Task = ImageTask(ImageSpec.model_validate(folder.read_config()["task"]))
         except ValidationError as error:
             raise UsageError(f"{folder.config} is damaged at {error.errors()[0]['loc']}.") from None
-        if not folder.model.is_file():
-            raise UsageError(f"{folder.model} is missing: the run failed, or is still training.")
+        folder.require_model()
         self._model = self._task.build_model().to(self._device)
         try:
             with reading(folder.model) as file:

@@ -8,9 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
-from rich import progress as bars
-from rich.console import Console
-
 log = logging.getLogger(__name__)
 
 Show = Callable[[float, str], None]
@@ -30,6 +27,9 @@ def showing_progress(shown: Callable[[], bool] = lambda: True) -> Iterator[Show]
 @contextmanager
 def _display() -> Iterator[Show]:
     if sys.stderr.isatty():
+        from rich import progress as bars
+        from rich.console import Console
+
         columns = (
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(),

@@ -1,0 +1,68 @@
+"""`looseknit difacto`."""
+
+import logging
+import sys
+import tempfile
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+from looseknit.cli.fm import checked, run_fm
+from looseknit.cluster.fault_settings import FaultSettings
+from looseknit.files.paths import locate, replacing
+from looseknit.fm.settings import InputSettings, ResourceSettings
+from looseknit.launching.settings import LaunchSettings
+from looseknit.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from looseknit.fm.difacto.keys import Predict, Train
+
+log = logging.getLogger(__name__)
+
+
+def difacto(*settings: str) -> None:
+    """Run one of DiFacto's command lines or config files, with its defaults.
+
+    Args:
+        settings: Such as data_in=train.svm V_dim=8 batch_size=100 model_out=run, or argfile=x.conf.
+    """
+    from looseknit.fm.difacto import arguments, keys
+
+    given = keys.translate(arguments.read_arguments(settings))
+    resources = ResourceSettings(threads=given.num_threads or None)
+    if isinstance(given, keys.Train):
+        _train(given, resources.model_copy(update={"cache": given.data_cache or None}))
+    elif isinstance(given, keys.Predict):
+        _predict(given, resources.thread_count())
+    elif isinstance(given, keys.Convert):
+        from looseknit.fm.difacto.convert import convert
+
+        convert(given, resources.thread_count())
+
+
+def _train(given: "Train", resources: ResourceSettings) -> None:
+    if given.model_out:
+        folder, launching = RunFolder(locate(given.model_out)), LaunchSettings()
+        command = checked(given.command(), folder)
+        run_fm(folder, command, resources, FaultSettings(), launching, [], False, given.overwrite)
+        return
+    from looseknit.fm.training import Training
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = RunFolder(locate(scratch))
+        Training(folder, checked(given.command(), folder), resources, FaultSettings()).run()
+    log.info("The model was not kept. To keep it, add model_out=FOLDER.")
+
+
+def _predict(given: "Predict", threads: int) -> None:
+    from looseknit.fm.trained import opened
+
+    out, settings = given.pred_out or given.data_out, InputSettings(format=given.data_format)
+    with (
+        opened(RunFolder(locate(given.model_in)), settings, threads) as model,
+        replacing(locate(out)) if out else nullcontext() as draft,
+        draft.open("w", encoding="utf-8") if draft else nullcontext(sys.stdout) as file,
+    ):
+        for (predictions,) in model.predict([given.data_in], keep=[]):
+            file.writelines(f"{prediction!s}\n" for prediction in predictions)
+    if out:
+        log.info("The predictions are in %s", out)

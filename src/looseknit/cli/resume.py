@@ -1,0 +1,81 @@
+"""`looseknit resume`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from pydantic import ValidationError
+
+from looseknit.cli.fm import run_fm
+from looseknit.cli.image import ImageTraining
+from looseknit.cli.options import (
+    FaultOptions,
+    LaunchOptions,
+    MachineOptions,
+    ResourceOptions,
+    refuse,
+)
+from looseknit.cli.workers import run_training, show_result
+from looseknit.cluster.fault_settings import FaultSettings
+from looseknit.cluster.placement import find_placement
+from looseknit.cluster.reports import briefing
+from looseknit.errors import UsageError
+from looseknit.files.paths import locate
+from looseknit.fm.command import is_fm, read_run
+from looseknit.fm.settings import ResourceSettings
+from looseknit.launching.settings import LaunchSettings
+from looseknit.runs.folder import RunFolder
+from looseknit.tasks.image.settings import ImageSettings
+from looseknit.training.config_file import over
+from looseknit.training.settings import LoopSettings, MachineSettings, StrategySettings
+
+log = logging.getLogger(__name__)
+
+
+def resume(
+    run: str,
+    /,
+    *,
+    json: bool = False,
+    launching: LaunchOptions = LaunchSettings(),
+    faults: FaultOptions = FaultSettings(),
+    machine: MachineOptions = MachineSettings(),
+    resources: ResourceOptions = ResourceSettings(),
+    arguments: Annotated[list[str], Parameter(parse=False)],
+) -> None:
+    """Go on with an unfinished run from its last checkpoint, with any number of workers.
+
+    Args:
+        run: The folder that training wrote. Options that are left out are as they were then.
+        json: Print the summary as one JSON object.
+    """
+    folder = RunFolder(locate(run))
+    config = folder.read_config()
+    if not config["command"]:
+        raise UsageError(f"{run} is from your own loop. To resume it, run that script again.")
+    refuse(run, machine if is_fm(config) else resources)
+    if folder.model.exists() and not briefing():
+        log.info("This run has finished.")
+        show_result(folder, json)
+        return
+    before = config.get("machine", {})
+    try:
+        faults, machine, resources = (
+            over(before, faults),
+            over(before, machine),
+            over(before, resources),
+        )
+        if launching.workers is None and (launching.coordinator or not find_placement()):
+            launching = over({"workers": before.get("workers")}, launching)
+        for kind in (ImageSettings(), LoopSettings(), StrategySettings()):
+            over(config["command"], kind)
+    except ValidationError as error:
+        raise UsageError(f"{folder.config} is damaged at {error.errors()[0]['loc']}.") from None
+    directory = Path(before.get("directory", ""))
+    if is_fm(config):
+        command = read_run(folder)[0]
+        run_fm(folder, command, resources, faults, launching, arguments, json, directory=directory)
+    else:
+        training = ImageTraining(folder, config["command"], launching, faults, machine, directory)
+        run_training(training.work, folder, config["command"], launching, arguments, json)

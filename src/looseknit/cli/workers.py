@@ -1,0 +1,74 @@
+"""Being a worker of a command, or running that same command in several."""
+
+import json as json_module
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from looseknit.cluster.placement import find_placement, was_restarted
+from looseknit.cluster.reports import briefing
+from looseknit.errors import UsageError
+from looseknit.launching.settings import LaunchSettings
+from looseknit.runs.folder import RunFolder
+from looseknit.runs.lock import require_idle
+
+log = logging.getLogger(__name__)
+
+
+def run_training(
+    work: Callable[[bool], bool],
+    folder: RunFolder,
+    command: dict[str, Any],
+    launching: LaunchSettings,
+    arguments: list[str],
+    json: bool,
+    overwrite: bool = False,
+) -> None:
+    """`work` takes whether to overwrite, and returns whether this worker ended as the leader."""
+    overwrite &= not (was_restarted() and folder.can_continue(command))
+    if briefing():
+        work(overwrite)
+        return
+    launches = needs_launcher(launching)
+    if not launching.join and (launches or not find_placement()):
+        require_idle(folder.path)
+    if not overwrite:
+        folder.require_free(command)
+    if launches:
+        launch_again(arguments, launching)
+    if launches or work(overwrite):
+        show_result(folder, json)
+
+
+def needs_launcher(launching: LaunchSettings) -> bool:
+    if briefing():
+        return False
+    launching.check()
+    placement = find_placement()
+    if launching.coordinator or placement is None:
+        return bool(launching.coordinator or launching.max_restarts or (launching.workers or 1) > 1)
+    if launching.max_restarts or launching.workers not in (None, placement.size):
+        option = "--max-restarts" if launching.max_restarts else "--workers"
+        raise UsageError(
+            f"This process was started as one of {placement.size}, by torchrun, SLURM or RANK. "
+            f"Leave {option} out, or start one process a machine and give --coordinator."
+        )
+    return False
+
+
+def launch_again(arguments: list[str], launching: LaunchSettings, prefix_logs: bool = True) -> None:
+    from looseknit.launching.launcher import launch
+
+    # On a terminal the leader draws a bar, for which it needs the terminal itself.
+    command = [sys.executable, "-m", "looseknit", *arguments]
+    launch(command, launching, prefix_logs=prefix_logs and not sys.stderr.isatty())
+
+
+def show_result(folder: RunFolder, json: bool) -> None:
+    if not folder.model.exists():
+        log.info("The job has finished. The model is on the hosts whose workers saw it through.")
+        return
+    if json:
+        print(json_module.dumps(folder.read_summary()), flush=True)
+    log.info("The model is in %s", folder.model)

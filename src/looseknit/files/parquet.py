@@ -1,0 +1,55 @@
+"""Parquet files, read as the text that their CSV would hold."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from looseknit.errors import UsageError
+from looseknit.files.cells import Cells, Part
+from looseknit.files.paths import reading
+
+_ROWS = 8192
+
+
+class Parquet:
+    decimal_comma = False
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._opened() as file:
+            # pandas stores its index under such a name, and in a CSV under none.
+            names = file.schema_arrow.names
+            self.first_row = ["" if name.startswith("__index_level_") else name for name in names]
+
+    def parts(self, header: bool) -> Iterator[Part]:
+        with self._opened() as file:
+            first = 0
+            for batch in file.iter_batches(_ROWS, use_threads=False):
+                yield Part(first, functools.partial(self._read, batch, first))
+                first += batch.num_rows
+
+    def _read(self, batch: Any, first: int, wanted: Sequence[int]) -> Cells:
+        columns = [self._as_text(batch, position) for position in wanted]
+        return Cells(batch.num_rows, columns, {}, lambda row: f"row {first + row + 1}")
+
+    def _as_text(self, batch: Any, position: int) -> Any:
+        try:
+            return batch.column(position).cast(pa.string()).fill_null("")
+        except pa.ArrowException:
+            raise UsageError(
+                f'{self.path}: column "{self.first_row[position]}" holds '
+                f"{batch.column(position).type}, and not text or numbers. --ignore it."
+            ) from None
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        try:
+            with reading(self.path) as file:
+                yield pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 16)
+        except (pa.ArrowException, UnicodeDecodeError) as error:
+            raise UsageError(f"{self.path} is damaged, or is not Parquet: {error}") from None

@@ -1,0 +1,146 @@
+"""Checkpoints in pieces, so that no worker holds more than its own features and one piece.
+
+A checkpoint counts once its manifest is written, which needs no rename.
+"""
+
+import json
+import logging
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal
+
+import safetensors.numpy
+from pydantic import BaseModel, ValidationError
+
+from looseknit.errors import UsageError
+from looseknit.files.paths import reading, remove_folder, replacing
+from looseknit.fm.data.loading import Facts
+from looseknit.fm.engine import Engine
+from looseknit.fm.fit import Fit, History
+from looseknit.fm.kernels.updates import Parameters
+from looseknit.fm.lineage import Lineage
+from looseknit.fm.model import Piece, only
+from looseknit.runs.checkpoints import Checkpoints, DamagedError, Name
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_MANIFEST = "manifest.json"
+
+Kind = Literal["model", "best", "solver"]
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    lineage: Lineage
+    history: History
+    facts: Facts
+    files: list[dict[Kind, list[str]]]
+    """For each worker. A name ends in the file's CRC-32."""
+
+
+class Saved:
+    """One checkpoint, read by the workers of today, however many wrote it."""
+
+    def __init__(self, folder: Path, engine: Engine) -> None:
+        self._folder, self._engine, self._team = folder, engine, engine.team
+        try:
+            with reading(folder / _MANIFEST) as file:
+                written = json.load(file)
+            if written["format_version"] > FORMAT_VERSION:
+                raise UsageError(f"{folder} is from a later looseknit. Upgrade to read it.")
+            self.manifest = Manifest.model_validate(written)
+        except (json.JSONDecodeError, UnicodeDecodeError, ValidationError, KeyError, TypeError):
+            raise DamagedError(f"{folder / _MANIFEST} is damaged.") from None
+        self._same_team = len(self.manifest.files) == self._team.size
+
+    def has(self, kind: Kind) -> bool:
+        return kind in self.manifest.files[0]
+
+    def parameters(self, kind: Kind) -> Parameters:
+        writers = [self.manifest.files[self._team.rank]] if self._same_team else self.manifest.files
+        pieces = (self._read(name) for files in writers for name in files[kind])
+        return self._engine.model.restored(only(piece, self._engine.owns) for piece in pieces)
+
+    def solver_state(self) -> Piece | None:
+        if not self._same_team or not self.has("solver"):
+            return None
+        names = self.manifest.files[self._team.rank]["solver"]
+        return {key: array for name in names for key, array in self._read(name).items()}
+
+    def _read(self, name: str) -> Piece:
+        path = self._folder / Path(name).name
+        try:
+            with reading(path) as file:
+                data = file.read()
+        except UsageError as error:
+            raise DamagedError(str(error)) from None
+        if not name.endswith(_ending(data)):
+            raise DamagedError(f"{path} is damaged.")
+        return safetensors.numpy.load(data)
+
+
+class Shelf:
+    """The checkpoints of a run, which every worker must see."""
+
+    def __init__(self, path: Path, engine: Engine) -> None:
+        self._path, self._engine, self._team = path, engine, engine.team
+        self._last: Name | None = None
+
+    def newest_first(self) -> list[Path]:
+        names = [str(name) for name in self._complete()[::-1]] if self._team.rank == 0 else None
+        return [self._path / name for name in self._team.gather(names)[0]]
+
+    def save(self, fit: Fit, lineage: Lineage, facts: Facts) -> None:
+        """Every worker calls it at once."""
+        history, model, name = fit.history, self._engine.model, self._next(fit.history.epoch)
+        contents: dict[Kind, Iterable[Piece]] = {"model": self._pieces(model.parameters)}
+        if fit.best is not None and fit.best is not model.parameters:
+            contents["best"] = self._pieces(fit.best)
+        if fit.best is not model.parameters:  # or the solver's state is that of a later model
+            contents["solver"] = ({key: array} for key, array in fit.solver.state().items())
+        own = {kind: list(self._write(name, kind, pieces)) for kind, pieces in contents.items()}
+        files = self._team.gather(own)
+        if self._team.rank == 0:
+            manifest = Manifest(lineage=lineage, history=history, facts=facts, files=files)
+            with replacing(self._path / str(name) / _MANIFEST) as draft:
+                draft.write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+
+    def prune(self, kept: int) -> None:
+        if self._team.rank == 0:
+            keep = self._complete()[-kept:]
+            for name, folder in Checkpoints(self._path).folders().items():
+                if name not in keep and name < keep[-1]:
+                    (folder / _MANIFEST).unlink(missing_ok=True)
+                    remove_folder(folder)
+
+    def _pieces(self, parameters: Parameters) -> Iterator[Piece]:
+        model = self._engine.model
+        return (model.piece(parameters, slots) for slots in model.slices())
+
+    def _write(self, name: Name, kind: Kind, pieces: Iterable[Piece]) -> Iterator[str]:
+        for number, piece in enumerate(pieces):
+            data = safetensors.numpy.save(piece)
+            file = f"worker{self._team.rank}-{kind}-{number:04}{_ending(data)}"
+            with replacing(self._path / str(name) / file) as draft:
+                draft.write_bytes(data)
+            yield file
+
+    def _next(self, epoch: int) -> Name:
+        if self._last is None:
+            taken = Checkpoints(self._path).folders() if self._team.rank == 0 else ()
+            latest = self._team.gather(max((name.generation for name in taken), default=0))[0]
+            self._last = Name(latest + 1, epoch, 0)
+        else:
+            number = self._last.number + 1 if epoch == self._last.epoch else 0
+            self._last = Name(self._last.generation, epoch, number)
+        return self._last
+
+    def _complete(self) -> list[Name]:
+        folders = Checkpoints(self._path).folders()
+        return sorted(name for name, folder in folders.items() if (folder / _MANIFEST).exists())
+
+
+def _ending(data: bytes) -> str:
+    return f".{zlib.crc32(data):08x}.safetensors"

@@ -1,0 +1,1 @@
+"""Parsed rows between epochs: in memory, or on disk if there are too many."""

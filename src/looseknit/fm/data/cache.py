@@ -1,0 +1,99 @@
+"""Blocks of rows on disk: a file of them for each part of the data, and a manifest written last."""
+
+import contextlib
+import json
+import os
+import zlib
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from looseknit.errors import UsageError
+from looseknit.files.paths import explained, replacing
+from looseknit.fm.rows import Rows, no_rows
+from looseknit.fm.team import InputLostError
+
+_VERSION = 1
+_LAYOUT = ("starts", "keys", "labels", "weights", "values")  # the widest first, for alignment
+
+
+class Stored(NamedTuple):
+    offset: int
+    checksum: int
+    lengths: list[int]
+    """Of the arrays, in the order of `_LAYOUT`."""
+
+
+class Cache:
+    def __init__(self, folder: Path, source: Any) -> None:
+        """`source` is all that the rows depend on, as JSON."""
+        self.folder, self._source = folder, json.dumps([_VERSION, source])
+        self.blocks: dict[str, list[Stored]] = defaultdict(list)
+        self._files: dict[str, Any] = {}
+
+    def reopen(self) -> Any:
+        """What `commit` was given, or None if there is no whole cache of this source."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            manifest = json.loads(self._manifest.read_bytes())
+            if manifest["source"] == self._source:
+                for part, blocks in manifest["blocks"].items():
+                    self.blocks[part] = [Stored(*block) for block in blocks]
+                    self._files[part] = self._path(part).open("rb")
+                    if self._path(part).stat().st_size != manifest["sizes"][part]:
+                        raise ValueError
+                return manifest["facts"]
+        self.close()
+        return None
+
+    def add(self, part: str, rows: Rows) -> None:
+        data = b"".join(getattr(rows, name).data for name in _LAYOUT)
+        with explained(self.folder, "written"):
+            if part not in self._files:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self._manifest.unlink(missing_ok=True)
+                self._path(part).unlink(missing_ok=True)  # another run may still be reading it
+                self._files[part] = self._path(part).open("w+b")
+            lengths = [len(getattr(rows, name)) for name in _LAYOUT]
+            self.blocks[part].append(Stored(self._files[part].tell(), zlib.crc32(data), lengths))
+            self._files[part].write(data)
+            self._files[part].flush()
+
+    def commit(self, facts: Any) -> None:
+        sizes = {part: file.tell() for part, file in self._files.items()}
+        blocks = {part: self.blocks[part] for part in sizes}
+        manifest = {"source": self._source, "blocks": blocks, "sizes": sizes, "facts": facts}
+        with replacing(self._manifest) as draft:
+            draft.write_text(json.dumps(manifest))
+
+    def read(self, part: str, block: Stored) -> Rows:
+        """Any number of threads may call it."""
+        kinds = [getattr(no_rows(), name).dtype for name in _LAYOUT]
+        sizes = [kind.itemsize * length for kind, length in zip(kinds, block.lengths, strict=True)]
+        data = np.empty(sum(sizes), np.uint8)
+        try:
+            with explained(self._path(part), "read"):
+                read = os.preadv(self._files[part].fileno(), [data.data], block.offset)
+            if read < len(data) or zlib.crc32(data.data) != block.checksum:
+                raise UsageError(f"{self._path(part)}, a cache of the rows, is damaged.")
+        except UsageError as error:
+            with contextlib.suppress(OSError):
+                self._manifest.unlink()
+            raise InputLostError(str(error)) from None
+        pieces = zip(_LAYOUT, np.split(data, np.cumsum(sizes[:-1])), kinds, strict=True)
+        return Rows(**{name: piece.view(kind) for name, piece, kind in pieces})
+
+    def close(self) -> None:
+        for file in self._files.values():
+            with contextlib.suppress(OSError):
+                file.close()
+        self._files.clear()
+        self.blocks.clear()
+
+    @property
+    def _manifest(self) -> Path:
+        return self.folder / "manifest.json"
+
+    def _path(self, part: str) -> Path:
+        return self.folder / f"{part}.rows"

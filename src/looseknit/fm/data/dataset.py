@@ -1,0 +1,98 @@
+"""One worker's training and validation rows, within a budget of memory."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from looseknit.fm.data.cache import Cache
+from looseknit.fm.data.pile import Pile
+from looseknit.fm.engine import Engine, batches_of
+from looseknit.fm.rows import Rows
+from looseknit.fm.threads import in_order
+
+log = logging.getLogger(__name__)
+
+Part = Literal["train", "held"]
+
+_BLOCK_BYTES = 1 << 19
+# The rest of the budget is for orders, scores, and blocks on their way.
+_SHARE_IN_MEMORY, _SHARE_OF_A_WINDOW = 0.5, 0.2
+
+
+class Dataset:
+    def __init__(self, engine: Engine, cache: Cache | None = None, budget: int = 0) -> None:
+        """With no cache, all rows stay in memory."""
+        self._engine, self._cache, self._budget = engine, cache, budget
+        # Held-out rows keep their ids until every training row has been met.
+        self._piles: dict[Part, Pile] = {"train": Pile(engine.key), "held": Pile(np.uint64)}
+        self._whole: dict[Part, Rows] = {}
+
+    @property
+    def on_disk(self) -> bool:
+        return bool(self._cache and any(self._cache.blocks.values()))
+
+    def add(self, train: Rows, held: Rows) -> None:
+        """Every worker calls it equally often."""
+        keyed = self._engine.meet(train)
+        if self.on_disk:
+            self._write("train", train)
+            self._write("held", held)
+            return
+        self._piles["train"].add(keyed)
+        self._piles["held"].add(held)
+        in_memory = sum(pile.nbytes for pile in self._piles.values())
+        if self._cache and in_memory > _SHARE_IN_MEMORY * self._budget:
+            self._spill()
+
+    def finish(self) -> None:
+        if not self.on_disk:
+            held = self._engine.with_keys(self._piles["held"].finish())
+            self._whole = {"train": self._piles["train"].finish(), "held": held}
+        self._piles = {}
+
+    def windows(self, part: Part, random: np.random.Generator | None = None) -> Iterator[Rows]:
+        """As many rows at a time as fit. From disk, `random` chooses which blocks go together."""
+        if not self.on_disk:
+            yield self._whole[part]
+            return
+        pile = Pile(self._engine.key)
+        for rows in self.cached(part, random, keyed=True):
+            pile.add(rows)
+            if pile.nbytes > _SHARE_OF_A_WINDOW * self._budget:
+                yield pile.finish()
+                pile = Pile(self._engine.key)
+        if pile.nbytes:
+            yield pile.finish()
+
+    def cached(
+        self, part: Part, random: np.random.Generator | None = None, keyed: bool = False
+    ) -> Iterator[Rows]:
+        cache = self._cache
+        assert cache
+        blocks = cache.blocks[part]
+
+        def read(number: int) -> Rows:
+            rows = cache.read(part, blocks[number])
+            return self._engine.with_keys(rows) if keyed else rows
+
+        order = random.permutation(len(blocks)) if random else range(len(blocks))
+        return in_order((functools.partial(read, number) for number in order), self._engine.threads)
+
+    def _spill(self) -> None:
+        assert self._cache
+        log.info("The rows need more than --memory, so they are kept in %s.", self._cache.folder)
+        for part in list(self._piles):
+            rows = self._piles.pop(part).finish()
+            size = max(1, rows.size * _BLOCK_BYTES // rows.nbytes)
+            for chosen in batches_of(np.arange(rows.size), size):
+                block = rows.take(chosen)
+                if part == "train":
+                    block = block._replace(keys=self._engine.ids_of(block.keys))
+                self._write(part, block)
+
+    def _write(self, part: Part, rows: Rows) -> None:
+        if self._cache and rows.size:
+            self._cache.add(part, rows)

@@ -1,0 +1,128 @@
+"""Filling a dataset: from files, setting some rows aside, or from the cache of an earlier run."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from looseknit.errors import UsageError
+from looseknit.fm.data.cache import Cache
+from looseknit.fm.data.dataset import Dataset
+from looseknit.fm.data.tally import Tally
+from looseknit.fm.engine import Engine
+from looseknit.fm.kernels.compiling import Array
+from looseknit.fm.kernels.mixing import fill_uniform
+from looseknit.fm.reading.blocks import Block
+from looseknit.fm.reading.reader import Reader, too_many
+from looseknit.fm.rows import Rows, no_rows
+from looseknit.fm.team import InputLostError, Team
+
+log = logging.getLogger(__name__)
+
+_FEWEST_TO_SPLIT = 300
+
+Blocks = Iterable[tuple[int, Block]]
+"""Each with the number of its file."""
+
+
+class Split(NamedTuple):
+    share: float
+    seed: int
+    first_held_file: int
+    """Files from this one on are the user's validation data."""
+
+
+@dataclass
+class Facts:
+    """Of one worker's rows, or of all."""
+
+    train: Tally = field(default_factory=Tally)
+    held: Tally = field(default_factory=Tally)
+    digests: dict[int, int] = field(default_factory=dict)
+    """By file."""
+    bad: int = 0
+    first_bad: str = ""
+
+    @property
+    def digest(self) -> int:
+        return sum(self.digests.values()) % 2**64
+
+    def note(self, file: int, digest: int) -> None:
+        self.digests[file] = (self.digests.get(file, 0) + digest) % 2**64
+
+    def over(self, team: Team) -> "Facts":
+        whole = Facts()
+        for part in map(_FACTS.validate_python, team.gather(_FACTS.dump_python(self))):
+            whole.train, whole.held = whole.train + part.train, whole.held + part.held
+            whole.bad, whole.first_bad = whole.bad + part.bad, whole.first_bad or part.first_bad
+            for file, digest in part.digests.items():
+                whole.note(file, digest)
+        return whole
+
+
+_FACTS = TypeAdapter(Facts)
+
+
+def fill(dataset: Dataset, blocks: Blocks, split: Split, team: Team) -> Facts:
+    """Returns this worker's facts."""
+    facts, remaining = Facts(), iter(blocks)
+    first, size = [], 0
+    while size < _FEWEST_TO_SPLIT and (item := next(remaining, None)):
+        first.append(item)
+        size += item[1].rows.size
+    if team.total(size) < _FEWEST_TO_SPLIT:
+        split = split._replace(share=0)
+    parts = _parted(itertools.chain(first, remaining), split, facts)
+    for train, held in team.in_step(parts, (no_rows(), no_rows())):
+        dataset.add(train, held)
+    dataset.finish()
+    return facts
+
+
+def fill_or_reuse(
+    dataset: Dataset, cache: Cache, reader: Reader, blocks: Blocks, split: Split, engine: Engine
+) -> Facts:
+    team, stored = engine.team, cache.reopen()
+    if all(team.gather(stored is not None)):
+        log.info("Using the rows that are cached in %s.", cache.folder)
+        try:
+            for rows in team.in_step(dataset.cached("train"), no_rows()):
+                engine.meet(rows)
+        except InputLostError as error:
+            raise UsageError(f"{error} Run the command again, and it is made anew.") from None
+        dataset.finish()
+        return _FACTS.validate_python(stored)
+    cache.close()
+    facts = fill(dataset, blocks, split, team)
+    facts.bad, facts.first_bad = reader.bad, reader.first_bad
+    if dataset.on_disk:
+        cache.commit(_FACTS.dump_python(facts))
+    return facts
+
+
+def report_bad_rows(bad: int, first: str, allowed: int) -> None:
+    if bad > allowed:
+        raise UsageError(f"{first} With the other workers' rows: {too_many(allowed)}")
+    if bad:
+        log.warning("Passed over %s bad row%s. The first: %s", f"{bad:,}", "s" * (bad > 1), first)
+
+
+def usable(rows: Rows) -> Array:
+    """Which rows are neither bad nor of no weight."""
+    return ~np.isnan(rows.labels) & (rows.weights > 0 if len(rows.weights) else True)
+
+
+def _parted(blocks: Blocks, split: Split, facts: Facts) -> Iterator[tuple[Rows, Rows]]:
+    """A row's lot follows from its place in the input, whichever worker reads it."""
+    for file, block in blocks:
+        rows, draws = block.rows, np.empty(block.rows.size)
+        fill_uniform(np.uint64(split.seed), file, block.position, draws)
+        good, aside = usable(rows), (draws < split.share) | (file >= split.first_held_file)
+        train, held = (rows.take(np.flatnonzero(good & side)) for side in (~aside, aside))
+        facts.train, facts.held = facts.train + Tally.of(train), facts.held + Tally.of(held)
+        facts.note(file, train.digest() + held.digest())
+        yield train, held

@@ -1,0 +1,97 @@
+"""A run's input files, and loading this worker's part of them."""
+
+import hashlib
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from looseknit.errors import UsageError
+from looseknit.files.paths import find_files, stamp
+from looseknit.files.remote import is_remote, is_url
+from looseknit.fm.command import Command, Spec
+from looseknit.fm.data.cache import Cache
+from looseknit.fm.data.dataset import Dataset
+from looseknit.fm.data.loading import Facts, Split, fill_or_reuse, report_bad_rows
+from looseknit.fm.engine import Engine
+from looseknit.fm.reading.reader import Reader, choose_schema
+from looseknit.fm.reading.schema import Schema
+from looseknit.fm.recipe import DEFAULT_VAL_SHARE
+from looseknit.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sources:
+    command: Command
+    files: list[Path]
+    """Those to train on, then those to validate on."""
+    split: Split
+    schema: Schema
+    engine: Engine
+
+    @staticmethod
+    def find(command: Command, directory: Path, spec: Spec | None, engine: Engine) -> "Sources":
+        train, val = (find_files(names, directory) for names in (command.data, command.val))
+        if len(set(engine.team.gather(f"{len(train)} {len(val)}"))) > 1:
+            raise UsageError("The workers see different input files. Every host needs them all.")
+        if spec:
+            schema = spec.input
+        else:
+            binned = command.difacto is None
+            schema = choose_schema(train, command.input.format, command.columns, binned)
+        if schema.columns:
+            from looseknit.fm.reading.column_types import announce
+
+            announce(schema.columns)
+        share = command.learning.val_share
+        share = 0.0 if val else DEFAULT_VAL_SHARE if share is None else share
+        split = Split(share, command.learning.seed, first_held_file=len(train))
+        return Sources(command, [*train, *val], split, schema, engine)
+
+    @contextmanager
+    def loaded(self, folder: Path, budget: int) -> Iterator[tuple[Dataset, Facts]]:
+        """The facts are of all workers' rows. `folder` takes those that exceed the budget."""
+        engine, team, settings = self.engine, self.engine.team, self.command.input
+        stamps = [stamp(path) for path in self.files]
+        source = [stamps, self.split, self.schema.model_dump(), settings.model_dump()]
+        with closing(Cache(folder, source)) as cache:
+            data = Dataset(engine, cache, budget)
+            reader = Reader(
+                self.schema, settings, engine.threads, rank=team.rank, workers=team.size
+            )
+            blocks = reader.blocks(self.files)
+            facts = fill_or_reuse(data, cache, reader, blocks, self.split, engine).over(team)
+            report_bad_rows(facts.bad, facts.first_bad, settings.max_bad_rows)
+            if not facts.train.rows or (self.command.val and not facts.held.rows):
+                names = self.command.val if facts.train.rows else self.command.data
+                raise UsageError(f"There are no rows in {', '.join(names)}.")
+            if not facts.train.entries:
+                raise UsageError(f"No row of {', '.join(self.command.data)} has a feature.")
+            yield data, facts
+
+
+@contextmanager
+def cache_folder(given: str | None, run: RunFolder, sources: Sources) -> Iterator[Path]:
+    """In `given`, it stays. In the run's folder, it stays until there is nothing to resume."""
+    team = sources.engine.team
+    own = f"worker{team.rank}-of-{team.size}"
+    if given is not None:
+        if is_url(given):
+            raise UsageError(f"--cache is {given}. Name a folder on this machine.")
+        paths = repr([str(path if is_remote(path) else path.resolve()) for path in sources.files])
+        name = hashlib.sha256(f"{paths}{sources.split}".encode()).hexdigest()[:16]
+        yield Path(given, f"{name}-{own}")
+    elif is_remote(run.path):
+        with tempfile.TemporaryDirectory(prefix="looseknit-") as folder:
+            yield Path(folder, own)
+    else:
+        try:
+            yield run.path / ".cache" / own
+        finally:
+            if run.model.exists() or not run.config.exists():
+                shutil.rmtree(run.path / ".cache", ignore_errors=True)

@@ -1,0 +1,40 @@
+"""Sums over rows, from which the loss, the defaults and the intercept's start follow."""
+
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from looseknit.fm.rows import Rows
+
+
+@dataclass(frozen=True)
+class Tally:
+    rows: int = 0
+    entries: int = 0
+    positive_rows: int = 0
+    other_labels: int = 0
+    """Rows whose label is not 0, 1 or -1."""
+    weight: float = 0.0
+    positive_weight: float = 0.0
+    label_sum: float = 0.0
+    label_squares: float = 0.0
+
+    @staticmethod
+    def of(rows: Rows) -> "Tally":
+        labels = rows.labels.astype(np.float64)
+        weights = rows.weights.astype(np.float64) if len(rows.weights) else np.ones(rows.size)
+        binary = (labels == 0) | (np.abs(labels) == 1)
+        counts = int((labels > 0).sum()), int((~binary).sum())
+        sums = (float((weights * term).sum()) for term in (1, labels > 0, labels, labels * labels))
+        return Tally(rows.size, len(rows.keys), *counts, *sums)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def mean(self) -> float:
+        return self.label_sum / self.weight
+
+    @property
+    def variance(self) -> float:
+        return max(self.label_squares / self.weight - self.mean**2, 0.0)

@@ -1,0 +1,1 @@
+"""DiFacto's command line, translated."""

@@ -1,0 +1,50 @@
+"""`task=convert`: rows as libsvm or rec, with the ids that DiFacto would give them."""
+
+import itertools
+import logging
+import math
+from typing import IO
+
+import numpy as np
+
+from looseknit.errors import UsageError
+from looseknit.files.paths import find_files, locate, replacing
+from looseknit.fm.difacto.keys import Convert
+from looseknit.fm.reading import rec
+from looseknit.fm.reading.reader import Reader
+from looseknit.fm.reading.schema import Schema
+from looseknit.fm.rows import Rows
+from looseknit.fm.settings import InputSettings
+
+log = logging.getLogger(__name__)
+
+
+def convert(keys: Convert, threads: int) -> None:
+    settings = InputSettings(format=keys.data_format)
+    reader = Reader(Schema(format=keys.data_format), settings, threads, labelled=False)
+    blocks = (b.rows for _, b in reader.blocks(find_files([keys.data_in])) if b.rows.size)
+    write = rec.write_record if keys.data_out_format == "rec" else _write_libsvm
+    part_bytes = keys.part_size * 2**20 if keys.part_size > 0 else math.inf
+    part = None
+    for part, first in enumerate(blocks):
+        path = locate(f"{keys.data_out}-part_{part}" if keys.part_size > 0 else keys.data_out)
+        with replacing(path) as draft, draft.open("wb") as file:
+            for rows in itertools.chain([first], blocks):
+                write(file, rows)
+                if part_bytes < math.inf and file.tell() >= part_bytes:
+                    break
+        log.info("Wrote %s", path)
+    if part is None:
+        raise UsageError(f"There are no rows in {keys.data_in}.")
+
+
+def _write_libsvm(file: IO[bytes], rows: Rows) -> None:
+    def texts(numbers: np.ndarray) -> list[str]:
+        return [str(number).removesuffix(".0") for number in numbers]
+
+    heads, values = texts(rows.labels), texts(rows.values) or itertools.repeat("1")
+    if len(rows.weights):
+        heads = [":".join(pair) for pair in zip(heads, texts(rows.weights), strict=True)]
+    entries = [f" {id}:{value}" for id, value in zip(rows.keys.tolist(), values, strict=False)]
+    spans = zip(heads, itertools.pairwise(rows.starts.tolist()), strict=True)
+    file.write("".join(f"{head}{''.join(entries[a:b])}\n" for head, (a, b) in spans).encode())

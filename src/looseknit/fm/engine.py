@@ -1,0 +1,139 @@
+"""Passes over rows, for a model that is whole in this process."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from looseknit.fm.kernels import steps
+from looseknit.fm.kernels.batches import most_entries
+from looseknit.fm.kernels.compiling import Array
+from looseknit.fm.kernels.gradients import Objective, Weights
+from looseknit.fm.kernels.steps import Workspace, new_workspace
+from looseknit.fm.kernels.updates import Rule, add_up
+from looseknit.fm.model import Model
+from looseknit.fm.rows import Rows
+from looseknit.fm.team import Team
+from looseknit.fm.threads import in_order
+
+PASS_BATCH = 2048
+"""Rows at a time, in passes that change no weights."""
+
+_ROWS_A_THREAD = 1 << 15
+
+
+class Route:
+    """Carries numbers between some features' keys here and the slots that hold them."""
+
+    def __init__(self, slots: Array) -> None:
+        self.slots = slots
+        """Of the features that this worker owns, among those of any worker's keys."""
+
+    def to_owners(self, by_key: Array) -> Array:
+        """Summed over the workers."""
+        return by_key
+
+    def from_owners(self, by_slot: Array) -> Array:
+        return by_slot
+
+
+class Engine:
+    """Here the keys of rows in memory are slots, which take half the room of ids."""
+
+    key: type = np.uint32
+
+    def __init__(self, model: Model, threads: int, team: Team | None = None) -> None:
+        self.model, self.threads, self.team = model, threads, team or Team()
+        self._spare: list[Workspace] = []
+
+    def owns(self, ids: Array) -> Array:
+        return np.ones(len(ids), bool)
+
+    def meet(self, rows: Rows) -> Rows:
+        """Count the features of training rows. Returns them `with_keys`."""
+        return rows._replace(keys=self.model.meet(rows.keys, rows.values))
+
+    def with_keys(self, rows: Rows) -> Rows:
+        """As the passes take them."""
+        return rows._replace(keys=self.model.index.find(rows.keys))
+
+    def ids_of(self, keys: Array) -> Array:
+        return self.model.index.ids[keys]
+
+    def route(self, keys: Array) -> Route:
+        """For distinct keys."""
+        return Route(keys)
+
+    def stretch(self, batch_size: int) -> int:
+        """How many rows to give `train` at a time."""
+        return self.threads * _whole_batches(batch_size)
+
+    def train(
+        self, rows: Rows, order: Array, batch_size: int, objective: Objective, rule: Rule
+    ) -> float:
+        """Threads update the model without locks. Returns the summed loss."""
+        model = self.model.parameters
+
+        def work(own: Array, room: Workspace) -> float:
+            return steps.train(model, rows, own, batch_size, objective, rule, room)
+
+        return sum(self._share_out(rows, order, batch_size, work))
+
+    def add_gradient(self, rows: Rows, objective: Objective, whole: Weights) -> float:
+        """Returns the summed loss."""
+        model, lock = self.model.parameters, threading.Lock()
+
+        def work(own: Array, room: Workspace) -> float:
+            loss = 0.0
+            for chosen in batches_of(own, PASS_BATCH):
+                part, distinct = steps.differentiate(model, rows, chosen, objective, room)
+                with lock:
+                    add_up(model, room.batch.features[:distinct], room.gradient, whole)
+                loss += part
+            return loss
+
+        return sum(self._share_out(rows, np.arange(rows.size), PASS_BATCH, work))
+
+    def margins(self, rows: Rows) -> Array:
+        model, out = self.model.parameters, np.empty(rows.size, np.float32)
+
+        def work(own: Array, room: Workspace) -> float:
+            for chosen in batches_of(own, PASS_BATCH):
+                steps.score(model, rows, chosen, room, out[chosen[0] : chosen[-1] + 1])
+            return 0.0
+
+        list(self._share_out(rows, np.arange(rows.size), PASS_BATCH, work))
+        return out
+
+    def _share_out(
+        self, rows: Rows, order: Array, batch_size: int, work: Callable[[Array, Workspace], float]
+    ) -> Iterator[float]:
+        def job(own: Array) -> float:
+            room = self._take_room(rows, own, batch_size)
+            result = work(own, room)
+            self._spare.append(room)
+            return result
+
+        shares = batches_of(order, _whole_batches(batch_size))
+        jobs = [functools.partial(job, own) for own in shares]
+        return in_order(jobs, max(1, min(self.threads, len(jobs))))
+
+    def _take_room(self, rows: Rows, order: Array, batch_size: int) -> Workspace:
+        """Enough for any batch of those rows. Put it in `_spare` afterwards."""
+        size, entries = min(batch_size, len(order)), most_entries(rows.starts, order, batch_size)
+        try:
+            room = self._spare.pop()
+            if room.batch.rows.size >= size and len(room.batch.rows.keys) >= entries:
+                return room
+        except IndexError:
+            pass
+        return new_workspace(size, entries + entries // 8, self.model.width, self.key)
+
+
+def batches_of(order: Array, size: int) -> list[Array]:
+    return [order[first : first + size] for first in range(0, len(order), size)]
+
+
+def _whole_batches(batch_size: int) -> int:
+    return max(1, _ROWS_A_THREAD // batch_size) * batch_size

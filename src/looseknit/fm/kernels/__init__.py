@@ -1,0 +1,1 @@
+"""The loops that Numba compiles. They allocate nothing: callers size every array."""

@@ -1,0 +1,89 @@
+"""Whole runs of batches on a model that is in this process."""
+
+from typing import Any, NamedTuple
+
+from looseknit.fm.kernels.batches import Batch, gather, new_batch
+from looseknit.fm.kernels.compiling import Array, inlined, kernel
+from looseknit.fm.kernels.gradients import Objective, Weights, backward, forward, new_weights
+from looseknit.fm.kernels.lanes import aligned_zeros
+from looseknit.fm.kernels.updates import Parameters, Rule, pull, push
+from looseknit.fm.rows import Rows
+
+
+class Workspace(NamedTuple):
+    """One thread's room for a step."""
+
+    batch: Batch
+    weights: Weights
+    gradient: Weights
+    sums: Array
+
+
+def new_workspace(rows: int, entries: int, width: int, key: Any) -> Workspace:
+    batch = new_batch(rows, entries, key)
+    return Workspace(batch, *new_weights(entries, width), aligned_zeros(1, width))
+
+
+@kernel
+def train(
+    model: Parameters,
+    source: Rows,
+    order: Array,
+    batch_size: int,
+    objective: Objective,
+    rule: Rule,
+    room: Workspace,
+) -> float:
+    """Returns the summed loss, each batch's from before its update."""
+    loss = 0.0
+    for first in range(0, len(order), batch_size):
+        chosen = order[first : first + batch_size]
+        batch_loss, distinct = differentiate(model, source, chosen, objective, room)
+        push(model, room.batch.features[:distinct], room.gradient, rule)
+        loss += batch_loss
+    return loss
+
+
+@kernel
+def differentiate(
+    model: Parameters, source: Rows, chosen: Array, objective: Objective, room: Workspace
+) -> tuple[float, int]:
+    """Leaves the gradient in `room`. Returns the loss, and how many features there are."""
+    entries, distinct = gather(source, chosen, room.batch)
+    factors = pull(model, room.batch.features[:distinct], room.weights)
+    return learn_from(source, len(chosen), entries, distinct, factors, objective, room), distinct
+
+
+@kernel
+def learn_from(
+    source: Rows,
+    size: int,
+    entries: int,
+    distinct: int,
+    factors: int,
+    objective: Objective,
+    room: Workspace,
+) -> float:
+    """`backward`, on the parts of `room` that a batch and its weights fill."""
+    intercept, w, row, V = room.gradient
+    gradient = Weights(intercept, w[:distinct], row, V[:factors])
+    rows = _filled(source, room.batch.rows, size, entries)
+    return backward(rows, room.weights, objective, room.sums, gradient)
+
+
+@kernel
+def score(model: Parameters, source: Rows, chosen: Array, room: Workspace, out: Array) -> None:
+    entries, distinct = gather(source, chosen, room.batch)
+    pull(model, room.batch.features[:distinct], room.weights)
+    score_from(source, entries, room, out)
+
+
+@kernel
+def score_from(source: Rows, entries: int, room: Workspace, out: Array) -> None:
+    forward(_filled(source, room.batch.rows, len(out), entries), room.weights, room.sums, out)
+
+
+@inlined
+def _filled(source: Rows, rows: Rows, size: int, entries: int) -> Rows:
+    values = rows.values[: entries if len(source.values) else 0]
+    return Rows(rows.labels[:size], rows.weights, rows.starts, rows.keys, values)

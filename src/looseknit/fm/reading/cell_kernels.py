@@ -1,0 +1,98 @@
+"""Columns of text as numbers, or as the ids of features."""
+
+from typing import Any
+
+import numpy as np
+
+from looseknit.fm.kernels.compiling import Array, at, inlined, kernel
+from looseknit.fm.reading.cityhash import city_hash, hash_of
+from looseknit.fm.reading.numbers import MINUS, NEWLINE, POINT, SPACE, ZERO, digit_at, real_number
+
+_COMMA = ord(",")
+_TRUTHS = np.array([list(b"true\n"), list(b"false")], np.uint8)
+
+
+def id_of(name: str) -> int:
+    return int(hash_of(np.frombuffer(bytearray(name.encode()), np.uint8)))
+
+
+def as_numbers(column: Any, decimal_comma: bool) -> Array:
+    """float64, with NaN for a cell that is not a number."""
+    offsets, text, scratch = _buffers(column, b"")
+    out = np.empty(len(column))
+    _read_numbers(offsets, text, scratch, decimal_comma, out)
+    return out
+
+
+def as_ids(column: Any, name: str) -> tuple[Array, Array]:
+    """The hash of `name=value` for each cell, and which cells are not empty."""
+    prefix = f"{name}=".encode()
+    ids, filled = np.empty(len(column), np.uint64), np.empty(len(column), bool)
+    _hash_cells(*_buffers(column, prefix), len(prefix), ids, filled)
+    return ids, filled
+
+
+def _buffers(column: Any, prefix: bytes) -> tuple[Array, Array, Array]:
+    """Arrow's offsets and text, and room for the prefix and any one cell."""
+    _, offsets, text = column.buffers()
+    offsets = np.frombuffer(offsets, np.int32, len(column) + 1, 4 * column.offset).copy()
+    scratch = bytearray(prefix) + bytes(int(np.diff(offsets).max(initial=0)) + 1)
+    return offsets, np.frombuffer(text or b"", np.uint8).copy(), np.frombuffer(scratch, np.uint8)
+
+
+@kernel
+def _read_numbers(offsets: Array, text: Array, scratch: Array, comma: bool, out: Array) -> None:
+    for row in range(len(out)):
+        end = _copy_cell(offsets, text, row, scratch, 0)
+        for position in range(end if comma else 0):
+            if scratch[position] == _COMMA:
+                scratch[position] = POINT
+        value, stop = real_number(scratch, 0)
+        out[row] = value if 0 < stop == end else np.nan
+
+
+@kernel
+def _hash_cells(
+    offsets: Array, text: Array, scratch: Array, start: int, ids: Array, filled: Array
+) -> None:
+    for row in range(len(ids)):
+        end = _copy_cell(offsets, text, row, scratch, start)
+        _lower_truth(scratch, start, end)
+        ids[row], filled[row] = city_hash(scratch, 0, _whole_part(scratch, start, end)), end > start
+
+
+@inlined
+def _copy_cell(offsets: Array, text: Array, row: int, scratch: Array, start: int) -> int:
+    """Without the blanks round it, and with a newline after. Returns where it ends."""
+    first, last = np.int64(offsets[row]), np.int64(offsets[row + 1])
+    while first < last and text[at(first)] <= SPACE:
+        first += 1
+    while first < last and text[at(last - 1)] <= SPACE:
+        last -= 1
+    for i in range(last - first):
+        scratch[at(start + i)] = text[at(first + i)]
+    scratch[at(start + last - first)] = NEWLINE
+    return start + int(last - first)
+
+
+@inlined
+def _whole_part(text: Array, start: int, end: int) -> int:
+    """7.0 is 7: one missing value makes pandas write a column of ids that way."""
+    if end - start < 3 or text[at(end - 2)] != POINT or text[at(end - 1)] != ZERO:
+        return end
+    for position in range(start + int(text[at(start)] == MINUS), end - 2):
+        if digit_at(text, position) > np.uint64(9):
+            return end
+    return end - 2
+
+
+@inlined
+def _lower_truth(text: Array, start: int, end: int) -> None:
+    """Each program writes true and false in its own case."""
+    if 4 <= end - start <= 5:
+        word = _TRUTHS[end - start - 4]
+        for i in range(end - start):
+            if text[at(start + i)] | SPACE != word[i]:
+                return
+        for i in range(end - start):
+            text[at(start + i)] = word[i]

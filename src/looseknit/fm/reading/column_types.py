@@ -1,0 +1,159 @@
+"""Choosing, from a table's first rows, which columns are categorical, and the bins of the rest."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from looseknit.errors import UsageError
+from looseknit.files.cells import Table
+from looseknit.fm.kernels.compiling import Array
+from looseknit.fm.reading.blocks import quoted
+from looseknit.fm.reading.cell_kernels import as_numbers
+from looseknit.fm.reading.schema import Columns
+from looseknit.fm.reading.tables import is_label, is_missing, plain, position_of
+from looseknit.fm.settings import ColumnSettings, option
+
+log = logging.getLogger(__name__)
+
+_SAMPLED_ROWS = 50_000
+_SAMPLED_PARTS = 16
+_FEW_VALUES = 32
+_USUAL_LABELS = ("label", "click", "target", "rating", "y")
+_NAME_OF_AN_ID = re.compile(r"(^|[\W_]|user|item|movie|product|customer)id$", re.IGNORECASE)
+_WRITTEN_FOR_PEOPLE = r"^\s*[-+(−]?[$€£]?\s?\d[\d.,'\x{a0}\x{202f} ]*\s?[%€)]?\s*$"
+
+
+def choose_columns(table: Table, given: ColumnSettings) -> Columns:
+    header, names, label = _find_label(table, given.label)
+    chosen = {
+        role: [names[position_of(name, names, table.path)] for name in _listed(value, names)]
+        for role, value in given.model_dump(exclude={"label"}).items()
+    }
+    _require_one_role({"label": [label]} | chosen)
+    left_out = {label, "", *chosen["weight"], *chosen["ignore"]}
+    features = sorted(name for name in names if name not in left_out)
+    if not features:
+        raise UsageError(f"{table.path} has no column to learn from. Check its separator.")
+    sample = _sample(table, header, [position_of(name, names, table.path) for name in features])
+    categorical, numeric = [], {}
+    for name, column in zip(features, sample, strict=True):
+        numbers = as_numbers(column, table.decimal_comma)
+        as_category, as_number = name in chosen["categorical"], name in chosen["numeric"]
+        if not as_category and not as_number:
+            written = table.first_row[names.index(name)] if header else name
+            as_category, as_number = _guess(table, written, column, numbers)
+        categorical += [name] if as_category else []
+        numeric |= {name: _edges(numbers[~np.isnan(numbers)])} if as_number else {}
+    weight = next(iter(chosen["weight"]), None)
+    return Columns(
+        names=names,
+        header=header,
+        label=label,
+        weight=weight,
+        categorical=categorical,
+        numeric=numeric,
+    )
+
+
+def announce(columns: Columns) -> None:
+    categorical, numeric = set(columns.categorical), set(columns.numeric)
+    roles = {
+        "Label": {columns.label},
+        "Weight": {columns.weight},
+        "Categorical": categorical - numeric,
+        "Numeric, in bins": numeric - categorical,
+        "Both categorical and numeric": categorical & numeric,
+    }
+    roles["Ignored"] = set(columns.names).difference(*roles.values())
+    for role, members in roles.items():
+        if names := [
+            quoted(name)[1:-1] or "(no name)" for name in columns.names if name in members
+        ]:
+            log.info("%s: %s.", role, ", ".join(names))
+
+
+def _find_label(table: Table, given: str | None) -> tuple[bool, list[str], str]:
+    """Whether there is a header, the columns' names, and the label's."""
+    names = [plain(name) for name in table.first_row]
+    usual = [name for name in names if name in _USUAL_LABELS]
+    if given is None and len(usual) != 1:
+        raise UsageError(
+            f"{table.path}: give --label, the column to predict, by name or by position from 1. "
+            f"The first row is {quoted(', '.join(table.first_row))}."
+        )
+    label = given or usual[0]
+    if label.isdecimal() and 1 <= int(label) <= len(names):
+        if is_label(names[int(label) - 1], table.decimal_comma):
+            return False, [str(position + 1) for position in range(len(names))], str(int(label))
+    return True, names, names[position_of(label, names, table.path)]
+
+
+def _listed(given: str | Sequence[str] | None, names: list[str]) -> Iterable[str]:
+    if isinstance(given, str):
+        return [given]
+    return (
+        part for one in given or () for part in ([one] if plain(one) in names else one.split(","))
+    )
+
+
+def _require_one_role(chosen: dict[str, list[str]]) -> None:
+    roles: dict[str, str] = {}
+    for role, names in chosen.items():
+        for name in names:
+            other = roles.setdefault(name, role)
+            if other != role and {other, role} != {"categorical", "numeric"}:
+                raise UsageError(f"{quoted(name)} is both {option(other)} and {option(role)}.")
+
+
+def _sample(table: Table, header: bool, positions: list[int]) -> list[Any]:
+    parts, size = [[pa.array([], pa.string())] * len(positions)], 0
+    for part in table.parts(header):
+        cells = part.read(positions)
+        parts.append(cells.columns)
+        if (size := size + cells.size) >= _SAMPLED_ROWS or len(parts) > _SAMPLED_PARTS:
+            break
+    return [pa.concat_arrays(pieces)[:_SAMPLED_ROWS] for pieces in zip(*parts, strict=True)]
+
+
+def _guess(table: Table, name: str, column: Any, numbers: Array) -> tuple[bool, bool]:
+    """Whether it is categorical, and whether numeric. Whole numbers may be codes or amounts."""
+    given = ~is_missing(column)
+    _refuse_formatted(table, name, column.filter(given), numbers[given])
+    found = numbers[~np.isnan(numbers)]
+    if len(found) <= 0.9 * given.sum():
+        return True, False
+    if (found != np.round(found)).any():
+        return False, True
+    distinct = len(np.unique(found))
+    if distinct <= _FEW_VALUES or _NAME_OF_AN_ID.search(name) or np.abs(found).max() > 2**53:
+        return True, False
+    return distinct < len(found) or len(found) < given.sum(), True
+
+
+def _refuse_formatted(table: Table, name: str, column: Any, numbers: Array) -> None:
+    """1,234 or 5% would pass for text, and lose its order."""
+    unread = column.filter(np.isnan(numbers))
+    amounts = pc.match_substring_regex(unread, _WRITTEN_FOR_PEOPLE)
+    addresses = pc.match_substring_regex(unread, r"^[\d\s]+\.\d+\.[\d.]+\s*$")  # or dates
+    if len(unread) and pc.all(amounts).as_py() and not pc.any(addresses).as_py():
+        raise UsageError(
+            f"{table.path}: column {quoted(name)} has {quoted(unread[0].as_py())}. Write plain "
+            "numbers with a decimal point, or if it is text, give it as --categorical."
+        )
+
+
+def _edges(numbers: Array) -> list[float]:
+    """Quantiles, moved to halfway between two values, where rounding cannot change a bin."""
+    values = np.unique(numbers)
+    bins = max(4, round(len(numbers) ** (1 / 3)))
+    if len(values) > bins:
+        quantiles = np.quantile(numbers, np.arange(1, bins) / bins, method="lower")
+        below = np.unique(np.minimum(np.searchsorted(values, quantiles), len(values) - 2))
+    else:
+        below = np.arange(len(values) - 1)
+    return [float(edge) for edge in (values[below] + values[below + 1]) / 2]

@@ -1,0 +1,106 @@
+"""Every number that training uses: the user's options, and defaults that suit the data."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from looseknit.errors import UsageError
+from looseknit.fm.data.tally import Tally
+from looseknit.fm.kernels.gradients import Objective
+from looseknit.fm.kernels.updates import Draw
+from looseknit.fm.settings import LearningSettings, Loss, Solver
+
+log = logging.getLogger(__name__)
+
+DEFAULT_DIM = 16
+DEFAULT_VAL_SHARE = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Names that are not options are set only by `looseknit difacto`."""
+
+    solver: Solver
+    loss: Loss
+    dim: int
+    seed: int
+    epochs: int
+    early_stopping: int
+    intercept: bool = True
+    shuffle: bool = True
+    batch_size: int = 1
+    keep_negatives: float = 1.0
+    min_count: int = 1
+    lr: float = 1.0
+    l1: float = 0.0
+    l2: float = 0.0
+    v_lr: float = 1.0
+    v_l2: float = 0.0
+    v_init: float = 0.01
+    v_threshold: int = 0
+
+    scale_values: bool = True
+    clip: float | None = None
+    min_epochs: int = 0
+    """The next two rules apply after so many."""
+    least_change: float = 0.0
+    """Stop when the objective changes by less than this share."""
+    least_auc_gain: float | None = None
+
+    lr_beta: float = 1.0
+    v_lr_beta: float = 1.0
+
+    pairs: int = 10
+    first_step: float = 0.0
+    """0 is the rows over the entries."""
+    step: float = 1.0
+    shrink: float = 0.5
+    c1: float = 1e-4
+    c2: float = 0.9
+    trials: int = 20
+    gamma: float = 1.0
+
+    block_ratio: float = 4.0
+    group_bits: int = 0
+
+    @property
+    def draw(self) -> Draw:
+        return Draw(np.uint64(self.seed), float(self.v_init), self.dim)
+
+
+def dim_of(settings: LearningSettings) -> int:
+    return 0 if settings.solver == "bcd" else DEFAULT_DIM if settings.dim is None else settings.dim
+
+
+def choose_recipe(settings: LearningSettings, rows: Tally, workers: int = 1, **fine: Any) -> Recipe:
+    loss = settings.loss or ("squared" if rows.other_labels else "logistic")
+    if settings.keep_negatives is not None and loss != "logistic":
+        raise UsageError("--keep-negatives has no effect without --loss logistic.")
+    chosen = _defaults(settings.solver, loss, rows, workers)
+    chosen |= settings.model_dump(exclude_none=True, exclude={"val_share"})
+    return Recipe(**chosen | {"loss": loss, "dim": dim_of(settings)} | fine)
+
+
+def choose_objective(recipe: Recipe, rows: Tally) -> Objective:
+    """Training starts from the best constant, and sees labels of variance 1."""
+    if recipe.loss == "squared":
+        offset = rows.mean if recipe.intercept else 0.0
+        return Objective(False, offset, math.sqrt(rows.variance + (rows.mean - offset) ** 2) or 1.0)
+    positive, negative = rows.positive_weight, rows.weight - rows.positive_weight
+    balanced = not recipe.intercept or rows.positive_rows in (0, rows.rows) or negative <= 0
+    offset = 0.0 if balanced else math.log(positive / negative)
+    return Objective(True, offset, clip=recipe.clip or math.inf)
+
+
+def _defaults(solver: Solver, loss: Loss, rows: Tally, workers: int) -> dict[str, Any]:
+    if solver == "bcd":
+        return dict(epochs=100, early_stopping=5, lr=0.9, l1=1.0, least_change=1e-6)
+    if solver == "lbfgs":
+        penalties = dict(l2=10.0, v_l2=30.0, v_threshold=10)
+        return dict(epochs=100, early_stopping=10, least_change=1e-6, min_epochs=10, **penalties)
+    batch_size = min(max(rows.rows // 1000, 1), 1024)
+    rates = dict(lr=0.05, l1=0.1, v_lr=0.02, v_l2=0.01, v_threshold=10)
+    return dict(epochs=30, early_stopping=2, batch_size=math.ceil(batch_size / workers), **rates)

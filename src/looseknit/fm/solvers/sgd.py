@@ -1,0 +1,79 @@
+"""Minibatches: FTRL on w, AdaGrad on V."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from looseknit.fm.engine import batches_of
+from looseknit.fm.kernels import updates
+from looseknit.fm.kernels.compiling import Array
+from looseknit.fm.recipe import Recipe
+from looseknit.fm.rows import Rows, no_rows
+from looseknit.fm.solvers.base import Outcome, Pause, Problem, Solver
+
+_LEAST_BETA = 1e-20  # 0 would divide 0 by 0
+
+
+def rule_of(recipe: Recipe) -> updates.Rule:
+    beta, v_beta = max(recipe.lr_beta, _LEAST_BETA), max(recipe.v_lr_beta, _LEAST_BETA)
+    rates = (recipe.lr, beta, recipe.l1, recipe.l2, recipe.v_lr, v_beta, recipe.v_l2)
+    lr, beta, l1, l2, v_lr, v_beta, v_l2 = map(np.float32, rates)
+    return updates.Rule(lr, beta, l1, l2, v_lr, v_beta, v_l2, recipe.intercept, recipe.draw)
+
+
+def adopt(parameters: updates.Parameters, recipe: Recipe) -> None:
+    """Set FTRL's z so that it stands for the present w, which other settings arrived at."""
+    for cells, l1 in ((parameters.cells, recipe.l1), (parameters.intercept, 0.0)):
+        w = cells["w"]
+        standing = w * (recipe.lr_beta + cells["root"]) / recipe.lr + np.sign(w) * l1
+        cells["z"] = np.where(w != 0, standing, np.clip(cells["z"], -l1, l1))
+
+
+class Sgd(Solver):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self._rule = rule_of(self._recipe)
+        # Dropping negatives raises the odds by a known factor, which the model need not learn.
+        offset = problem.objective.offset - math.log(self._recipe.keep_negatives)
+        self._objective = problem.objective._replace(offset=offset)
+        self._sums = np.zeros(3)
+        """This worker's rows, weight and loss, so far in the epoch."""
+        self._model.give_factors(self._recipe.draw, even_at_zero=False)
+
+    def epoch(self, number: int, pause: Pause) -> Outcome:
+        engine, recipe, tally = self._engine, self._recipe, self._problem.rows
+        expected = tally.positive_rows + (tally.rows - tally.positive_rows) * recipe.keep_negatives
+        nothing = no_rows(engine.key), np.empty(0, np.int64)
+        for rows, order in self._team.in_step(self._stretches(number), nothing):
+            loss = engine.train(rows, order, recipe.batch_size, self._objective, self._rule)
+            weight = rows.weights[order].sum(dtype=np.float64) if len(rows.weights) else len(order)
+            self._sums += (len(order), weight, loss)
+            done, _, loss = self._team.total(self._sums)
+            if not math.isfinite(loss):
+                break
+            pause(min(done / expected, 1.0))
+        (_, weight, loss), self._sums = self._team.total(self._sums), np.zeros(3)
+        return Outcome(float(loss / weight) if weight else 0.0, float(loss))
+
+    def state(self) -> dict[str, Array]:
+        return {"sums": self._sums}
+
+    def restore(self, state: dict[str, Array]) -> None:
+        self._sums = state["sums"].copy()
+
+    def _stretches(self, epoch: int) -> Iterator[tuple[Rows, Array]]:
+        """What is left of the epoch."""
+        recipe, done = self._recipe, int(self._sums[0])
+        random = np.random.default_rng([recipe.seed, epoch, self._team.rank])
+        for rows in self._problem.data.windows("train", random if recipe.shuffle else None):
+            order = np.arange(rows.size)
+            if recipe.keep_negatives < 1:
+                order = order[
+                    (rows.labels > 0) | (random.random(rows.size) < recipe.keep_negatives)
+                ]
+            if recipe.shuffle:
+                random.shuffle(order)
+            for stretch in batches_of(order[done:], self._engine.stretch(recipe.batch_size)):
+                yield rows, stretch
+            done = max(done - len(order), 0)

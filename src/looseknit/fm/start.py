@@ -1,0 +1,91 @@
+"""Where a run starts: from nothing, from its own last checkpoint, or from another run's end."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from looseknit.errors import LooseknitError, UsageError
+from looseknit.fm.checkpoints import Saved, Shelf
+from looseknit.fm.data.loading import Facts
+from looseknit.fm.engine import Engine
+from looseknit.fm.fit import History
+from looseknit.fm.kernels.updates import Parameters
+from looseknit.fm.lineage import Lineage
+from looseknit.fm.model import Piece
+from looseknit.runs.checkpoints import DamagedError
+from looseknit.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Start:
+    history: History = field(default_factory=History)
+    lineage: Lineage | None = None
+    facts: Facts | None = None
+    """Of the data that was trained on last."""
+    best: Parameters | None = None
+    solver: Piece | None = None
+    resumed: bool = False
+
+
+def resume_from(folder: RunFolder, engine: Engine) -> Start | None:
+    """Puts the checkpoint's weights in the engine's model. None if there is no checkpoint."""
+
+    def read(saved: Saved) -> Start:
+        engine.model.parameters, manifest = saved.parameters("model"), saved.manifest
+        best = saved.parameters("best") if saved.has("best") else None
+        state = saved.solver_state()
+        return Start(manifest.history, manifest.lineage, manifest.facts, best, state, resumed=True)
+
+    return _newest_sound(folder, engine, read)
+
+
+def continue_from(folder: RunFolder, engine: Engine) -> Start:
+    """From the model that the run kept, or would have kept."""
+
+    def read(saved: Saved) -> Start:
+        before, is_last = saved.manifest.history, not saved.has("best")
+        engine.model.parameters = saved.parameters("model" if is_last else "best")
+        history = History(before.earlier + int(before.best["epoch"] if before.best else 0))
+        history.best = before.best and before.best | {"epoch": 0}
+        state = saved.solver_state() if is_last and before.over else None
+        return Start(history, saved.manifest.lineage, saved.manifest.facts, solver=state)
+
+    if start := _newest_sound(folder, engine, read):
+        return start
+    raise UsageError(f"{folder.path} has no checkpoint, which --init-from needs for its state.")
+
+
+def require_same_input(start: Start, facts: Facts, files: list[Path], run: Path) -> None:
+    assert start.facts
+    then, now = start.facts.digests, facts.digests
+    for number in sorted(then.keys() | now.keys()):
+        if then.get(number, 0) != now.get(number, 0):
+            changed = files[number] if number < len(files) else "The list of input files"
+            raise UsageError(
+                f"{changed} has changed since {run} began. Restore it, or go on with the new data "
+                f"in another run, with --init-from {run}."
+            )
+
+
+def _newest_sound(
+    folder: RunFolder, engine: Engine, read: Callable[[Saved], Start]
+) -> Start | None:
+    faults: list[str] = []
+    for path in Shelf(folder.checkpoints, engine).newest_first():
+        try:
+            start, fault = read(Saved(path, engine)), ""
+        except DamagedError as error:
+            start, fault = None, str(error)
+        if not (fault := next(filter(None, engine.team.gather(fault)), "")):
+            for fault in faults:
+                log.warning("%s Going on from an earlier checkpoint.", fault)
+            return start
+        faults.append(fault)
+    if faults:
+        raise LooseknitError(
+            f"{faults[0]} No other checkpoint is whole. Restore it, or train anew."
+        )
+    return None

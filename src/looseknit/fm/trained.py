@@ -1,0 +1,113 @@
+"""A finished run, opened to evaluate, to predict or to export."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from looseknit.cluster.fault_settings import FaultSettings
+from looseknit.errors import UsageError
+from looseknit.files.paths import find_files
+from looseknit.files.tables import write_columns
+from looseknit.fm.command import Spec, read_run
+from looseknit.fm.data.loading import report_bad_rows, usable
+from looseknit.fm.engine import Engine
+from looseknit.fm.kernels.compiling import Array
+from looseknit.fm.kernels.gradients import Objective
+from looseknit.fm.model_file import load_model
+from looseknit.fm.reading.blocks import Block
+from looseknit.fm.reading.reader import Reader
+from looseknit.fm.rows import no_rows
+from looseknit.fm.scores import Scores, probabilities
+from looseknit.fm.settings import InputSettings
+from looseknit.fm.workers import working
+from looseknit.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def finished_spec(folder: RunFolder) -> Spec:
+    spec = read_run(folder)[1]
+    folder.require_model()
+    return spec
+
+
+@contextmanager
+def opened(folder: RunFolder, settings: InputSettings, threads: int) -> Iterator["Trained"]:
+    spec = finished_spec(folder)
+    with working(spec.dim, threads, FaultSettings(), advice="") as engine:
+        load_model(folder.model, engine)
+        yield Trained(spec, engine, settings)
+
+
+class Trained:
+    def __init__(self, spec: Spec, engine: Engine, settings: InputSettings) -> None:
+        self.is_leader = engine.team.rank == 0
+        self._spec, self._engine, self._team, self._settings = spec, engine, engine.team, settings
+        self._objective = Objective(spec.loss == "logistic")
+
+    def evaluate(self, data: Sequence[str]) -> dict[str, float]:
+        team, scores = self._team, Scores(self._objective)
+        reader = Reader(
+            self._spec.input,
+            self._settings,
+            self._engine.threads,
+            rank=team.rank,
+            workers=team.size,
+        )
+        for block, margins in self._scored(reader, find_files(data)):
+            good = np.flatnonzero(usable(block.rows))
+            scores.add(block.rows.take(good), margins[good])
+        if not (figures := scores.over(team))["examples"]:
+            raise UsageError(f"There are no rows in {', '.join(data)}.")
+        if not all(map(math.isfinite, figures.values())):
+            raise UsageError(f"{', '.join(data)} has values too large to score.")
+        return figures
+
+    def write_predictions(self, data: Sequence[str], keep: Sequence[str], out: Path) -> int | None:
+        """Returns how many, on the leader."""
+        if any(out.resolve() == path.resolve() for path in find_files(data) if self.is_leader):
+            raise UsageError(f"--out {out} is the data itself. Name another file.")
+        keep = [name for names in keep for name in names.split(",")]
+        parts = self.predict(data, keep)
+        if self.is_leader:
+            return write_columns(out, [*keep, "prediction"], parts)
+        deque(parts, maxlen=0)
+        return None
+
+    def predict(self, data: Sequence[str], keep: Sequence[str]) -> Iterator[list[Sequence[object]]]:
+        """The kept columns, then the predictions, in the input's order. A bad row has None.
+
+        The leader reads, and the other workers, which must run through it too, lend their weights.
+        """
+        if keep and not self._spec.input.columns:
+            raise UsageError("--keep is for tables. The predictions are in the input's order.")
+        reader = Reader(self._spec.input, self._settings, self._engine.threads, False, keep)
+        size = 0
+        for block, margins in self._scored(reader, find_files(data) if self.is_leader else []):
+            outputs = margins.astype(np.float64)
+            bad = np.isnan(block.rows.labels)
+            if (overflowed := np.flatnonzero(~np.isfinite(outputs) & ~bad)).size:
+                number = size + overflowed[0] + 1
+                raise UsageError(
+                    f"Row {number} of {', '.join(data)} has values too large to score."
+                )
+            outputs = probabilities(outputs) if self._objective.logistic else outputs
+            cells: list[object] = list(outputs.astype(np.float32))
+            for row in np.flatnonzero(bad):
+                cells[row] = None
+            size += len(cells)
+            yield [*block.kept, cells]
+        if self.is_leader and not size:
+            raise UsageError(f"There are no rows in {', '.join(data)}.")
+
+    def _scored(self, reader: Reader, files: list[Path]) -> Iterator[tuple[Block, Array]]:
+        blocks = (block for _, block in reader.blocks(files))
+        for block in self._team.in_step(blocks, Block(no_rows(), 0)):
+            yield block, self._engine.margins(self._engine.with_keys(block.rows))
+        bad, firsts = zip(*self._team.gather([reader.bad, reader.first_bad]), strict=True)
+        report_bad_rows(sum(bad), next(filter(None, firsts), ""), self._settings.max_bad_rows)
