@@ -17,8 +17,14 @@ SIZES += [8_300_000, 10_100_000, 3, 15]
 _EXPONENT, _RANK, _ROWS_AT_ONCE = 1.1, 4, 50_000
 
 
-def write_clicks(path: Path, rows: int, seed: int, style: str = "libsvm") -> Path:
-    """Ids are spread over the fields' ranges. `style` is libsvm, or vw for Vowpal Wabbit."""
+def write_clicks(
+    path: Path, rows: int, seed: int, for_vw: bool = False, numbers: np.ndarray | None = None
+) -> Path:
+    """Writes libsvm, or Vowpal Wabbit's format.
+
+    With `numbers` from `new_numbers`, ids have no gaps, in all files that share it. xLearn needs
+    that: its memory follows the largest id.
+    """
     random, sizes = np.random.default_rng(seed), np.array(SIZES)
     with path.open("wb") as file:
         for first in range(0, rows, _ROWS_AT_ONCE):
@@ -27,8 +33,24 @@ def write_clicks(path: Path, rows: int, seed: int, style: str = "libsvm") -> Pat
             ranks = ((1 + draws * ((sizes + 1.0) ** power - 1)) ** (1 / power)).astype(np.int64) - 1
             ids = np.cumsum(sizes) - sizes + np.minimum(ranks, sizes - 1)
             clicked = random.random(len(ids)) < 1 / (1 + np.exp(-_log_odds(ids)))
-            file.write(lines_of(clicked, ids, style == "vw"))
+            if numbers is not None:
+                _renumber(ids.reshape(-1), numbers)
+            file.write(lines_of(clicked, ids, for_vw))
     return path
+
+
+def new_numbers() -> np.ndarray:
+    """Each feature's id, or 0 if it has none yet. The last element is the largest id."""
+    return np.zeros(sum(SIZES) + 1, np.int32)
+
+
+@numba.njit(cache=True)
+def _renumber(ids, numbers):
+    for i, feature in enumerate(ids):
+        if not numbers[feature]:
+            numbers[-1] += 1
+            numbers[feature] = numbers[-1]
+        ids[i] = numbers[feature]
 
 
 @numba.njit(cache=True)

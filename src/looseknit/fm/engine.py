@@ -110,7 +110,8 @@ class Engine:
         self, rows: Rows, order: Array, batch_size: int, work: Callable[[Array, Workspace], float]
     ) -> Iterator[float]:
         def job(own: Array) -> float:
-            room = self._take_room(rows, own, batch_size)
+            entries = most_entries(rows.starts, own, batch_size)
+            room = self._take_room(min(batch_size, len(own)), entries)
             result = work(own, room)
             self._spare.append(room)
             return result
@@ -119,9 +120,8 @@ class Engine:
         jobs = [functools.partial(job, own) for own in shares]
         return in_order(jobs, max(1, min(self.threads, len(jobs))))
 
-    def _take_room(self, rows: Rows, order: Array, batch_size: int) -> Workspace:
-        """Enough for any batch of those rows. Put it in `_spare` afterwards."""
-        size, entries = min(batch_size, len(order)), most_entries(rows.starts, order, batch_size)
+    def _take_room(self, size: int, entries: int) -> Workspace:
+        """For a batch of so many rows and entries. Put it in `_spare` afterwards."""
         try:
             room = self._spare.pop()
             if room.batch.rows.size >= size and len(room.batch.rows.keys) >= entries:

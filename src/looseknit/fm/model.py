@@ -6,7 +6,7 @@ import numpy as np
 
 from looseknit.fm.index import Index
 from looseknit.fm.kernels.compiling import Array, at, kernel
-from looseknit.fm.kernels.lanes import aligned_zeros, padded
+from looseknit.fm.kernels.lanes import aligned, padded
 from looseknit.fm.kernels.updates import CELL, WAITING, Draw, Parameters, give_factors
 from looseknit.fm.rows import ALL_ONES
 
@@ -39,7 +39,7 @@ class Model:
 
     def blank(self) -> Parameters:
         intercept, cells, used = np.zeros(1, CELL), np.zeros(1, CELL), np.ones(1, np.int32)
-        factors = aligned_zeros(1, 2 * self.width)
+        factors = aligned(1, 2 * self.width)
         return Parameters(intercept, cells, factors, used, self.index.ids, ALL_ONES)
 
     def meet(self, ids: Array, values: Array, times: Array | None = None) -> Array:
@@ -156,7 +156,7 @@ def _with_room(parameters: Parameters) -> Parameters:
 
 
 def _moved(factors: Array, rows: int) -> Array:
-    larger = aligned_zeros(rows, factors.shape[1])
+    larger = aligned(rows, factors.shape[1])
     larger[: len(factors)] = factors
     return larger
 

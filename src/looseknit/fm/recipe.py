@@ -81,7 +81,8 @@ def choose_recipe(settings: LearningSettings, rows: Tally, workers: int = 1, **f
         raise UsageError("--keep-negatives has no effect without --loss logistic.")
     chosen = _defaults(settings.solver, loss, rows, workers)
     chosen |= settings.model_dump(exclude_none=True, exclude={"val_share"})
-    return Recipe(**chosen | {"loss": loss, "dim": dim_of(settings)} | fine)
+    chosen |= {"loss": loss, "dim": dim_of(settings)}
+    return Recipe(**chosen | fine)
 
 
 def choose_objective(recipe: Recipe, rows: Tally) -> Objective:

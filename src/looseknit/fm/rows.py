@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from looseknit.fm.kernels.compiling import Array, at, inlined, kernel
+from looseknit.fm.kernels.compiling import Array, at, kernel
 from looseknit.fm.kernels.mixing import GOLDEN, mix
 
 ALL_ONES = np.empty(0, np.float32)
@@ -63,12 +63,6 @@ def room_for(rows: int, entries: int, key: type = np.uint64) -> Rows:
 
 def unless_ones(array: Array) -> Array:
     return array if (array != 1).any() else ALL_ONES
-
-
-@inlined
-def one_or(array: Array, position: int) -> Any:
-    """An element of values or weights."""
-    return array[at(position)] if len(array) else np.float32(1)
 
 
 @kernel

@@ -90,10 +90,8 @@ class Training:
         learning, fine = self.command.learning, self.command.difacto or {}
         recipe = choose_recipe(learning, facts.train, engine.team.size, **fine)
         _check_labels(recipe, facts, first_training=start.lineage is None)
-        same_rows = start.facts and (start.facts.digest, start.facts.held) == (
-            facts.digest,
-            facts.held,
-        )
+        before = start.facts
+        same_rows = before and before.digest == facts.digest and before.held == facts.held
         if not same_rows or not start.lineage or start.lineage.recipe.solver != recipe.solver:
             start.history.best = start.solver = None
         elif _penalties(start.lineage.recipe) != _penalties(recipe):
@@ -115,7 +113,7 @@ class Training:
         team.gather(None)
         if not all(team.gather(folder.can_continue(self.command.as_json()))):
             raise UsageError(
-                f"Not every worker sees {folder.path}. Name a folder that all hosts share, or a URL."
+                f"Not every worker sees {folder.path}. Name a folder that all share, or a URL."
             )
 
     def _train(self, problem: Problem, lineage: Lineage, facts: Facts, start: Start) -> None:

@@ -1,7 +1,7 @@
 """DiFacto's keys, with its defaults, and what each becomes. Imports no Numba."""
 
 import logging
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -148,7 +148,6 @@ class Bcd(Train):
         return learning, fine | dict(least_change=0.0)
 
 
-_Kind = TypeVar("_Kind")
 _LEARNERS: dict[str, type[Keys]] = {"sgd": Sgd, "lbfgs": Lbfgs, "bcd": Bcd}
 
 
@@ -169,14 +168,14 @@ def translate(given: dict[str, str]) -> Keys:
         raise UsageError(f"{key} is {first['input']!r}. {first['msg']}.") from None
 
 
-def _choose(key: str, value: str, choices: dict[str, _Kind]) -> _Kind:
+def _choose(key: str, value: str, choices: dict[str, type[Keys]]) -> type[Keys]:
     if value not in choices:
         raise unknown_name(key, value, choices)
     return choices[value]
 
 
 def _warn_of(unused: list[str], usable: list[str]) -> None:
-    kinds = (*_LEARNERS.values(), Predict, Convert)
+    kinds: tuple[type[Keys], ...] = (*_LEARNERS.values(), Predict, Convert)
     known = {name.lower() for kind in kinds for name in kind.model_fields} | {*_NOT_NEEDED}
     if idle := [key for key in unused if key in known]:
         log.warning("These keys have no effect here: %s.", ", ".join(idle))

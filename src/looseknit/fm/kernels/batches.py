@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from looseknit.fm.kernels.compiling import Array, at, inlined, kernel
+from looseknit.fm.kernels.compiling import Array, at, inlined, kernel, one_or
 from looseknit.fm.kernels.memory import prefetch
 from looseknit.fm.kernels.mixing import GOLDEN
-from looseknit.fm.rows import Rows, one_or, room_for
+from looseknit.fm.rows import Rows, room_for
 
 _ROWS_AHEAD = 4
 _PREFETCHED_BYTES = 512

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from looseknit.fm.kernels.compiling import Array, at, inlined, kernel
-from looseknit.fm.kernels.lanes import LANES, aligned_zeros, load, spread, store, total
-from looseknit.fm.rows import Rows, one_or
+from looseknit.fm.kernels.compiling import Array, at, inlined, kernel, one_or
+from looseknit.fm.kernels.lanes import LANES, aligned, load, spread, store, total
+from looseknit.fm.rows import Rows
 
 
 class Weights(NamedTuple):
@@ -34,15 +34,11 @@ class Objective(NamedTuple):
     """Bounds the logistic margin."""
 
 
-def new_weights(features: int, width: int) -> tuple[Weights, Weights]:
-    """Room for weights, and for their gradient."""
-    row = np.empty(features, np.uint32)
-
-    def new() -> Weights:
-        w = np.empty(features, np.float32)
-        return Weights(np.zeros(1, np.float32), w, row, aligned_zeros(features + 1, width))
-
-    return new(), new()
+def new_weights(features: int, width: int) -> Weights:
+    w, row = np.empty(features, np.float32), np.empty(features, np.uint32)
+    V = aligned(features + 1, width, np.empty)
+    V[0] = 0
+    return Weights(np.zeros(1, np.float32), w, row, V)
 
 
 @kernel

@@ -22,9 +22,9 @@ def padded(dim: int) -> int:
     return math.ceil(dim / LANES) * LANES
 
 
-def aligned_zeros(rows: int, width: int) -> Array:
+def aligned(rows: int, width: int, make: Any = np.zeros) -> Array:
     """No vector straddles two cache lines, and pages take memory only once written."""
-    spare = np.zeros(rows * width + LANES, np.float32)
+    spare = make(rows * width + LANES, np.float32)
     start = -spare.ctypes.data % _CACHE_LINE // spare.itemsize
     return spare[start : start + rows * width].reshape(rows, width)
 

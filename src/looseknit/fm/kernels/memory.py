@@ -22,7 +22,7 @@ def prefetch(typing: Any, array: Any, index: Any, offset: Any) -> Any:
     """Ask for the cache line `offset` bytes past `array[index]`. No address can fault."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        item = _item(context, builder, array, *arguments[:2], check=False)
+        item = _item(context, builder, array, arguments[0], arguments[1], check=False)
         address = builder.gep(builder.bitcast(item, cgutils.voidptr_t), arguments[2:])
         kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
@@ -47,7 +47,7 @@ def swap_if(typing: Any, array: Any, index: Any, expected: Any, wanted: Any) -> 
     """Compare and swap an int32. A thread that sees `wanted` sees what was written before it."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        item = _item(context, builder, array, *arguments[:2], check=True)
+        item = _item(context, builder, array, arguments[0], arguments[1], check=True)
         outcome = builder.cmpxchg(item, *arguments[2:], "acq_rel", "monotonic")
         return builder.extract_value(outcome, 1)
 

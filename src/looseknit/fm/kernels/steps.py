@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from looseknit.fm.kernels.batches import Batch, gather, new_batch
 from looseknit.fm.kernels.compiling import Array, inlined, kernel
 from looseknit.fm.kernels.gradients import Objective, Weights, backward, forward, new_weights
-from looseknit.fm.kernels.lanes import aligned_zeros
+from looseknit.fm.kernels.lanes import aligned
 from looseknit.fm.kernels.updates import Parameters, Rule, pull, push
 from looseknit.fm.rows import Rows
 
@@ -20,8 +20,9 @@ class Workspace(NamedTuple):
 
 
 def new_workspace(rows: int, entries: int, width: int, key: Any) -> Workspace:
-    batch = new_batch(rows, entries, key)
-    return Workspace(batch, *new_weights(entries, width), aligned_zeros(1, width))
+    weights = new_weights(entries, width)
+    gradient = new_weights(entries, width)._replace(row=weights.row)
+    return Workspace(new_batch(rows, entries, key), weights, gradient, aligned(1, width))
 
 
 @kernel

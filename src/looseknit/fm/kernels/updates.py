@@ -148,7 +148,7 @@ def _adagrad(factors: Array, row: int, gradients: Array, place: int, rule: Rule)
 
 @inlined
 def _give_factors(model: Parameters, slot: int, draw: Draw) -> None:
-    rows = model.cells.row
+    rows = model.cells["row"]
     if swap_if(rows, slot, WAITING, 0):  # one thread wins, so the reserved rows are enough
         row, stream = take_next(model.used), mix(mix(draw.seed) ^ model.ids[slot])
         for j in range(draw.dim):

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from looseknit.fm.kernels.cityhash import city_hash, hash_of
 from looseknit.fm.kernels.compiling import Array, at, inlined, kernel
-from looseknit.fm.reading.cityhash import city_hash, hash_of
-from looseknit.fm.reading.numbers import MINUS, NEWLINE, POINT, SPACE, ZERO, digit_at, real_number
+from looseknit.fm.kernels.numbers import MINUS, NEWLINE, POINT, SPACE, ZERO, digit_at, real_number
 
 _COMMA = ord(",")
 _TRUTHS = np.array([list(b"true\n"), list(b"false")], np.uint8)

@@ -25,7 +25,7 @@ _SAMPLED_PARTS = 16
 _FEW_VALUES = 32
 _USUAL_LABELS = ("label", "click", "target", "rating", "y")
 _NAME_OF_AN_ID = re.compile(r"(^|[\W_]|user|item|movie|product|customer)id$", re.IGNORECASE)
-_WRITTEN_FOR_PEOPLE = r"^\s*[-+(−]?[$€£]?\s?\d[\d.,'\x{a0}\x{202f} ]*\s?[%€)]?\s*$"
+_WRITTEN_FOR_PEOPLE = r"^\s*[-+(\x{2212}]?[$€£]?\s?\d[\d.,'\x{a0}\x{202f} ]*\s?[%€)]?\s*$"
 
 
 def choose_columns(table: Table, given: ColumnSettings) -> Columns:
@@ -40,7 +40,8 @@ def choose_columns(table: Table, given: ColumnSettings) -> Columns:
     if not features:
         raise UsageError(f"{table.path} has no column to learn from. Check its separator.")
     sample = _sample(table, header, [position_of(name, names, table.path) for name in features])
-    categorical, numeric = [], {}
+    categorical: list[str] = []
+    numeric: dict[str, list[float]] = {}
     for name, column in zip(features, sample, strict=True):
         numbers = as_numbers(column, table.decimal_comma)
         as_category, as_number = name in chosen["categorical"], name in chosen["numeric"]
@@ -62,18 +63,17 @@ def choose_columns(table: Table, given: ColumnSettings) -> Columns:
 
 def announce(columns: Columns) -> None:
     categorical, numeric = set(columns.categorical), set(columns.numeric)
-    roles = {
+    roles: dict[str, set[str]] = {
         "Label": {columns.label},
-        "Weight": {columns.weight},
+        "Weight": {columns.weight} if columns.weight else set(),
         "Categorical": categorical - numeric,
         "Numeric, in bins": numeric - categorical,
         "Both categorical and numeric": categorical & numeric,
     }
     roles["Ignored"] = set(columns.names).difference(*roles.values())
     for role, members in roles.items():
-        if names := [
-            quoted(name)[1:-1] or "(no name)" for name in columns.names if name in members
-        ]:
+        names = [quoted(name)[1:-1] or "(no name)" for name in columns.names if name in members]
+        if names:
             log.info("%s: %s.", role, ", ".join(names))
 
 
@@ -87,9 +87,9 @@ def _find_label(table: Table, given: str | None) -> tuple[bool, list[str], str]:
             f"The first row is {quoted(', '.join(table.first_row))}."
         )
     label = given or usual[0]
-    if label.isdecimal() and 1 <= int(label) <= len(names):
-        if is_label(names[int(label) - 1], table.decimal_comma):
-            return False, [str(position + 1) for position in range(len(names))], str(int(label))
+    is_position = label.isdecimal() and 1 <= int(label) <= len(names)
+    if is_position and is_label(names[int(label) - 1], table.decimal_comma):
+        return False, [str(position + 1) for position in range(len(names))], str(int(label))
     return True, names, names[position_of(label, names, table.path)]
 
 

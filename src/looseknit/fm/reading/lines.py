@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from looseknit.files.chunks import Chunk
-from looseknit.fm.reading import parsers
+from looseknit.fm.kernels import parsers
 from looseknit.fm.reading.blocks import Block, quoted
 from looseknit.fm.rows import ALL_ONES, Rows, room_for, unless_ones
 

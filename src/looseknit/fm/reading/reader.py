@@ -65,7 +65,7 @@ class Reader:
             for number, path in enumerate(files)
             for job in self._own_jobs(path, (self.rank - number) % self.workers, len(files))
         )
-        for number, block in in_order(jobs, self.threads):  # type: ignore[misc]
+        for number, block in in_order(jobs, self.threads):
             if block.bad:
                 self._count_bad(block)
             yield number, block

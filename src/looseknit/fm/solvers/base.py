@@ -12,7 +12,7 @@ from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.recipe import Recipe
 
 Pause = Callable[[float], None]
-"""Called by all workers at once, where the state may be saved. Takes the share of the epoch done."""
+"""All workers call it at once, where the state may be saved, with the share of the epoch done."""
 
 
 @dataclass(frozen=True)

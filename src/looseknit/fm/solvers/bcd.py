@@ -11,10 +11,9 @@ import numpy as np
 
 from looseknit.errors import UsageError
 from looseknit.fm.engine import Route
-from looseknit.fm.kernels.compiling import Array, at, kernel
+from looseknit.fm.kernels.compiling import Array, at, kernel, one_or
 from looseknit.fm.kernels.gradients import Objective, derivatives
 from looseknit.fm.kernels.memory import prefetch
-from looseknit.fm.rows import one_or
 from looseknit.fm.solvers.base import Outcome, Pause, Problem, Solver
 from looseknit.fm.solvers.column_blocks import ColumnBlock, cut_into_blocks
 from looseknit.fm.threads import in_order
@@ -42,11 +41,8 @@ class Bcd(Solver):
         self._regions = np.ones(len(self._model.counts), np.float32)
 
     def epoch(self, number: int, pause: Pause) -> Outcome:
-        recipe, objective, order = (
-            self._recipe,
-            self._problem.objective,
-            np.arange(len(self._blocks)),
-        )
+        recipe, objective = self._recipe, self._problem.objective
+        order = np.arange(len(self._blocks))
         self._table["margin"] = self._engine.margins(self._rows)  # so that rounding cannot build up
         if recipe.shuffle:
             np.random.default_rng([recipe.seed, number]).shuffle(order)

@@ -26,7 +26,8 @@ def cut_into_blocks(rows: Rows, engine: Engine, all_rows: int, recipe: Recipe) -
     """Every worker gets the same blocks, each with the columns that its own rows have."""
     index = Index()
     columns = index.add(rows.keys.astype(np.uint64, copy=False))
-    keys, sizes = index.ids[1:].astype(engine.key), np.bincount(columns, minlength=1)[1:]
+    keys: Array = index.ids[1:].astype(engine.key)
+    sizes = np.bincount(columns, minlength=1)[1:]
     block_of, count = _assign(engine.ids_of(keys), sizes, engine, all_rows, recipe)
     order = np.argsort(block_of, kind="stable")
     starts = np.concatenate([[0], np.cumsum(sizes[order])])

@@ -16,9 +16,9 @@ _LEAST_BETA = 1e-20  # 0 would divide 0 by 0
 
 
 def rule_of(recipe: Recipe) -> updates.Rule:
-    beta, v_beta = max(recipe.lr_beta, _LEAST_BETA), max(recipe.v_lr_beta, _LEAST_BETA)
-    rates = (recipe.lr, beta, recipe.l1, recipe.l2, recipe.v_lr, v_beta, recipe.v_l2)
-    lr, beta, l1, l2, v_lr, v_beta, v_l2 = map(np.float32, rates)
+    beta, v_beta = (np.float32(max(b, _LEAST_BETA)) for b in (recipe.lr_beta, recipe.v_lr_beta))
+    lr, l1, l2 = map(np.float32, (recipe.lr, recipe.l1, recipe.l2))
+    v_lr, v_l2 = map(np.float32, (recipe.v_lr, recipe.v_l2))
     return updates.Rule(lr, beta, l1, l2, v_lr, v_beta, v_l2, recipe.intercept, recipe.draw)
 
 
@@ -69,9 +69,8 @@ class Sgd(Solver):
         for rows in self._problem.data.windows("train", random if recipe.shuffle else None):
             order = np.arange(rows.size)
             if recipe.keep_negatives < 1:
-                order = order[
-                    (rows.labels > 0) | (random.random(rows.size) < recipe.keep_negatives)
-                ]
+                drawn = random.random(rows.size) < recipe.keep_negatives
+                order = order[(rows.labels > 0) | drawn]
             if recipe.shuffle:
                 random.shuffle(order)
             for stretch in batches_of(order[done:], self._engine.stretch(recipe.batch_size)):

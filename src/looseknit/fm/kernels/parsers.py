@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from looseknit.fm.kernels.cityhash import city_hash
 from looseknit.fm.kernels.compiling import Array, at, inlined, kernel
-from looseknit.fm.reading.cityhash import city_hash
-from looseknit.fm.reading.numbers import (
+from looseknit.fm.kernels.numbers import (
     COLON,
     HASH,
     MINUS,

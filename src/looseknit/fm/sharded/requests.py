@@ -1,0 +1,48 @@
+"""The two ends of a request for features: who asks, and the owner who is asked."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from looseknit.fm.index import Index
+from looseknit.fm.kernels.batches import new_buckets
+from looseknit.fm.kernels.compiling import Array
+from looseknit.fm.kernels.messages import unite, write_requests
+
+
+class Asking(NamedTuple):
+    requests: list[Array]
+    """One for each owner."""
+    places: list[Array]
+    """For each owner, the positions of its features among those that were asked for."""
+
+
+class Asked(NamedTuple):
+    slots: Array
+    """Of the features that any worker asked this one for, once each."""
+    places: list[Array]
+    """For each worker, the positions of its features in `slots`."""
+
+
+def ask(ids: Array, workers: int) -> Asking:
+    """For distinct ids."""
+    requests, places = (np.empty(len(ids) + workers, kind) for kind in (np.uint64, np.uint32))
+    ends = np.empty(workers, np.int64)
+    write_requests(ids, np.empty(len(ids), np.uint32), ends, requests, places)
+    spans = list(itertools.pairwise([0, *ends.tolist()]))
+    return Asking([requests[a:b] for a, b in spans], [places[a + 1 : b] for a, b in spans])
+
+
+def look_up(requests: Sequence[Array], index: Index) -> Asked:
+    parts = [request[1 : 1 + int(request[0])] for request in requests]
+    union, places = distinct(np.concatenate(parts))
+    ends = itertools.accumulate(map(len, parts), initial=0)
+    return Asked(index.find(union), [places[a:b] for a, b in itertools.pairwise(ends)])
+
+
+def distinct(ids: Array) -> tuple[Array, Array]:
+    """In the order that they first come, and each id's position among them."""
+    union, places = np.empty(len(ids) + 1, np.uint64), np.empty(len(ids), np.uint32)
+    return union[: unite(ids, new_buckets(len(ids)), union, places)], places
