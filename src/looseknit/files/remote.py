@@ -31,9 +31,9 @@ def path_at(url: str) -> Any:
     if scheme == "file":
         return Path(rest)
     if scheme == "viewfs":
-        from looseknit.files import viewfs
+        from looseknit.files.viewfs import register
 
-        viewfs.register()
+        register()
     try:
         fsspec.get_filesystem_class(scheme)
         return UPath(f"{scheme}://{rest}")

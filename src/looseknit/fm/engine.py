@@ -17,7 +17,7 @@ from looseknit.fm.rows import Rows
 from looseknit.fm.team import Team
 from looseknit.fm.threads import in_order
 
-PASS_BATCH = 2048
+_PASS_BATCH = 2048
 """Rows at a time, in passes that change no weights."""
 
 _ROWS_A_THREAD = 1 << 15
@@ -45,6 +45,8 @@ class Engine:
 
     def __init__(self, model: Model, threads: int, team: Team | None = None) -> None:
         self.model, self.threads, self.team = model, threads, team or Team()
+        self.batches_at_once = threads
+        """How many may be computed from the same weights, each blind to the others' updates."""
         self._spare: list[Workspace] = []
 
     def owns(self, ids: Array) -> Array:
@@ -86,24 +88,24 @@ class Engine:
 
         def work(own: Array, room: Workspace) -> float:
             loss = 0.0
-            for chosen in batches_of(own, PASS_BATCH):
+            for chosen in batches_of(own, _PASS_BATCH):
                 part, distinct = steps.differentiate(model, rows, chosen, objective, room)
                 with lock:
                     add_up(model, room.batch.features[:distinct], room.gradient, whole)
                 loss += part
             return loss
 
-        return sum(self._share_out(rows, np.arange(rows.size), PASS_BATCH, work))
+        return sum(self._share_out(rows, np.arange(rows.size), _PASS_BATCH, work))
 
     def margins(self, rows: Rows) -> Array:
         model, out = self.model.parameters, np.empty(rows.size, np.float32)
 
         def work(own: Array, room: Workspace) -> float:
-            for chosen in batches_of(own, PASS_BATCH):
+            for chosen in batches_of(own, _PASS_BATCH):
                 steps.score(model, rows, chosen, room, out[chosen[0] : chosen[-1] + 1])
             return 0.0
 
-        list(self._share_out(rows, np.arange(rows.size), PASS_BATCH, work))
+        list(self._share_out(rows, np.arange(rows.size), _PASS_BATCH, work))
         return out
 
     def _share_out(

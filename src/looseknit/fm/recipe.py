@@ -1,6 +1,5 @@
 """Every number that training uses: the user's options, and defaults that suit the data."""
 
-import logging
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +12,11 @@ from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.kernels.updates import Draw
 from looseknit.fm.settings import LearningSettings, Loss, Solver
 
-log = logging.getLogger(__name__)
-
 DEFAULT_DIM = 16
 DEFAULT_VAL_SHARE = 0.1
+
+_LARGEST_BATCH, _LARGEST_SHARDED_BATCH = 1024, 4096
+"""Larger ones leave the processor's cache, but between workers they save messages."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,8 @@ class Recipe:
     intercept: bool = True
     shuffle: bool = True
     batch_size: int = 1
+    batch_growth: float | None = None
+    """Rows that miss each other's updates are at most this times the root of the rows seen."""
     keep_negatives: float = 1.0
     min_count: int = 1
     lr: float = 1.0
@@ -81,6 +83,8 @@ def choose_recipe(settings: LearningSettings, rows: Tally, workers: int = 1, **f
         raise UsageError("--keep-negatives has no effect without --loss logistic.")
     chosen = _defaults(settings.solver, loss, rows, workers)
     chosen |= settings.model_dump(exclude_none=True, exclude={"val_share"})
+    if settings.batch_size:
+        chosen.pop("batch_growth", None)
     chosen |= {"loss": loss, "dim": dim_of(settings)}
     return Recipe(**chosen | fine)
 
@@ -97,11 +101,24 @@ def choose_objective(recipe: Recipe, rows: Tally) -> Objective:
 
 
 def _defaults(solver: Solver, loss: Loss, rows: Tally, workers: int) -> dict[str, Any]:
+    """Chosen on validation rows of clicks, census data and ratings."""
+    logistic, v_threshold = loss == "logistic", min(max(rows.rows // 10_000, 10), 100)
     if solver == "bcd":
-        return dict(epochs=100, early_stopping=5, lr=0.9, l1=1.0, least_change=1e-6)
+        return dict(epochs=100, early_stopping=5, lr=0.9, l1=2.0, least_change=1e-6)
     if solver == "lbfgs":
-        penalties = dict(l2=10.0, v_l2=30.0, v_threshold=10)
+        penalties = dict(l2=10.0, v_l2=100.0 if logistic else 15.0, v_threshold=v_threshold)
         return dict(epochs=100, early_stopping=10, least_change=1e-6, min_epochs=10, **penalties)
-    batch_size = min(max(rows.rows // 1000, 1), 1024)
-    rates = dict(lr=0.05, l1=0.1, v_lr=0.02, v_l2=0.01, v_threshold=10)
-    return dict(epochs=30, early_stopping=2, batch_size=math.ceil(batch_size / workers), **rates)
+    largest = _LARGEST_BATCH if workers == 1 else _LARGEST_SHARDED_BATCH
+    width = max(rows.entries / rows.rows, 1)
+    return dict(
+        epochs=30,
+        early_stopping=2,
+        batch_size=min(math.ceil(max(rows.entries, 1) / (4000 * workers)), largest),
+        batch_growth=400 / width,
+        lr=0.05,
+        l1=0.1,
+        # A step of the factors moves a row's margin in proportion to its entries.
+        v_lr=min(max(0.4 / width, 0.005), 0.1),
+        v_l2=0.02 if logistic else 0.075,
+        v_threshold=v_threshold,
+    )

@@ -74,7 +74,7 @@ class LearningSettings(_Settings):
     epochs: int | None = Field(None, ge=1)
     """The most passes over the data. Default: 30 for sgd, 100 for the others."""
     batch_size: int | None = Field(None, ge=1, le=1 << 24)
-    """For one worker. Default: by the number of rows."""
+    """For one worker. Default: it grows with the rows seen, up to a size that suits the data."""
     seed: int = Field(0, ge=0, lt=2**32)
     """For the first factors, the order of rows, and which are set aside."""
     lr: Rate | None = None

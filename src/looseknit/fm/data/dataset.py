@@ -23,11 +23,12 @@ _SHARE_IN_MEMORY, _SHARE_OF_A_WINDOW = 0.5, 0.2
 
 
 class Dataset:
-    def __init__(self, engine: Engine, cache: Cache | None = None, budget: int = 0) -> None:
+    def __init__(self, engine: Engine, cache: Cache | None = None, budget: float = np.inf) -> None:
         """With no cache, all rows stay in memory."""
         self._engine, self._cache, self._budget = engine, cache, budget
         # Held-out rows keep their ids until every training row has been met.
-        self._piles: dict[Part, Pile] = {"train": Pile(engine.key), "held": Pile(np.uint64)}
+        keys: dict[Part, type] = {"train": engine.key, "held": np.uint64}
+        self._piles = {part: Pile(key, _SHARE_OF_A_WINDOW * budget) for part, key in keys.items()}
         self._whole: dict[Part, Rows] = {}
 
     @property
@@ -58,13 +59,14 @@ class Dataset:
         if not self.on_disk:
             yield self._whole[part]
             return
-        pile = Pile(self._engine.key)
+        window = _SHARE_OF_A_WINDOW * self._budget
+        pile = Pile(self._engine.key, window + _BLOCK_BYTES)
         for rows in self.cached(part, random, keyed=True):
             pile.add(rows)
-            if pile.nbytes > _SHARE_OF_A_WINDOW * self._budget:
+            if pile.nbytes > window:
                 yield pile.finish()
-                pile = Pile(self._engine.key)
-        if pile.nbytes:
+                pile = Pile(self._engine.key, window + _BLOCK_BYTES)
+        if pile.size:
             yield pile.finish()
 
     def cached(

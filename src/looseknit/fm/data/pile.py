@@ -1,48 +1,69 @@
 """Blocks of rows, joined as they come."""
 
+from collections import deque
+
 import numpy as np
 
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.rows import Rows, no_rows
 
-_GROWTH = 1.25
+_LARGEST_SEGMENT = 256 << 20
 
 
 class Pile:
-    """Its arrays grow in place, so memory never holds the rows twice."""
+    def __init__(self, key: type, segment_bytes: float) -> None:
+        """A segment takes memory only as it is written. Joining several takes that of one more."""
+        segment = int(min(segment_bytes, _LARGEST_SEGMENT))
+        self._columns = [_Column(array.dtype, segment) for array in no_rows(key)]
+        self._columns[2].extend(np.zeros(1, np.int64))
 
-    def __init__(self, key: type) -> None:
-        self._arrays = Rows(*(array.copy() for array in no_rows(key)))
-        self._size = self._entries = self.nbytes = 0
+    @property
+    def size(self) -> int:
+        return self._columns[0].size
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.size * column.kind.itemsize for column in self._columns)
 
     def add(self, rows: Rows) -> None:
-        arrays, size, entries = self._arrays, self._size, self._entries
-        _put(arrays.labels, size, rows.labels)
-        _put(arrays.starts, size + 1, rows.starts[1:] + entries)
-        _put(arrays.keys, entries, rows.keys)
-        _put_or_ones(arrays.weights, size, rows.weights, rows.size)
-        _put_or_ones(arrays.values, entries, rows.values, len(rows.keys))
-        self._size, self._entries = size + rows.size, entries + len(rows.keys)
-        self.nbytes = sum(array.nbytes for array in arrays)
+        labels, weights, starts, keys, values = self._columns
+        weights.extend_or_ones(rows.weights, labels.size, rows.size)
+        values.extend_or_ones(rows.values, keys.size, len(rows.keys))
+        starts.extend(rows.starts[1:] + keys.size)
+        labels.extend(rows.labels)
+        keys.extend(rows.keys)
 
     def finish(self) -> Rows:
         """Nothing can be added after."""
-        size, entries = self._size, self._entries
-        for array, length in zip(
-            self._arrays, (size, size, size + 1, entries, entries), strict=True
-        ):
-            array.resize(min(length, len(array)), refcheck=False)
-        return self._arrays
+        return Rows(*(column.joined() for column in self._columns))
 
 
-def _put(array: Array, start: int, more: Array) -> None:
-    if (end := start + len(more)) > len(array):
-        array.resize(max(end, int(_GROWTH * len(array))), refcheck=False)
-    array[start:end] = more
+class _Column:
+    """Growing one array in place would be simpler, but NumPy gives huge pages only to new ones."""
 
+    def __init__(self, kind: np.dtype, segment_bytes: int) -> None:
+        self.kind, self.size, self._length = kind, 0, 1 + segment_bytes // kind.itemsize
+        self._segments: deque[Array] = deque()
 
-def _put_or_ones(array: Array, start: int, more: Array, count: int) -> None:
-    if len(more) and not len(array):
-        _put(array, 0, np.broadcast_to(np.float32(1), start))
-    if len(more) or len(array):
-        _put(array, start, more if len(more) else np.broadcast_to(np.float32(1), count))
+    def extend(self, more: Array) -> None:
+        while len(more):
+            if (start := self.size % self._length) == 0:
+                self._segments.append(np.empty(self._length, self.kind))
+            part, more = more[: self._length - start], more[self._length - start :]
+            self._segments[-1][start : start + len(part)] = part
+            self.size += len(part)
+
+    def extend_or_ones(self, more: Array, before: int, count: int) -> None:
+        if len(more) and not self.size:
+            self.extend(np.broadcast_to(np.float32(1), before))
+        if len(more) or self.size:
+            self.extend(more if len(more) else np.broadcast_to(np.float32(1), count))
+
+    def joined(self) -> Array:
+        """Each segment is freed once it is copied, so memory never holds the rows twice."""
+        if len(self._segments) == 1:
+            return self._segments.pop()[: self.size]
+        whole = np.empty(self.size, self.kind)
+        for first in range(0, self.size, self._length):
+            whole[first : first + self._length] = self._segments.popleft()[: self.size - first]
+        return whole

@@ -1,7 +1,7 @@
 """What workers send each other: which features they need, and those features' numbers.
 
-A request is uint64: how many ids, then the ids. Weights and gradients are float32: the intercept,
-each feature's w, a byte for each to say if it has factors, and then those, without padding.
+A request is ids. Weights and gradients are float32, as a matrix of one row: the intercept, each
+feature's w, a byte for each to say if it has factors, and then those, without padding.
 """
 
 from typing import Any
@@ -44,8 +44,7 @@ def write_requests(ids: Array, owners: Array, ends: Array, requests: Array, plac
         ends[owner] += 1
     start = 0
     for worker in range(len(ends)):
-        requests[start], size = ends[worker], ends[worker]
-        ends[worker], start = start + 1, start + 1 + size
+        ends[worker], start = start, start + ends[worker]
     for i in range(len(ids)):
         place = at(ends[owners[i]])
         requests[place], places[place] = ids[i], i
@@ -63,7 +62,7 @@ def unite(ids: Array, buckets: Array, union: Array, places: Array) -> int:
 
 @kernel
 def pack(weights: Weights, places: Array, dim: int, message: Array) -> int:
-    """Returns the length of `message`, which is a matrix of one row."""
+    """Returns the message's length."""
     flags, end = message[0, 1 + len(places) :].view(np.uint8), _factors_start(len(places))
     message[0, end - 1], message[0, 0], whole = 0, weights.intercept[0], dim - dim % LANES
     for i in range(len(places)):

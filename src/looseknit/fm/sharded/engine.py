@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 
-from looseknit.fm.engine import PASS_BATCH, Engine, Route, batches_of
+from looseknit.fm.engine import Engine, Route, batches_of
 from looseknit.fm.kernels.batches import most_entries
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.gradients import Objective, Weights
@@ -14,12 +15,15 @@ from looseknit.fm.kernels.messages import find_owners
 from looseknit.fm.kernels.updates import Rule, add_up, push
 from looseknit.fm.model import LARGE_VALUE, Model
 from looseknit.fm.rows import Rows
+from looseknit.fm.sharded.letters import Mail
+from looseknit.fm.sharded.pipeline import Pipeline, Timetable
 from looseknit.fm.sharded.requests import ask, distinct, look_up
-from looseknit.fm.sharded.step import Step
+from looseknit.fm.sharded.step import Apply, Step
 from looseknit.fm.sharded.team import ClusterTeam
 
 DEFAULT_DELAY = 2
 
+_PASS_BATCH = 4096
 _STRETCH_STEPS, _STRETCH_ROWS = 256, 1 << 18
 """Between stretches nothing is under way, so a checkpoint can be taken."""
 
@@ -34,7 +38,9 @@ class ShardedEngine(Engine):
 
     def __init__(self, model: Model, threads: int, team: ClusterTeam, delay: int | None) -> None:
         super().__init__(model, threads, team)
-        self._delay = DEFAULT_DELAY if delay is None else delay
+        delay = DEFAULT_DELAY if delay is None else delay
+        self._timetable, self._mail = Timetable.with_delay(delay), Mail(team)
+        self.batches_at_once = team.size * (1 + delay)
 
     def owns(self, ids: Array) -> Array:
         owners = np.empty(len(ids), np.uint32)
@@ -68,19 +74,15 @@ class ShardedEngine(Engine):
     ) -> float:
         """A step is one update, from the joined batches of all workers."""
         apply = partial(push, self.model.parameters, rule=rule)
-        return self._run(rows, order, batch_size, lambda step, _: step.learn(objective), apply)
+        return self._run(rows, order, batch_size, lambda step: step.learn(objective), apply)
 
     def add_gradient(self, rows: Rows, objective: Objective, whole: Weights) -> float:
         apply, order = partial(add_up, self.model.parameters, whole=whole), np.arange(rows.size)
-        return self._run(rows, order, PASS_BATCH, lambda step, _: step.learn(objective), apply)
+        return self._run(rows, order, _PASS_BATCH, lambda step: step.learn(objective), apply)
 
     def margins(self, rows: Rows) -> Array:
         out = np.empty(rows.size, np.float32)
-
-        def score(step: Step, number: int) -> float:
-            return step.score(out[number * PASS_BATCH : (number + 1) * PASS_BATCH])
-
-        self._run(rows, np.arange(rows.size), PASS_BATCH, score, apply=None)
+        self._run(rows, np.arange(rows.size), _PASS_BATCH, lambda step: step.score(out), None)
         return out
 
     def _run(
@@ -88,42 +90,21 @@ class ShardedEngine(Engine):
         rows: Rows,
         order: Array,
         batch_size: int,
-        compute: Callable[[Step, int], float],
-        apply: Callable[[Array, Weights], None] | None,
+        compute: Callable[[Step], float],
+        apply: Apply | None,
     ) -> float:
-        """Weights are fetched `early` steps before their use, and updated `late` steps after.
-
-        So each message has a step's computing to travel in, and no batch misses more than
-        `early + late` updates. The order is fixed, so the result does not depend on timing.
-        """
-        batches, longest = (
-            batches_of(order, batch_size),
-            most_entries(rows.starts, order, batch_size),
-        )
-        count, longest_request = np.max(self.team.gather([len(batches), longest]), axis=0).tolist()
+        workers, batches = self.team.size, batches_of(order, batch_size)
+        entries = most_entries(rows.starts, order, batch_size)
+        count, longest = np.max(self.team.gather([len(batches), entries]), axis=0).tolist()
+        if not count:
+            return 0.0
         batches += [order[:0]] * (count - len(batches))
-        late, early = self._delay // 2, self._delay - self._delay // 2
-        steps: dict[int, Step] = {}
-        results: dict[int, Callable[[], float]] = {}
-        loss = 0.0
-        with ThreadPoolExecutor(max(1, self.threads - 1)) as pool:
-            for now in range(-early - 1, count + late):
-                if (number := now + early + 1) < count:
-                    room = self._take_room(min(batch_size, len(order)), longest)
-                    steps[number] = Step(self.model, self.team, number, room)
-                    steps[number].ask(rows, batches[number], longest_request)
-                if now + early in steps:
-                    steps[now + early].serve(learns=apply is not None)
-                if now in steps and self.threads > 1:
-                    results[now] = pool.submit(compute, steps[now], now).result
-                elif now in steps:
-                    results[now] = partial(float, compute(steps[now], now))
-                if step := steps.pop(now - late, None):
-                    loss += results.pop(now - late)()
-                    if apply:
-                        step.update(apply)
-                    step.close()
-                    self._spare.append(step.room)
+        room = self._take_room(0, entries)
+        steps = (Step(self.model, rows, chosen, room, workers) for chosen in batches)
+        with ThreadPoolExecutor(1) if self.threads > 1 else nullcontext() as helper:
+            shape = self._timetable, workers, self.model.dim, longest
+            loss = Pipeline(self._mail, *shape, compute, apply, helper).run(steps, count)
+        self._spare.append(room)
         return loss
 
 

@@ -28,17 +28,16 @@ class Asked(NamedTuple):
 
 def ask(ids: Array, workers: int) -> Asking:
     """For distinct ids."""
-    requests, places = (np.empty(len(ids) + workers, kind) for kind in (np.uint64, np.uint32))
+    requests, places = (np.empty(len(ids), kind) for kind in (np.uint64, np.uint32))
     ends = np.empty(workers, np.int64)
     write_requests(ids, np.empty(len(ids), np.uint32), ends, requests, places)
     spans = list(itertools.pairwise([0, *ends.tolist()]))
-    return Asking([requests[a:b] for a, b in spans], [places[a + 1 : b] for a, b in spans])
+    return Asking([requests[a:b] for a, b in spans], [places[a:b] for a, b in spans])
 
 
 def look_up(requests: Sequence[Array], index: Index) -> Asked:
-    parts = [request[1 : 1 + int(request[0])] for request in requests]
-    union, places = distinct(np.concatenate(parts))
-    ends = itertools.accumulate(map(len, parts), initial=0)
+    union, places = distinct(np.concatenate(requests))
+    ends = itertools.accumulate(map(len, requests), initial=0)
     return Asked(index.find(union), [places[a:b] for a, b in itertools.pairwise(ends)])
 
 

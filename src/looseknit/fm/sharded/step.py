@@ -1,4 +1,4 @@
-"""One batch's round trip: ask for its weights, serve the others' requests, compute, and update."""
+"""What a worker does for one step: with its own batch, and as the owner of some features."""
 
 from collections.abc import Callable
 
@@ -8,85 +8,59 @@ from looseknit.fm.kernels import steps
 from looseknit.fm.kernels.batches import gather
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.gradients import Objective, Weights, new_weights
-from looseknit.fm.kernels.messages import add_packed, longest_message, pack, unpack
+from looseknit.fm.kernels.messages import add_packed, unpack
 from looseknit.fm.kernels.steps import Workspace
 from looseknit.fm.kernels.updates import pull
 from looseknit.fm.model import Model
-from looseknit.fm.rows import Rows
+from looseknit.fm.rows import Rows, room_for
 from looseknit.fm.sharded.requests import ask, look_up
-from looseknit.fm.sharded.team import FIRST_FREE_TAG, ClusterTeam, Transfer
 
-_REQUESTS, _WEIGHTS, _GRADIENTS = range(3)
-_TAGS = 1024
-"""More than the steps that are ever under way at once."""
+Apply = Callable[[Array, Weights], None]
+"""Takes slots, and their gradient summed over all workers' batches."""
 
 
 class Step:
-    """Every worker takes the same stages of the same steps, in the same order."""
+    """The methods are its stages, in order."""
 
-    def __init__(self, model: Model, team: ClusterTeam, number: int, room: Workspace) -> None:
-        self.room = room
-        self._model, self._team, self._tag = model, team, FIRST_FREE_TAG + 3 * (number % _TAGS)
-        self._sent: list[Transfer] = []
+    def __init__(
+        self, model: Model, source: Rows, chosen: Array, shared: Workspace, workers: int
+    ) -> None:
+        """Steps compute one at a time, so they share all their room but that for the rows."""
+        rows = room_for(len(chosen), len(shared.batch.rows.keys), np.uint32)
+        self._room = shared._replace(batch=shared.batch._replace(rows=rows))
+        self._model, self._source, self.chosen = model, source, chosen
+        self._entries, self._distinct = gather(source, chosen, self._room.batch)
+        self.asking = ask(shared.batch.features[: self._distinct], workers)
+        self.gradient = shared.gradient
 
-    def ask(self, rows: Rows, chosen: Array, longest_request: int) -> None:
-        self._rows, self._size, team = rows, len(chosen), self._team
-        rooms = list(np.empty((team.size, 1 + longest_request), np.uint64))
-        self._entries, self._distinct = gather(rows, chosen, self.room.batch)
-        self._asking = ask(self.room.batch.features[: self._distinct], team.size)
-        rooms[team.rank] = self._asking.requests[team.rank]
-        self._requests = team.receive(self._tag + _REQUESTS, rooms)
-        self._weights = team.receive(self._tag + _WEIGHTS, self._rooms(self._asking.places))
-        self._sent.append(team.send(self._tag + _REQUESTS, self._asking.requests))
+    def serve(self, requests: list[Array]) -> Weights:
+        self.asked = look_up(requests, self._model.index)
+        served = new_weights(len(self.asked.slots), self._model.width)
+        self._served_factors = pull(self._model.parameters, self.asked.slots, served)
+        self._served_rows = served.row
+        return served
 
-    def serve(self, learns: bool) -> None:
-        model, team = self._model, self._team
-        self._asked = look_up(self._requests.wait(), model.index)
-        if learns:
-            self._gradients = team.receive(self._tag + _GRADIENTS, self._rooms(self._asked.places))
-        self._served = new_weights(len(self._asked.slots), model.width)
-        self._factors = pull(model.parameters, self._asked.slots, self._served)
-        self._send(_WEIGHTS, self._served, self._asked.places, self._weights)
+    def receive(self, messages: list[Array]) -> None:
+        self._factors, dim = 1, self._model.dim
+        for message, places in zip(messages, self.asking.places, strict=True):
+            self._factors = unpack(message, places, dim, self._room.weights, self._factors)
 
     def score(self, out: Array) -> float:
-        self._unpack()
-        steps.score_from(self._rows, self._entries, self.room, out)
+        """For consecutive rows. `out` has a place for each row of the source."""
+        if len(self.chosen):
+            own = out[self.chosen[0] : self.chosen[-1] + 1]
+            steps.score_from(self._source, self._entries, self._room, own)
         return 0.0
 
     def learn(self, objective: Objective) -> float:
         """Returns the summed loss."""
-        sizes = self._size, self._entries, self._distinct, self._unpack()
-        loss = steps.learn_from(self._rows, *sizes, objective, self.room)
-        self._send(_GRADIENTS, self.room.gradient, self._asking.places, self._gradients)
-        return loss
+        sizes = len(self.chosen), self._entries, self._distinct, self._factors
+        return steps.learn_from(self._source, *sizes, objective, self._room)
 
-    def update(self, apply: Callable[[Array, Weights], None]) -> None:
-        """`apply` takes slots, and their gradient summed over all workers' batches."""
-        gradient = self._served
-        gradient.intercept[:], gradient.w[:], gradient.V[: self._factors] = 0, 0, 0
-        for message, places in zip(self._gradients.wait(), self._asked.places, strict=True):
-            add_packed(message[None], places, self._model.dim, gradient)
-        apply(self._asked.slots, gradient)
-
-    def close(self) -> None:
-        for transfer in self._sent:
-            transfer.wait()
-
-    def _unpack(self) -> int:
-        rows = 1
-        for message, places in zip(self._weights.wait(), self._asking.places, strict=True):
-            rows = unpack(message[None], places, self._model.dim, self.room.weights, rows)
-        return rows
-
-    def _rooms(self, places: list[Array]) -> list[Array]:
-        return [np.empty(longest_message(len(p), self._model.dim), np.float32) for p in places]
-
-    def _send(self, kind: int, weights: Weights, places: list[Array], coming: Transfer) -> None:
-        """This worker's own message goes straight to where it is awaited."""
-        rooms = self._rooms(places)
-        rooms[self._team.rank] = coming.parts[self._team.rank]
-        messages = [
-            room[: pack(weights, chosen, self._model.dim, room[None])]
-            for room, chosen in zip(rooms, places, strict=True)
-        ]
-        self._sent.append(self._team.send(self._tag + kind, messages))
+    def update(self, messages: list[Array], apply: Apply) -> None:
+        total = new_weights(len(self.asked.slots), self._model.width)
+        total = total._replace(row=self._served_rows)
+        total.w[:], total.V[: self._served_factors] = 0, 0
+        for message, places in zip(messages, self.asked.places, strict=True):
+            add_packed(message, places, self._model.dim, total)
+        apply(self.asked.slots, total)

@@ -27,12 +27,12 @@ class Transfer:
     """A message to or from each worker, on its way. A worker's own does not travel."""
 
     def __init__(self, parts: Sequence[Array], works: list[Any], patience: timedelta) -> None:
-        self.parts, self._works, self._patience = list(parts), works, patience
+        self._parts, self._works, self._patience = list(parts), works, patience
 
     def wait(self) -> list[Array]:
         while self._works:
             self._works.pop().wait(self._patience)
-        return self.parts
+        return self._parts
 
 
 class ClusterTeam(Team):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from looseknit.fm.engine import batches_of
 from looseknit.fm.kernels import updates
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.recipe import Recipe
@@ -13,6 +12,7 @@ from looseknit.fm.rows import Rows, no_rows
 from looseknit.fm.solvers.base import Outcome, Pause, Problem, Solver
 
 _LEAST_BETA = 1e-20  # 0 would divide 0 by 0
+_SMALLEST_BATCH, _FEWEST_STEPS = 8, 16
 
 
 def rule_of(recipe: Recipe) -> updates.Rule:
@@ -44,9 +44,9 @@ class Sgd(Solver):
     def epoch(self, number: int, pause: Pause) -> Outcome:
         engine, recipe, tally = self._engine, self._recipe, self._problem.rows
         expected = tally.positive_rows + (tally.rows - tally.positive_rows) * recipe.keep_negatives
-        nothing = no_rows(engine.key), np.empty(0, np.int64)
-        for rows, order in self._team.in_step(self._stretches(number), nothing):
-            loss = engine.train(rows, order, recipe.batch_size, self._objective, self._rule)
+        nothing = no_rows(engine.key), np.empty(0, np.int64), 1
+        for rows, order, batch_size in self._team.in_step(self._stretches(number), nothing):
+            loss = engine.train(rows, order, batch_size, self._objective, self._rule)
             weight = rows.weights[order].sum(dtype=np.float64) if len(rows.weights) else len(order)
             self._sums += (len(order), weight, loss)
             done, _, loss = self._team.total(self._sums)
@@ -62,9 +62,9 @@ class Sgd(Solver):
     def restore(self, state: dict[str, Array]) -> None:
         self._sums = state["sums"].copy()
 
-    def _stretches(self, epoch: int) -> Iterator[tuple[Rows, Array]]:
-        """What is left of the epoch."""
-        recipe, done = self._recipe, int(self._sums[0])
+    def _stretches(self, epoch: int) -> Iterator[tuple[Rows, Array, int]]:
+        """What is left of the epoch, each with its batch size."""
+        recipe, done, passed = self._recipe, int(self._sums[0]), 0
         random = np.random.default_rng([recipe.seed, epoch, self._team.rank])
         for rows in self._problem.data.windows("train", random if recipe.shuffle else None):
             order = np.arange(rows.size)
@@ -73,6 +73,24 @@ class Sgd(Solver):
                 order = order[(rows.labels > 0) | drawn]
             if recipe.shuffle:
                 random.shuffle(order)
-            for stretch in batches_of(order[done:], self._engine.stretch(recipe.batch_size)):
-                yield rows, stretch
-            done = max(done - len(order), 0)
+            while done < passed + len(order):
+                batch_size, length = self._pace(epoch, done)
+                stretch = order[done - passed :][:length]
+                yield rows, stretch, batch_size
+                done += len(stretch)
+            passed += len(order)
+
+    def _pace(self, epoch: int, done: int) -> tuple[int, int]:
+        """The size of a batch, and of a stretch.
+
+        Frequent features all move at once. Until their rates have fallen, a large or stale batch
+        overshoots, and the swings inflate AdaGrad's sums, which holds the factors back for good.
+        """
+        engine, recipe, workers = self._engine, self._recipe, self._team.size
+        if recipe.batch_growth:
+            seen = epoch * self._problem.rows.rows + done * workers
+            safe = recipe.batch_growth * math.sqrt(seen) / engine.batches_at_once
+            if (size := max(int(safe), _SMALLEST_BATCH)) < recipe.batch_size:
+                steps = max(seen // (2 * workers * size), _FEWEST_STEPS)
+                return size, min(size * steps, engine.stretch(size))
+        return recipe.batch_size, engine.stretch(recipe.batch_size)
