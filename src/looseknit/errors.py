@@ -18,6 +18,10 @@ class UsageError(LooseknitError, ValueError):
     exit_code = 2
 
 
+class InputLostError(UsageError):
+    """Data that training has begun on cannot be read. It is worth saving a checkpoint first."""
+
+
 class WorkerLostError(LooseknitError, RuntimeError):
     """The job cannot go on without a worker, or a coordinator, that it lost."""
 

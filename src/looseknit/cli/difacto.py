@@ -41,14 +41,14 @@ def difacto(*settings: str) -> None:
 
 def _train(given: "Train", resources: ResourceSettings) -> None:
     if given.model_out:
-        folder, launching = RunFolder(locate(given.model_out)), LaunchSettings()
+        folder, launching = RunFolder.at(given.model_out), LaunchSettings()
         command = checked(given.command(), folder)
         run_fm(folder, command, resources, FaultSettings(), launching, [], False, given.overwrite)
         return
     from looseknit.fm.training import Training
 
     with tempfile.TemporaryDirectory() as scratch:
-        folder = RunFolder(locate(scratch))
+        folder = RunFolder.at(scratch)
         Training(folder, checked(given.command(), folder), resources, FaultSettings()).run()
     log.info("The model was not kept. To keep it, add model_out=FOLDER.")
 
@@ -58,7 +58,7 @@ def _predict(given: "Predict", threads: int) -> None:
 
     out, settings = given.pred_out or given.data_out, InputSettings(format=given.data_format)
     with (
-        opened(RunFolder(locate(given.model_in)), settings, threads) as model,
+        opened(RunFolder.at(given.model_in), settings, threads) as model,
         replacing(locate(out)) if out else nullcontext() as draft,
         draft.open("w", encoding="utf-8") if draft else nullcontext(sys.stdout) as file,
     ):

@@ -16,7 +16,6 @@ from looseknit.cli.options import (
 from looseknit.cli.workers import run_training
 from looseknit.cluster.fault_settings import FaultSettings
 from looseknit.errors import UsageError
-from looseknit.files.paths import locate
 from looseknit.fm.command import Command, continuing
 from looseknit.fm.settings import ColumnSettings, InputSettings, LearningSettings, ResourceSettings
 from looseknit.launching.settings import LaunchSettings
@@ -64,7 +63,7 @@ def fm(
     )
     if val and command.learning.val_share is not None:
         raise UsageError("--val-share has no effect with --val. Give one of them.")
-    folder, resources, faults = RunFolder(locate(out)), file.under(resources), file.under(faults)
+    folder, resources, faults = RunFolder.at(out), file.under(resources), file.under(faults)
     command = checked(command, folder)
     run_fm(folder, command, resources, faults, launching, arguments, json, overwrite)
 
@@ -72,7 +71,7 @@ def fm(
 def checked(command: Command, folder: RunFolder) -> Command:
     """With what it takes over from `init_from`."""
     if command.init_from:
-        earlier = RunFolder(locate(command.init_from))
+        earlier = RunFolder.at(command.init_from)
         if earlier.path.resolve() == folder.path.resolve():
             raise UsageError(f"{folder.path} is the run to go on from. Write to another folder.")
         command = continuing(command, earlier)

@@ -19,7 +19,6 @@ from looseknit.cli.options import (
 from looseknit.cli.workers import run_training
 from looseknit.cluster.fault_settings import FaultSettings
 from looseknit.errors import UsageError
-from looseknit.files.paths import locate
 from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
 from looseknit.tasks.image.settings import ImageSettings
@@ -60,7 +59,7 @@ def image(
     command = {"data": list(data), "val": val or []}
     for settings in (images, loop, mixing):
         command |= settings.model_dump(exclude_none=True)
-    folder = RunFolder(locate(out))
+    folder = RunFolder.at(out)
     training = ImageTraining(folder, command, launching, file.under(faults), file.under(machine))
     run_training(training.work, folder, command, launching, arguments, json, overwrite)
 

@@ -21,7 +21,6 @@ from looseknit.cluster.fault_settings import FaultSettings
 from looseknit.cluster.placement import find_placement
 from looseknit.cluster.reports import briefing
 from looseknit.errors import UsageError
-from looseknit.files.paths import locate
 from looseknit.fm.command import is_fm, read_run
 from looseknit.fm.settings import ResourceSettings
 from looseknit.launching.settings import LaunchSettings
@@ -50,7 +49,7 @@ def resume(
         run: The folder that training wrote. Options that are left out are as they were then.
         json: Print the summary as one JSON object.
     """
-    folder = RunFolder(locate(run))
+    folder = RunFolder.at(run)
     config = folder.read_config()
     if not config["command"]:
         raise UsageError(f"{run} is from your own loop. To resume it, run that script again.")

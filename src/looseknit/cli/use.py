@@ -39,7 +39,7 @@ def evaluate(
         data: As for training. Of images with a held-out part, that part is scored.
         json: Print the scores as one JSON object.
     """
-    folder = RunFolder(locate(run))
+    folder = RunFolder.at(run)
     if not _is_fm(folder, data, machine, reading, threads, launching):
         from looseknit.training.evaluation import in_words
         from looseknit.training.trained import Trained
@@ -77,7 +77,7 @@ def predict(
         out: The CSV file to write.
         keep: For fm: columns of a table to copy beside the predictions, such as its ids.
     """
-    folder, count = RunFolder(locate(run)), None
+    folder, count = RunFolder.at(run), None
     if not _is_fm(folder, data, machine, reading, threads, launching):
         if keep:
             raise UsageError(f"--keep has no effect on the kind of run that {run} is.")
@@ -105,7 +105,7 @@ def export(run: str, /, *, to: Literal["text"], out: str) -> None:
     """
     from looseknit.fm.export import export_text
 
-    export_text(RunFolder(locate(run)), locate(out))
+    export_text(RunFolder.at(run), locate(out))
     log.info("The model is in %s", out)
 
 

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import fsspec
 
@@ -40,6 +40,26 @@ def find_files(names: Sequence[str], directory: Path = Path()) -> list[Path]:
             raise UsageError(f"{name} {problem}. Name files, folders or patterns such as 'day_*'.")
         files += found
     return files
+
+
+class Entry(NamedTuple):
+    name: str
+    path: str
+    """For `locate`."""
+    is_dir: bool
+
+
+def list_folder(folder: Path) -> list[Entry]:
+    """In order of name. It asks the system once, however many entries there are."""
+    with explained(folder, "listed"):
+        if not remote.is_remote(folder):
+            with os.scandir(folder) as entries:
+                return sorted(Entry(entry.name, entry.path, entry.is_dir()) for entry in entries)
+        system, own = remote.system_of(folder)
+        kinds = {found["name"].rstrip("/"): found["type"] for found in system.ls(own, detail=True)}
+        kinds.pop(own.rstrip("/"), None)  # some tools mark a folder with an empty object
+        names = {name.rpartition("/")[2]: kind == "directory" for name, kind in kinds.items()}
+        return sorted(Entry(name, str(folder / name), is_dir) for name, is_dir in names.items())
 
 
 def is_compressed(path: Path) -> bool:
@@ -146,8 +166,9 @@ def _matches(path: Path) -> list[Path]:
 def _files_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    inside = (child for child in sorted(path.iterdir(), key=str) if not _is_hidden(child))
-    return [file for child in inside for file in _files_in(child)]
+    inside = ((path / entry.name, entry.is_dir) for entry in list_folder(path))
+    visible = ((child, is_dir) for child, is_dir in inside if not _is_hidden(child))
+    return [file for child, is_dir in visible for file in (_files_in(child) if is_dir else [child])]
 
 
 def _is_hidden(path: Path) -> bool:

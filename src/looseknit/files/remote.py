@@ -36,7 +36,7 @@ def path_at(url: str) -> Any:
         register()
     try:
         fsspec.get_filesystem_class(scheme)
-        return UPath(f"{scheme}://{rest}")
+        return UPath(f"{scheme}://{rest}", use_listings_cache=False)  # other workers write too
     except ImportError as error:
         extra = _EXTRAS.get(scheme)
         remedy = f"In looseknit's folder, run: pip install '.[{extra}]'" if extra else error

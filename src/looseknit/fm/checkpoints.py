@@ -4,17 +4,17 @@ A checkpoint counts once its manifest is written, which needs no rename.
 """
 
 import json
-import logging
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 import safetensors.numpy
 from pydantic import BaseModel, ValidationError
 
-from looseknit.errors import UsageError
-from looseknit.files.paths import reading, remove_folder, replacing
+from looseknit.errors import LooseknitError, UsageError
+from looseknit.files.paths import explained, reading, remove_folder, replacing
 from looseknit.fm.data.loading import Facts
 from looseknit.fm.engine import Engine
 from looseknit.fm.fit import Fit, History
@@ -23,12 +23,14 @@ from looseknit.fm.lineage import Lineage
 from looseknit.fm.model import Piece, only
 from looseknit.runs.checkpoints import Checkpoints, DamagedError, Name
 
-log = logging.getLogger(__name__)
-
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
 
 Kind = Literal["model", "best", "solver"]
+
+
+class UnsavedError(LooseknitError):
+    pass
 
 
 class Manifest(BaseModel):
@@ -93,27 +95,41 @@ class Shelf:
         return [self._path / name for name in self._team.gather(names)[0]]
 
     def save(self, fit: Fit, lineage: Lineage, facts: Facts) -> None:
-        """Every worker calls it at once."""
+        """Every worker calls it at once. If any cannot write, all raise `UnsavedError`."""
         history, model, name = fit.history, self._engine.model, self._next(fit.history.epoch)
         contents: dict[Kind, Iterable[Piece]] = {"model": self._pieces(model.parameters)}
         if fit.best is not None and fit.best is not model.parameters:
             contents["best"] = self._pieces(fit.best)
         if fit.best is not model.parameters:  # or the solver's state is that of a later model
             contents["solver"] = ({key: array} for key, array in fit.solver.state().items())
-        own = {kind: list(self._write(name, kind, pieces)) for kind, pieces in contents.items()}
-        files = self._team.gather(own)
-        if self._team.rank == 0:
-            manifest = Manifest(lineage=lineage, history=history, facts=facts, files=files)
-            with replacing(self._path / str(name) / _MANIFEST) as draft:
-                draft.write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+        with self._together():
+            own = {kind: list(self._write(name, kind, part)) for kind, part in contents.items()}
+        manifest = Manifest(
+            lineage=lineage, history=history, facts=facts, files=self._team.gather(own)
+        )
+        with self._together():
+            if self._team.rank == 0:
+                with replacing(self._path / str(name) / _MANIFEST) as draft:
+                    draft.write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
 
     def prune(self, kept: int) -> None:
-        if self._team.rank == 0:
-            keep = self._complete()[-kept:]
-            for name, folder in Checkpoints(self._path).folders().items():
-                if name not in keep and name < keep[-1]:
-                    (folder / _MANIFEST).unlink(missing_ok=True)
-                    remove_folder(folder)
+        """A later call makes up for one that fails."""
+        with suppress(UsageError), explained(self._path, "pruned"):
+            if self._team.rank == 0 and (keep := self._complete()[-kept:]):
+                for name, folder in Checkpoints(self._path).folders().items():
+                    if name not in keep and name < keep[-1]:
+                        (folder / _MANIFEST).unlink(missing_ok=True)
+                        remove_folder(folder)
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        fault = ""
+        try:
+            yield
+        except UsageError as error:
+            fault = str(error)
+        if fault := next(filter(None, self._team.gather(fault)), ""):
+            raise UnsavedError(f"No checkpoint was saved, and the earlier ones are kept. {fault}")
 
     def _pieces(self, parameters: Parameters) -> Iterator[Piece]:
         model = self._engine.model

@@ -34,7 +34,6 @@ class Saver:
             self._save()
             self._saved_at = time.monotonic()
         if signal:
-            team.gather(None)  # none leaves before the manifest is written
             stop = Stopped(signal)
             if not report(stopped=stop.signal, advice=self._advice) and team.rank == 0:
                 log.warning("Stopped by %s. %s", stop.signal.name, self._advice)

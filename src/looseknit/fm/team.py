@@ -5,14 +5,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from looseknit.errors import LooseknitError
+from looseknit.errors import InputLostError
 from looseknit.fm.kernels.compiling import Array
 
 Item = TypeVar("Item")
-
-
-class InputLostError(LooseknitError):
-    """Rows that were read once cannot be read again."""
 
 
 class Team:

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from looseknit.cluster.fault_settings import FaultSettings
-from looseknit.errors import LooseknitError, UsageError
-from looseknit.files.paths import locate
-from looseknit.fm.checkpoints import Shelf
+from looseknit.errors import InputLostError, LooseknitError, UsageError
+from looseknit.fm.checkpoints import Shelf, UnsavedError
 from looseknit.fm.command import Command, Spec, read_run
 from looseknit.fm.data.loading import Facts
 from looseknit.fm.data.sources import Sources, cache_folder
@@ -26,7 +25,6 @@ from looseknit.fm.scores import in_words
 from looseknit.fm.settings import ResourceSettings
 from looseknit.fm.solvers.base import Problem
 from looseknit.fm.start import Start, continue_from, require_same_input, resume_from
-from looseknit.fm.team import InputLostError
 from looseknit.fm.workers import working
 from looseknit.progress import showing_progress
 from looseknit.runs.folder import RunFolder
@@ -78,7 +76,7 @@ class Training:
         if engine.team.gather(unfinished)[0] and (start := resume_from(self.folder, engine)):
             return start, read_run(self.folder)[1]
         if self.command.init_from:
-            earlier = RunFolder(locate(self.command.init_from, self.directory))
+            earlier = RunFolder.at(self.command.init_from, self.directory)
             return continue_from(earlier, engine), read_run(earlier)[1]
         return Start(), None
 
@@ -124,7 +122,10 @@ class Training:
         shelf = Shelf(self.folder.checkpoints, engine)
 
         def save() -> None:
-            shelf.save(fit, lineage, facts)
+            try:
+                shelf.save(fit, lineage, facts)
+            except UnsavedError as error:  # a full disk may have room again by the end
+                log.warning("%s", error)
             shelf.prune(_CHECKPOINTS_KEPT)
 
         saver = Saver(save, engine, self.faults, self.folder.advice)
@@ -143,11 +144,8 @@ class Training:
                 scores = fit.final_scores()
             except InputLostError as error:
                 save()
-                engine.team.gather(None)
-                raise LooseknitError(
-                    f"{error} A checkpoint is saved. {self.folder.advice}"
-                ) from None
-            shelf.save(fit, lineage, facts)
+                raise LooseknitError(f"{error} {self.folder.advice}") from None
+            save()
             self._finish(problem, fit, scores, facts)
             shelf.prune(1)
 
@@ -174,10 +172,13 @@ class Training:
             "seconds": round(time.monotonic() - self._began, 3),
         }
         pieces = model_bytes(engine.model, problem.objective, engine.team)
-        if engine.team.rank == 0:
-            self.folder.finish(pieces, summary)
-        else:
+        if engine.team.rank > 0:
             list(pieces)
+        else:
+            try:
+                self.folder.finish(pieces, summary)
+            except UsageError as error:
+                raise LooseknitError(f"{error} {self.folder.advice}") from None
         engine.team.gather(None)
         log.info(
             "Kept epoch %d, with %s weights and factors for %s features: %s%s.",

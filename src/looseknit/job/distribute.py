@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -72,7 +71,7 @@ def distribute(
     _check_arguments(model, optimizer, strategy, timeout=timeout, patience=patience)
     state, intervals = _checked(state or {}), _intervals(run, checkpoint_seconds, checkpoint_epochs)
     if run is not None and not isinstance(run, Run):
-        run = Run(RunFolder(Path(run)))
+        run = Run(RunFolder.at(run))
     parameters = _all_parameters(model, optimizer)
     frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
     trainable = {name: p for name, p in parameters.items() if p.requires_grad}

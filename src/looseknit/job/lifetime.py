@@ -9,7 +9,7 @@ from looseknit.cluster import slurm
 from looseknit.cluster.reports import LeftOutError, is_orphan, own_life, report, report_error
 from looseknit.cluster.roster import NotAMemberError
 from looseknit.cluster.signals import Stopped
-from looseknit.errors import LooseknitError, UsageError, WorkerLostError
+from looseknit.errors import InputLostError, LooseknitError, UsageError, WorkerLostError
 from looseknit.job import handover
 from looseknit.job.agreement import describe_optimizer, require_agreement, warn_of
 from looseknit.job.consensus import Consensus
@@ -166,15 +166,17 @@ class Lifetime:
         worker, saver, lock_step = self._worker, self._saver, self._worker.strategy._lock_step
         lost = self._cluster.explain(error) if lock_step else error
         stop = saver.signals.received if saver else 0  # it may have ended a loader process too
-        if not isinstance(lost, WorkerLostError) and not stop:
+        input_lost = isinstance(error, InputLostError)
+        if not isinstance(lost, WorkerLostError) and not stop and not input_lost:
             return error
-        worth_it = not lock_step or self._roster.failure or stop
+        worth_it = not lock_step or self._roster.failure or stop or input_lost
         if saver and worth_it and self._training and not worker.apart and not is_orphan():
             saver.rescue()
         if stop:
             self._announce(stopped := Stopped(stop))
             return stopped
-        assert isinstance(lost, WorkerLostError)
+        if not isinstance(lost, WorkerLostError):
+            return InputLostError(f"{error} {self._run.advice}") if self._run else error
         if not isinstance(lost, LeftOutError):
             advice = "To be able to resume, give `distribute` a `run` folder."
             kind = LeftOutError if self._roster.failure else WorkerLostError

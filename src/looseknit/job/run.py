@@ -53,10 +53,13 @@ class Run:
     def begin(self) -> None:
         if self.overwrite or self.folder.command() != self.command:
             self.folder.begin(self.command, self.task, self.machine)
-        elif self.folder.read_config()["task"] != self.task:
+            return
+        before, checksums = self.folder.read_config(), self.machine.get("checksums")
+        same_files = before.get("machine", {}).get("checksums", checksums) == checksums
+        if before["task"] != self.task or not same_files:
             raise UsageError(
-                f"The data has changed since {self.folder.path} began: its classes or statistics "
-                "differ. Restore the data, or train again with --overwrite."
+                f"The data has changed since {self.folder.path} began: its files, classes or "
+                "statistics differ. Restore the data, or train again with --overwrite."
             )
 
     def write_model(self) -> None:

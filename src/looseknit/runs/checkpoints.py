@@ -2,14 +2,13 @@
 
 import contextlib
 import re
-import shutil
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from looseknit.errors import LooseknitError, UsageError
-from looseknit.files.paths import reading, replacing
+from looseknit.files.paths import explained, reading, remove_folder, replacing
 
 KEPT = 3
 _FOLDER = re.compile(r"run(\d+)-epoch(\d+)-(\d+)")
@@ -84,7 +83,8 @@ class Checkpoints:
         kept = {*written[-KEPT:], confirmed}
         for name, folder in self.folders().items():
             if written and name < written[-KEPT:][0] and name not in kept:
-                shutil.rmtree(folder, ignore_errors=True)  # other workers are at it too
+                with contextlib.suppress(UsageError):  # other workers are at it too
+                    remove_folder(folder)
 
 
 def _checksum(data: bytes) -> str:
@@ -92,7 +92,6 @@ def _checksum(data: bytes) -> str:
 
 
 def _children(folder: Path) -> list[Path]:
-    try:
-        return sorted(folder.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    with explained(folder, "listed"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return sorted(folder.iterdir(), key=str)
+    return []

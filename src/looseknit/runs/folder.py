@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from looseknit.errors import UsageError
-from looseknit.files.paths import append, reading, remove_folder, replacing
+from looseknit.files.paths import append, explained, locate, reading, remove_folder, replacing
 from looseknit.runs.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,14 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @staticmethod
+    def at(name: str | os.PathLike[str], directory: Path = Path()) -> "RunFolder":
+        """A store that is out of reach, or that refuses us, is found out here."""
+        with explained(str(name), "reached"):
+            folder = RunFolder(locate(name, directory))
+            folder.config.exists()
+        return folder
 
     @property
     def config(self) -> Path:

@@ -1,19 +1,21 @@
 """One job at a time in a run folder, however many of its workers share the disk.
 
 Each worker locks a file of its own, named for its job. The system unlocks it when the process ends,
-however it ends, and forked processes do not inherit the lock.
+however it ends, and forked processes do not inherit the lock. A URL cannot be locked.
 """
 
 import contextlib
 import errno
 import logging
 import os
+import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from looseknit.errors import UsageError
+from looseknit.files.remote import is_remote
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ _DYING_SECONDS = 3.0  # for the workers of a job that was killed a moment ago
 def require_idle(folder: Path, job: str = "") -> None:
     """Refuse a folder in which any other job is at work."""
     deadline = time.monotonic() + _DYING_SECONDS
-    for file in folder.glob(f"{_PREFIX}*"):
+    for file in () if is_remote(folder) else folder.glob(f"{_PREFIX}*"):
         if not file.name.startswith(f"{_PREFIX}{job}."):
             while _is_locked(file):
                 if time.monotonic() > deadline:
@@ -39,6 +41,9 @@ def require_idle(folder: Path, job: str = "") -> None:
 
 @contextlib.contextmanager
 def occupying(folder: Path, job: str, rank: int) -> Iterator[None]:
+    if is_remote(folder):
+        yield
+        return
     require_idle(folder, job)
     path = folder / f"{_PREFIX}{job}.{rank}.{uuid.uuid4().hex[:8]}"
     with contextlib.ExitStack() as stack:
@@ -56,8 +61,10 @@ def occupying(folder: Path, job: str, rank: int) -> Iterator[None]:
         yield
 
 
-def ranks_in(folder: Path, job: str) -> set[int]:
+def ranks_in(folder: Path, job: str) -> Container[int]:
     """The job's workers that share this folder."""
+    if is_remote(folder):
+        return range(sys.maxsize)
     return {int(file.name.split(".")[3]) for file in folder.glob(f"{_PREFIX}{job}.*")}
 
 

@@ -51,6 +51,8 @@ class Prepared:
     scored: Examples
     held_out: bool
     """If not, `scored` is the training data without augmentation."""
+    checksums: list[int]
+    """Of the training data, so that a run that resumes can tell if it has changed."""
 
 
 def in_brief(examples: Examples) -> str:

@@ -40,6 +40,7 @@ def train(
     stepper, tally = Stepper(model, settings, device), Tally()
     about = {"held_out": prepared.held_out, "train_examples": len(prepared.train)}
     run.task, run.summary = prepared.task.describe(), lambda: tally.figures | about
+    run.machine["checksums"] = prepared.checksums
 
     def record(figures: dict[str, Any]) -> None:
         if run.is_keeper():

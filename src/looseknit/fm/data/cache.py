@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from looseknit.errors import UsageError
+from looseknit.errors import InputLostError, UsageError
 from looseknit.files.paths import explained, replacing
 from looseknit.fm.rows import Rows, no_rows
-from looseknit.fm.team import InputLostError
 
 _VERSION = 1
 _LAYOUT = ("starts", "keys", "labels", "weights", "values")  # the widest first, for alignment

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import TypeAdapter
 
-from looseknit.errors import UsageError
+from looseknit.errors import InputLostError, UsageError
 from looseknit.fm.data.cache import Cache
 from looseknit.fm.data.dataset import Dataset
 from looseknit.fm.data.tally import Tally
@@ -19,7 +19,7 @@ from looseknit.fm.kernels.mixing import fill_uniform
 from looseknit.fm.reading.blocks import Block
 from looseknit.fm.reading.reader import Reader, too_many
 from looseknit.fm.rows import Rows, no_rows
-from looseknit.fm.team import InputLostError, Team
+from looseknit.fm.team import Team
 
 log = logging.getLogger(__name__)
 

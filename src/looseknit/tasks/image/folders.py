@@ -1,10 +1,10 @@
 """Pictures in folders, one folder a class."""
 
 import logging
-import os
 from pathlib import Path
 
 from looseknit.errors import UsageError
+from looseknit.files.paths import Entry, list_folder
 from looseknit.tasks.image.sources import Pictures
 
 log = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ _DEEPEST = 32
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry.path) for entry in _entries(folder) if entry.is_dir()]
+    return [folder / entry.name for entry in _entries(folder) if entry.is_dir]
 
 
 def read_classes(folder: Path) -> Pictures:
@@ -53,8 +53,8 @@ def _picture_files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
         raise UsageError(f"{folder} links to a folder above it, or is over {_DEEPEST} deep.")
     paths, unread = [], 0
     for entry in _entries(folder):
-        if entry.is_dir():
-            paths += _picture_files(Path(entry.path), (*above, folder.resolve()))
+        if entry.is_dir:
+            paths += _picture_files(folder / entry.name, (*above, folder.resolve()))
         elif entry.name.lower().endswith(ENDINGS):
             paths.append(entry.path)
         else:
@@ -64,11 +64,6 @@ def _picture_files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
     return paths
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
+def _entries(folder: Path) -> list[Entry]:
     """Sorted, so that every worker and every machine sees one order."""
-    try:
-        with os.scandir(folder) as entries:
-            kept = [entry for entry in entries if not entry.name.startswith(_LITTER)]
-    except OSError as error:
-        raise UsageError(f"{folder} cannot be listed: {error.strerror}.") from None
-    return sorted(kept, key=lambda entry: entry.name)
+    return [entry for entry in list_folder(folder) if not entry.name.startswith(_LITTER)]

@@ -1,6 +1,8 @@
 """Sets of pictures, before any resizing."""
 
+import io
 import struct
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from looseknit.errors import UsageError
+from looseknit.errors import InputLostError, UsageError
+from looseknit.files.paths import locate, reading
 
 _DAMAGE = (OSError, ValueError, SyntaxError, TypeError, struct.error, Image.DecompressionBombError)
 
@@ -30,21 +33,32 @@ class Pictures:
         item = self.items[index]
         return item if isinstance(item, str) else f"{self.origin}#{index}"
 
+    def checksum(self) -> int:
+        """Of the labels, and of the pixels or the files' names."""
+        labels = zlib.crc32(repr(self.labels).encode())
+        if isinstance(self.items, np.ndarray):
+            return zlib.crc32(np.ascontiguousarray(self.items).data, labels)
+        return zlib.crc32(repr([item.rpartition("/")[2] for item in self.items]).encode(), labels)
+
     def open(self, index: int) -> Image.Image:
         """In mode L or RGB."""
         item = self.items[index]
-        return open_picture(Path(item)) if isinstance(item, str) else Image.fromarray(item)
+        return open_picture(locate(item)) if isinstance(item, str) else Image.fromarray(item)
 
 
 def open_picture(path: Path) -> Image.Image:
     """As a viewer shows it: upright, and with white behind what is transparent."""
     try:
-        with Image.open(path, formats=("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP")) as file:
-            picture = ImageOps.exif_transpose(file)
+        with reading(path) as file:
+            content = io.BytesIO(file.read())
+        with Image.open(content, formats=("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP")) as opened:
+            picture = ImageOps.exif_transpose(opened)
+    except UsageError as error:
+        raise InputLostError(str(error)) from None
     except _DAMAGE as error:
         unknown = isinstance(error, UnidentifiedImageError)
         cause = "its content is in no known format" if unknown else str(error).rstrip(".")
-        raise UsageError(
+        raise InputLostError(
             f"{path} is not a readable image: {cause}. Remove or replace it."
         ) from None
     if picture.mode in ("I", "F"):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from looseknit.errors import UsageError
+from looseknit.files.paths import explained, locate
 from looseknit.tasks.image import folders, idx
 from looseknit.tasks.image.digits import read_digits
 from looseknit.tasks.image.sources import Pictures
@@ -32,11 +33,12 @@ class Split:
 
 
 def find_split(data: str, labelled: bool = True) -> Split:
-    path = Path(data)
-    if data == "digits" and not path.exists():
+    with explained(data, "read"):
+        exists = (path := locate(data)).exists()
+    if data == "digits" and not exists:
         train, test = read_digits()
         return Split(lambda: train, lambda: test)
-    if not path.exists():
+    if not exists:
         raise UsageError(f'{data} does not exist. Give a folder, an IDX file, or "digits".')
     parts = _parts(path) if path.is_dir() else [path]
     return Split(*(functools.partial(_read, part, labelled) for part in parts))

@@ -34,6 +34,7 @@ def prepare(data: Sequence[str], val: Sequence[str], settings: ImageSettings) ->
         ImageExamples(train, spec, training=True),
         ImageExamples(held_out or train, spec, training=False),
         held_out=bool(held_out),
+        checksums=[source.checksum() for source in train],
     )
 
 
