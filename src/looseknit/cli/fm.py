@@ -96,7 +96,7 @@ def run_fm(
         return Training(folder, command, resources, faults, directory, overwrite).run()
 
     require_whole_team(launching)
-    if resources.max_delay is not None and command.learning.solver != "sgd":
+    if resources.max_delay and command.learning.solver != "sgd":
         raise UsageError(f"--max-delay has no effect with --solver {command.learning.solver}.")
     run_training(work, folder, command.as_json(), launching, arguments, json, overwrite)
 

@@ -22,6 +22,8 @@ _PASS_BATCH = 2048
 
 _ROWS_A_THREAD = 1 << 15
 
+_Work = Callable[[Array, Workspace], float]
+
 
 class Route:
     """Carries numbers between some features' keys here and the slots that hold them."""
@@ -43,9 +45,9 @@ class Engine:
 
     key: type = np.uint32
 
-    def __init__(self, model: Model, threads: int, team: Team | None = None) -> None:
-        self.model, self.threads, self.team = model, threads, team or Team()
-        self.batches_at_once = threads
+    def __init__(self, model: Model, threads: int, max_delay: int | None = None) -> None:
+        self.model, self.threads, self.team = model, threads, Team()
+        self.batches_at_once = threads if max_delay is None else min(threads, 1 + max_delay)
         """How many may be computed from the same weights, each blind to the others' updates."""
         self._spare: list[Workspace] = []
 
@@ -69,7 +71,7 @@ class Engine:
 
     def stretch(self, batch_size: int) -> int:
         """How many rows to give `train` at a time."""
-        return self.threads * _whole_batches(batch_size)
+        return self.batches_at_once * _whole_batches(batch_size)
 
     def train(
         self, rows: Rows, order: Array, batch_size: int, objective: Objective, rule: Rule
@@ -80,7 +82,7 @@ class Engine:
         def work(own: Array, room: Workspace) -> float:
             return steps.train(model, rows, own, batch_size, objective, rule, room)
 
-        return sum(self._share_out(rows, order, batch_size, work))
+        return sum(self._share_out(rows, order, batch_size, work, self.batches_at_once))
 
     def add_gradient(self, rows: Rows, objective: Objective, whole: Weights) -> float:
         """Returns the summed loss."""
@@ -95,7 +97,7 @@ class Engine:
                 loss += part
             return loss
 
-        return sum(self._share_out(rows, np.arange(rows.size), _PASS_BATCH, work))
+        return sum(self._share_out(rows, np.arange(rows.size), _PASS_BATCH, work, self.threads))
 
     def margins(self, rows: Rows) -> Array:
         model, out = self.model.parameters, np.empty(rows.size, np.float32)
@@ -105,11 +107,11 @@ class Engine:
                 steps.score(model, rows, chosen, room, out[chosen[0] : chosen[-1] + 1])
             return 0.0
 
-        list(self._share_out(rows, np.arange(rows.size), _PASS_BATCH, work))
+        list(self._share_out(rows, np.arange(rows.size), _PASS_BATCH, work, self.threads))
         return out
 
     def _share_out(
-        self, rows: Rows, order: Array, batch_size: int, work: Callable[[Array, Workspace], float]
+        self, rows: Rows, order: Array, batch_size: int, work: _Work, threads: int
     ) -> Iterator[float]:
         def job(own: Array) -> float:
             entries = most_entries(rows.starts, own, batch_size)
@@ -120,7 +122,7 @@ class Engine:
 
         shares = batches_of(order, _whole_batches(batch_size))
         jobs = [functools.partial(job, own) for own in shares]
-        return in_order(jobs, max(1, min(self.threads, len(jobs))))
+        return in_order(jobs, max(1, min(threads, len(jobs))))
 
     def _take_room(self, size: int, entries: int) -> Workspace:
         """For a batch of so many rows and entries. Put it in `_spare` afterwards."""

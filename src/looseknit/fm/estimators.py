@@ -102,7 +102,7 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
         )
 
     def _train(self, X: Any, labels: Array, sample_weight: Any, partial: bool) -> Self:
-        weights = _check_sample_weight(sample_weight, X, np.float32, ensure_non_negative=True)
+        weights = _check_sample_weight(sample_weight, X, ensure_non_negative=True)
         settings, goes_on = self._settings(), partial and self.__sklearn_is_fitted__()
         if goes_on and dim_of(settings) != self._model.dim:
             raise UsageError("dim has changed since the model was fitted. Call fit to start anew.")

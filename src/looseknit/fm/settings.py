@@ -133,7 +133,7 @@ class ResourceSettings(ThreadSettings):
     cache: str | None = None
     """A local folder for that data, which later runs reuse. Default: one that is removed after."""
     max_delay: int | None = Field(None, ge=0, le=64)
-    """With several workers: how many steps old a batch's weights may be. Default: 2."""
+    """How many updates a batch's weights may lack. 0 is synchronous. Default: 2 between workers."""
 
     @field_validator("memory")
     @classmethod

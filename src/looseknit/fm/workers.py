@@ -19,7 +19,7 @@ def working(
     placement = find_placement()
     report(began=True, lock_step=True, advice=advice, patience=faults.patience)
     if placement is None or placement.size == 1:
-        yield Engine(Model(dim), threads)
+        yield Engine(Model(dim), threads, max_delay)
     else:
         from looseknit.fm.sharded.engine import ShardedEngine
         from looseknit.fm.sharded.team import joined_team

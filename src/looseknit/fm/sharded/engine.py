@@ -37,8 +37,8 @@ class ShardedEngine(Engine):
     team: ClusterTeam
 
     def __init__(self, model: Model, threads: int, team: ClusterTeam, delay: int | None) -> None:
-        super().__init__(model, threads, team)
-        delay = DEFAULT_DELAY if delay is None else delay
+        super().__init__(model, threads)
+        self.team, delay = team, DEFAULT_DELAY if delay is None else delay
         self._timetable, self._mail = Timetable.with_delay(delay), Mail(team)
         self.batches_at_once = team.size * (1 + delay)
 

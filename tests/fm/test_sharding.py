@@ -1,0 +1,155 @@
+"""The mathematics of several workers. `test_workers.py` has them as processes."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from support.sparse import (
+    as_rows,
+    assert_same_model,
+    clicks,
+    command,
+    metrics,
+    model_bytes,
+    predictions,
+    summary,
+    train,
+    write_dealt,
+    write_libsvm,
+)
+from support.teams import on_team, team_command
+
+from looseknit.fm.kernels.gradients import Objective
+from looseknit.fm.model import Model
+from looseknit.fm.recipe import Recipe
+from looseknit.fm.saving import Saver
+from looseknit.fm.sharded.engine import ShardedEngine
+from looseknit.fm.solvers.sgd import rule_of
+
+IN_ORDER = ["--no-shuffle", "--val-share=0", "--epochs=2"]
+
+
+@pytest.fixture
+def together(monkeypatch):
+    def train(size, run, *arguments, threads=1):
+        arguments = ["train", "fm", *arguments, "--out", run, "--threads", threads]
+        assert team_command(monkeypatch, size, *arguments) == [0] * size
+        return run
+
+    return train
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    monkeypatch.setattr("looseknit.files.chunks.CHUNK_BYTES", 5000)
+    return write_libsvm(tmp_path / "clicks.svm", *clicks(1200))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dim"),
+    [([300, 300], 16), ([330, 0, 95], 5), ([0, 40, 200, 7, 120], 20), ([90, 60], 0)],
+)
+def test_with_no_delay_workers_are_one_worker_on_the_joined_batches(tmp_path, together, sizes, dim):
+    parts, joined = write_dealt(tmp_path, sizes, batch_size=20)
+    options = [*IN_ORDER, "--dim", dim]
+    one = train(tmp_path / "one", joined, *options, "--batch-size", 20 * len(sizes))
+    many = together(
+        len(sizes), tmp_path / "many", *parts, *options, "--batch-size=20", "--max-delay=0"
+    )
+    assert_same_model(one, many, features=61)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("delay", range(6))
+def test_a_batch_lacks_exactly_the_updates_that_the_delay_allows(delay, threads):
+    recipe = Recipe(solver="sgd", loss="squared", dim=0, seed=0, epochs=1, early_stopping=0)
+
+    def work(team):
+        engine = ShardedEngine(Model(0), threads, team, delay)
+        rows = engine.meet(as_rows(np.ones((12, 1)), np.ones(12)))
+        engine.model.settle(threshold=0)
+        return engine.train(rows, np.arange(12), 1, Objective(False), rule_of(recipe))
+
+    history, z, n, loss = [0.0] * (1 + delay), 0.0, 0.0, 0.0
+    for _ in range(12):  # the intercept and the one weight stay equal
+        residual = 2 * history[-1 - delay] - 1
+        g, loss = 3 * residual, loss + residual**2 / 2
+        z, n = z - g + (np.hypot(n, g) - n) * history[-1], np.hypot(n, g)
+        history.append(z / (1 + n))
+    assert on_team(3, work) == pytest.approx([loss] * 3, rel=1e-4)
+
+
+@pytest.mark.parametrize("solver", ["lbfgs", "bcd"])
+@pytest.mark.parametrize("size", [2, 9])
+def test_the_batch_solvers_take_the_steps_of_one_worker(tmp_path, together, data, solver, size):
+    options = [data, "--solver", solver, "--epochs=4"]
+    one, many = train(tmp_path / "one", *options), together(size, tmp_path / "many", *options)
+    for figure in ("objective", "auc", "logloss"):
+        assert metrics(many, figure) == pytest.approx(metrics(one, figure), rel=1e-5)
+    assert_same_model(one, many, features=60)
+
+
+@pytest.mark.parametrize("options", [[], ["--memory=100KB"]], ids=str)
+def test_the_defaults_are_repeatable_and_as_good_as_one_worker(tmp_path, together, options):
+    parts = [write_libsvm(tmp_path / f"{n}.svm", *clicks(1500, n)) for n in range(2)]
+    runs = [
+        together(2, tmp_path / f"run{n}", *parts, "--epochs=2", *options, threads=n) for n in (1, 2)
+    ]
+    assert model_bytes(runs[0]) == model_bytes(runs[1])
+    one = train(tmp_path / "one", *parts, "--epochs=2")
+    assert summary(runs[0])["auc"] == pytest.approx(summary(one)["auc"], abs=0.01)
+
+
+def test_no_file_of_a_checkpoint_has_anothers_features(tmp_path, together, data):
+    run = together(3, tmp_path / "run", data, "--epochs=1", "--batch-size=50")
+    pieces = [safetensors.numpy.load_file(file) for file in run.glob("checkpoints/*/*-model-*")]
+    assert sorted(np.concatenate([piece["ids"] for piece in pieces])) == list(range(60))
+    assert max(len(piece["ids"]) for piece in pieces) < 30
+
+
+@pytest.mark.parametrize(("before", "after"), [(3, 3), (3, 2), (1, 4), (2, 1)])
+def test_any_number_of_workers_resume(tmp_path, monkeypatch, together, data, before, after):
+    options = [data, "--batch-size=9999", "--max-delay=0", "--epochs=6", "--checkpoint-epochs=1"]
+    whole, pause = train(tmp_path / "whole", *options), Saver.pause
+
+    def die_after_three(saver, epoch=None):
+        pause(saver, epoch)
+        if epoch == 3:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Saver, "pause", die_after_three)
+        arguments = ["train", "fm", *options, "--out", run := tmp_path / "run"]
+        assert team_command(patch, before, *arguments) == [130] * before
+    assert team_command(monkeypatch, after, "resume", run) == [0] * after
+    assert metrics(run, "epoch") == list(range(1, 7))
+    assert_same_model(run, whole, features=60)
+
+
+def test_any_number_of_workers_score_and_predict(tmp_path, monkeypatch, data, capsys):
+    run, out = train(tmp_path / "run", data), tmp_path / "out.csv"
+    assert team_command(monkeypatch, 3, "predict", run, data, "--out", out) == [0] * 3
+    np.testing.assert_allclose(np.loadtxt(out, skiprows=1), predictions(run, data), atol=1e-6)
+    command("evaluate", run, data, "--json")
+    assert team_command(monkeypatch, 4, "evaluate", run, data, "--json") == [0] * 4
+    one, four = map(json.loads, capsys.readouterr().out.splitlines())
+    assert four == pytest.approx(one)
+
+
+def test_bad_rows_are_counted_over_all_workers(tmp_path, monkeypatch, data, capsys):
+    data.write_text(f"1 x\n{data.read_text()}1 y\n")
+    arguments = ["train", "fm", data, "--out", tmp_path / "run", "--max-bad-rows=1"]
+    assert team_command(monkeypatch, 2, *arguments) == [2, 2]
+    assert "line 1:" in capsys.readouterr().err
+
+
+def test_workers_exchange_arrays_of_any_length():
+    def part(source, target):
+        return np.full((source * target * 40, 2), source + target / 10)
+
+    def work(team):
+        received = team.exchange([part(team.rank, peer) for peer in range(4)])
+        return all(np.array_equal(got, part(n, team.rank)) for n, got in enumerate(received))
+
+    assert on_team(4, work) == [True] * 4

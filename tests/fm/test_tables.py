@@ -1,0 +1,139 @@
+import bisect
+import csv
+import json
+import re
+
+import cityhash
+import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+from support.commands import ROOT
+from support.sparse import command, listed, predictions, read_rows, sigmoid, summary, train
+
+from looseknit.errors import UsageError
+
+TABLE = "user,city,price,click\n7,Oslo,0.5,1\n8,Lima,2.5,0\n7,,,0\n9,Oslo,9.25,1\n"
+
+
+def parsed(tmp_path, text, name="a.csv", **options):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return listed(read_rows(tmp_path / name, **options))
+
+
+def write_shop(path, rows=1500, seed=0, scale=1):
+    random = np.random.default_rng(seed)
+    price, city = random.exponential(20, rows).round(2) * scale, random.integers(5, size=rows)
+    click = random.random(rows) < sigmoid(2 - price / 10 + (city == 2) * 2)
+    lines = (f"r{n},c{city[n]},{price[n]},{int(click[n])}\n" for n in range(rows))
+    path.write_text("order,City,price,click\n" + "".join(lines))
+    return path
+
+
+def test_a_cell_is_the_hash_of_its_column_and_its_value_or_bin(tmp_path):
+    names = ["user=7 city=Oslo price#0", "user=8 city=Lima price#1", "user=7"]
+    names.append("user=9 city=Oslo price#2")
+    expected = [dict.fromkeys(map(cityhash.CityHash64, row.split()), 1) for row in names]
+    assert parsed(tmp_path, TABLE) == list(zip([1, 0, 0, 1], [1] * 4, expected, strict=True))
+
+
+def test_the_test_vectors_in_the_docs():
+    page = (ROOT / "docs" / "fm-formats.md").read_text()
+    vectors = re.findall(r"^\| `(.+)` \| (\d{10,}) \|$", page, re.MULTILINE)
+    assert len(vectors) >= 4
+    assert [(text, str(cityhash.CityHash64(text))) for text, _ in vectors] == vectors
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TABLE.replace(",", "\t"),
+        TABLE.replace(",", "|"),
+        TABLE.replace(",", ";").replace(".", ","),
+        TABLE.replace(",", " , "),
+        "\ufeff" + TABLE.replace("\n", "\r\n"),
+        "Clicks in May\n\n" + TABLE.replace("\n8", "\n\n,,,\n8") + "\n\n",
+        TABLE.replace("user,city,price,click", "User,CITY,Price,Click"),
+        TABLE.replace("Oslo", '"Oslo"').replace(",1\n", ",TRUE\n").replace(",0\n", ",false\n"),
+        TABLE.replace("7,", "7.0,").replace(",,,", ",,NA,"),
+        "".join(",".join(line.split(",")[::-1]) + "\n" for line in TABLE.splitlines()),
+    ],
+)
+def test_a_table_as_people_save_it(tmp_path, text):
+    assert parsed(tmp_path, text) == parsed(tmp_path, TABLE)
+
+
+def test_parquet_gives_the_rows_of_its_csv(tmp_path):
+    rows = parsed(tmp_path, TABLE)
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv(tmp_path / "a.csv"), tmp_path / "a.data")
+    assert listed(read_rows(tmp_path / "a.data")) == rows
+
+
+def test_a_table_with_no_header_takes_positions(tmp_path):
+    rows = parsed(tmp_path, TABLE.split("\n", 1)[1], label="4", ignore=["2", "3"], weight=None)
+    assert [(label, list(ids)) for label, _, ids in rows][::3] == [
+        (1, [cityhash.CityHash64(text)]) for text in ("1=7", "1=9")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "words"),
+    [
+        (TABLE + "1,2\n", {}, "line 6: it has 2 cells"),
+        (TABLE + "1,x,1,maybe\n", {}, 'line 6: "maybe" in column "click"'),
+        (TABLE + "1,x,cheap,1\n", dict(numeric=["price"]), 'line 6: "cheap" in column "price"'),
+        (TABLE.replace("8,Lima", '8,"Lima'), {}, "line 3"),
+        (TABLE.replace("9.25", '"1,209.25"'), {}, "Write plain numbers"),
+        (TABLE.replace("Lima", "Köln").encode("latin-1"), {}, "line 3: it is not UTF-8"),
+        (TABLE.replace("click", "bought"), {}, "give --label"),
+        (TABLE, dict(label="clik"), 'Did you mean "click"'),
+        (TABLE, dict(ignore=["click"]), "both --label and --ignore"),
+        (TABLE.replace("city", "USER"), {}, "two columns"),
+    ],
+)
+def test_what_is_wrong_is_named(tmp_path, text, options, words):
+    with pytest.raises(UsageError, match=words):
+        parsed(tmp_path, text, **options)
+
+
+def test_a_server_can_predict_from_the_text_export_and_the_config(tmp_path, capsys):
+    run = train(tmp_path / "run", data := write_shop(tmp_path / "a.csv"), "--ignore", "order")
+    assert (
+        "Categorical: city.\nNumeric, in bins: price.\nIgnored: order." in capsys.readouterr().err
+    )
+    assert summary(run)["auc"] > 0.8
+    command("export", run, "--to=text", "--out", tmp_path / "model.txt")
+    lines = [line.split("\t") for line in (tmp_path / "model.txt").read_text().splitlines()]
+    model = {id: np.array(numbers, float) for id, *numbers in lines if id[0] != "#"}
+    edges = json.loads((run / "config.json").read_text())["task"]["input"]["columns"]["numeric"]
+
+    def predict(row):
+        bin = bisect.bisect_right(edges["price"], float(row["price"]))
+        a, b = (model[str(cityhash.CityHash64(t))] for t in (f"city={row['City']}", f"price#{bin}"))
+        return sigmoid(model["intercept"][0] + a[0] + b[0] + a[1:] @ b[1:])
+
+    expected = list(map(predict, csv.DictReader(data.read_text().splitlines())))
+    np.testing.assert_allclose(predictions(run, data), expected, atol=1e-6)
+
+
+def test_tomorrows_file_is_read_as_todays_was(tmp_path):
+    first = train(tmp_path / "a", write_shop(tmp_path / "a.csv"), "--ignore=order")
+    second = train(tmp_path / "b", write_shop(tmp_path / "b.csv", 600, 1, 3), "--init-from", first)
+    tasks = [json.loads((run / "config.json").read_text())["task"] for run in (first, second)]
+    assert tasks[0] == tasks[1]
+    assert summary(second)["features"] == summary(first)["features"]
+    train(tmp_path / "c", tmp_path / "b.csv", "--init-from", first, "--categorical=price", code=2)
+
+
+def test_predictions_carry_ids_and_stay_in_line_past_bad_rows(tmp_path, capsys):
+    run = train(tmp_path / "run", write_shop(tmp_path / "a.csv"), "--ignore=order")
+    new, out = tmp_path / "new.csv", tmp_path / "out.csv"
+    new.write_text("price;city;order\n1,5;c2;007\nfree;c1;008\n90;c9;=1+1\n")
+    command("predict", run, new, "--out", out, "--keep=order", code=2)
+    assert "new.csv, line 3" in capsys.readouterr().err
+    assert not out.exists()
+    command("predict", run, new, "--out", out, "--keep=order", "--max-bad-rows=1")
+    ids, chances = zip(*csv.reader(out.read_text().splitlines()), strict=True)
+    assert ids == ("order", "007", "008", "'=1+1")
+    assert float(chances[1]) > 0.8 > 0.4 > float(chances[3])
+    assert chances[2] == ""
