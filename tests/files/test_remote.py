@@ -162,3 +162,4 @@ def test_hadoops_urls_reach_pyarrow(tmp_path, monkeypatch, data, root, address):
     command("evaluate", f"{root}{tmp_path}/there", f"{root}{data}")
     assert model_bytes(tmp_path / "there") == model_bytes(train(tmp_path / "here", data))
     assert addresses == {address}
+    assert str(locate(f"{root}/a") / "b") == f"{root}/a/b"

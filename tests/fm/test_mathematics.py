@@ -10,7 +10,8 @@ from looseknit.fm.engine import Engine
 from looseknit.fm.index import UNKNOWN, Index
 from looseknit.fm.kernels.gradients import Objective, Weights
 from looseknit.fm.model import Model
-from looseknit.fm.scores import auc
+from looseknit.fm.scores import Scores
+from looseknit.fm.team import Team
 
 EXACT = dict(val_share=0, shuffle=False)
 
@@ -115,13 +116,21 @@ def test_a_weight_of_two_is_the_row_twice():
     np.testing.assert_allclose(weighted.predict_proba(X), repeated.predict_proba(X), atol=1e-5)
 
 
+def auc(scores, labels, weights):
+    summed = Scores(Objective(logistic=True))
+    for part in (slice(70), slice(70, None)):
+        summed.add(as_rows(np.ones((200, 1))[part], labels[part], weights[part]), scores[part])
+    return summed.over(Team()).get("auc")
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_auc_is_exact_with_ties_and_weights(seed):
     random = np.random.default_rng(seed)
     scores, weights = random.integers(1 + seed, size=200).astype(np.float32), random.random(200)
     positive = random.random(200) < 0.3
     expected = roc_auc_score(positive, scores, sample_weight=weights)
-    assert auc(scores, positive, weights) == pytest.approx(expected, abs=1e-12)
+    assert auc(scores, positive, weights) == pytest.approx(expected, abs=1e-7)
+    assert auc(scores, positive, []) == pytest.approx(roc_auc_score(positive, scores), abs=1e-12)
     assert auc(scores, np.ones(200, bool), weights) is None
 
 

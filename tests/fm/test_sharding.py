@@ -52,7 +52,7 @@ def data(tmp_path, monkeypatch):
 )
 def test_with_no_delay_workers_are_one_worker_on_the_joined_batches(tmp_path, together, sizes, dim):
     parts, joined = write_dealt(tmp_path, sizes, batch_size=20)
-    options = [*IN_ORDER, "--dim", dim]
+    options = [*IN_ORDER, "--dim", dim, *["--v-lr=0.05"] * bool(dim)]
     one = train(tmp_path / "one", joined, *options, "--batch-size", 20 * len(sizes))
     many = together(
         len(sizes), tmp_path / "many", *parts, *options, "--batch-size=20", "--max-delay=0"
@@ -122,7 +122,7 @@ def test_any_number_of_workers_resume(tmp_path, monkeypatch, together, data, bef
         patch.setattr(Saver, "pause", die_after_three)
         arguments = ["train", "fm", *options, "--out", run := tmp_path / "run"]
         assert team_command(patch, before, *arguments) == [130] * before
-    assert team_command(monkeypatch, after, "resume", run) == [0] * after
+    assert team_command(monkeypatch, after, "resume", run, "--workers", after) == [0] * after
     assert metrics(run, "epoch") == list(range(1, 7))
     assert_same_model(run, whole, features=60)
 

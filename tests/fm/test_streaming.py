@@ -84,4 +84,4 @@ def test_predict_holds_no_more_for_a_longer_file(tmp_path, data):
         command("predict", run, path, "--out", tmp_path / "out.csv", "--threads=1")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.2 * peaks[1]
+    assert peaks[2] - peaks[1] < longer.stat().st_size / 4

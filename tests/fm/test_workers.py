@@ -18,8 +18,8 @@ from support.sparse import (
 )
 from support.workers import free_port, wait_until
 
-IN_ORDER = ["--no-shuffle", "--val-share=0", "--epochs=2", "--max-delay=0"]
-LONG = ["--batch-size=9999", "--max-delay=0", "--val-share=0", "--epochs=150"]
+IN_ORDER = ["--no-shuffle", "--val-share=0", "--epochs=2", "--max-delay=0", "--v-lr=0.05"]
+LONG = ["--batch-size=9999", "--max-delay=0", "--val-share=0", "--v-lr=0.01", "--epochs=150"]
 
 
 def worker_of(job, rank):
@@ -81,5 +81,5 @@ def test_one_workers_bad_line_is_the_jobs_one_message(tmp_path):
     parts, _ = write_dealt(tmp_path, [50, 50], batch_size=20)
     parts[1].write_text(parts[1].read_text() + "1 7:x\n")
     said = looseknit("train", "fm", *parts, "--workers=2", "--out", tmp_path / "run", code=2).stderr
-    assert said.count("part1.svm, line 51") == 1
+    assert said.splitlines()[-1].startswith(f"looseknit: {parts[1]}, line 51")
     assert "Traceback" not in said

@@ -1,5 +1,7 @@
 """The `looseknit` command: parse, call, print. torch is imported only once it is needed."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -16,6 +18,7 @@ _INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     log_to_stderr()
+    atexit.register(gc.freeze)  # or Python spends a tenth of a second collecting as it exits
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we explain a lost store ourselves
     try:
         _run(list(sys.argv[1:] if arguments is None else arguments))

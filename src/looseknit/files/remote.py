@@ -10,7 +10,7 @@ from looseknit.errors import UsageError
 
 _URL = re.compile(r"([a-z][a-z0-9]+)://", re.IGNORECASE)
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
-_RENAMING = {"hdfs", "viewfs"}
+_HADOOP = {"hdfs", "viewfs"}
 """A file that is being written there is visible, so it is written under another name."""
 _CLIENTS = {"botocore", "aiobotocore", "aiohttp", "gcsfs", "google"}
 
@@ -30,8 +30,8 @@ def path_at(url: str) -> Any:
     scheme = scheme.lower()
     if scheme == "file":
         return Path(rest)
-    if scheme == "viewfs":
-        from looseknit.files.viewfs import register
+    if scheme in _HADOOP:
+        from looseknit.files.hadoop import register
 
         register()
     try:
@@ -52,7 +52,7 @@ def system_of(path: Any) -> tuple[Any, str]:
 
 def upload(source: Path, path: Any) -> None:
     """It appears whole or not at all."""
-    if path.protocol in _RENAMING:
+    if path.protocol in _HADOOP:
         draft = path.with_name(f".{path.name}.part")
         path.fs.makedirs(path.parent.path, exist_ok=True)
         path.fs.put_file(str(source), draft.path)

@@ -1,19 +1,24 @@
 """Epochs of a solver, with validation, early stopping and a watch for divergence."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib import import_module
+
+import numpy as np
 
 from looseknit.errors import LooseknitError
-from looseknit.fm.data.dataset import Part
 from looseknit.fm.kernels.updates import Parameters
-from looseknit.fm.rows import no_rows
+from looseknit.fm.rows import Rows, no_rows
 from looseknit.fm.scores import Scores
 from looseknit.fm.solvers.base import Outcome, Problem, Solver
+from looseknit.fm.solvers.bcd import Bcd
+from looseknit.fm.solvers.lbfgs import Lbfgs
+from looseknit.fm.solvers.sgd import Sgd
 
 Figures = dict[str, float]
 
+_SOLVERS: dict[str, type[Solver]] = {"sgd": Sgd, "lbfgs": Lbfgs, "bcd": Bcd}
 _HOPELESS = 10.0
 """A model with this many times the error of a constant has diverged."""
 
@@ -42,8 +47,7 @@ class Fit:
         """`best` is None while the model itself is the one to keep."""
         self._problem, self._recipe, self._validates = problem, problem.recipe, validates
         self._model, self._team = problem.engine.model, problem.engine.team
-        module = import_module(f"looseknit.fm.solvers.{self._recipe.solver}")
-        self.solver: Solver = getattr(module, self._recipe.solver.capitalize())(problem)
+        self.solver = _SOLVERS[self._recipe.solver](problem)
 
     def epochs(self, pause: Callable[[float], None] = lambda share: None) -> Iterator[Figures]:
         """Afterwards the model is the best that there was."""
@@ -52,9 +56,8 @@ class Fit:
             if self._keeps_best and history.best and self.best is None:
                 self.best = self._model.snapshot()
             outcome = self.solver.epoch(history.earlier + history.epoch, pause)
-            if not all(
-                self._team.gather(math.isfinite(outcome.objective) and self._model.is_finite())
-            ):
+            is_finite = math.isfinite(outcome.objective) and self._model.is_finite()
+            if not all(self._team.gather(is_finite)):
                 raise self._diverged()
             figures = self._figures(outcome)
             if not self._keeps_best or not history.best or _loss(figures) < _loss(history.best):
@@ -72,17 +75,12 @@ class Fit:
         if self.best is not None:
             self._model.parameters = self.best
 
-    def scores(self, part: Part) -> Figures:
-        engine, scores = self._problem.engine, Scores(self._problem.objective)
-        for rows in self._team.in_step(self._problem.data.windows(part), no_rows(engine.key)):
-            scores.add(rows, engine.margins(rows))
-        return scores.over(self._team)
-
     def final_scores(self) -> Figures:
         """Of the model that is kept, whose weights can be finite and still have run away."""
         objective, rows, best = self._problem.objective, self._problem.rows, self.history.best
         assert best
-        scores = best if self._validates else self.scores("train")
+        sample = self._problem.data.windows("train", np.random.default_rng(self._recipe.seed))
+        scores = best if self._validates else self._scores(itertools.islice(sample, 1))
         idle = math.log(2) if objective.logistic else math.sqrt(rows.variance) or objective.scale
         runaway = _loss(scores) > _HOPELESS * idle and best["train_loss"] > 1
         if runaway or not math.isfinite(_loss(scores)):
@@ -93,9 +91,15 @@ class Fit:
     def _keeps_best(self) -> bool:
         return self._validates and self._recipe.early_stopping > 0
 
+    def _scores(self, windows: Iterator[Rows]) -> Figures:
+        engine, scores = self._problem.engine, Scores(self._problem.objective)
+        for rows in self._team.in_step(windows, no_rows(engine.key)):
+            scores.add(rows, engine.margins(rows))
+        return scores.over(self._team)
+
     def _figures(self, outcome: Outcome) -> Figures:
         figures = {"train_loss": outcome.mean_loss, "objective": outcome.objective}
-        scores = self.scores("held") if self._validates else {}
+        scores = self._scores(self._problem.data.windows("held")) if self._validates else {}
         if not all(map(math.isfinite, scores.values())):
             raise self._diverged()
         return {"epoch": self.history.epoch + 1} | figures | scores

@@ -100,7 +100,7 @@ class LearningSettings(_Settings):
     shuffle: bool | None = None
     """Default: a new order each epoch."""
     val_share: float | None = Field(None, ge=0, le=0.5)
-    """With no --val, the share of rows to set aside. Default: 0.1."""
+    """With no --val, the share of rows to set aside. Default: 0.1, up to 256 MB of the files."""
     early_stopping: int | None = Field(None, ge=0)
     """Stop after so many epochs with no better validation loss. 0 runs all, and keeps the last."""
 

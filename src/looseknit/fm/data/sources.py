@@ -1,7 +1,6 @@
 """A run's input files, and loading this worker's part of them."""
 
 import hashlib
-import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from looseknit.errors import UsageError
-from looseknit.files.paths import find_files, stamp
+from looseknit.files.paths import find_files, size_of, stamp
 from looseknit.files.remote import is_remote, is_url
 from looseknit.fm.command import Command, Spec
 from looseknit.fm.data.cache import Cache
@@ -22,7 +21,7 @@ from looseknit.fm.reading.schema import Schema
 from looseknit.fm.recipe import DEFAULT_VAL_SHARE
 from looseknit.runs.folder import RunFolder
 
-log = logging.getLogger(__name__)
+_MOST_BYTES_ASIDE = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,9 @@ class Sources:
             from looseknit.fm.reading.column_types import announce
 
             announce(schema.columns)
-        share = command.learning.val_share
-        share = 0.0 if val else DEFAULT_VAL_SHARE if share is None else share
+        share = 0.0 if val else command.learning.val_share
+        if share is None:
+            share = min(DEFAULT_VAL_SHARE, _MOST_BYTES_ASIDE / max(sum(map(size_of, train)), 1))
         split = Split(share, command.learning.seed, first_held_file=len(train))
         return Sources(command, [*train, *val], split, schema, engine)
 

@@ -11,7 +11,7 @@ import numpy as np
 from looseknit.fm.kernels.batches import empty_for, number
 from looseknit.fm.kernels.compiling import Array, at, inlined, kernel
 from looseknit.fm.kernels.gradients import Weights
-from looseknit.fm.kernels.lanes import LANES, load, store
+from looseknit.fm.kernels.lanes import LANES, load, spread, store
 from looseknit.fm.kernels.mixing import mix
 
 
@@ -89,6 +89,8 @@ def unpack(message: Array, places: Array, dim: int, weights: Weights, rows: int)
     for row in range(first, rows):
         for lane in range(0, whole, LANES):
             store(weights.V, row, lane, load(message, 0, position + lane))
+        if whole < dim:
+            store(weights.V, row, whole, spread(0))
         for j in range(whole, dim):
             weights.V[at(row), at(j)] = message[0, at(position + j)]
         position += dim
