@@ -21,8 +21,8 @@ from sklearn.metrics import log_loss
 DIM, EPOCHS = 16, 3
 XLEARN_GRID = [
     dict(normalise=normalise, lr=lr, penalty=penalty)
-    for normalise, rates in ((True, (0.2, 0.5, 1.0)), (False, (0.02, 0.05, 0.1)))
-    for lr, penalty in itertools.product(rates, (2e-5, 2e-4, 2e-3))
+    for normalise, rates in ((True, (0.1, 0.2, 0.5)), (False, (0.005, 0.01, 0.02)))
+    for lr, penalty in itertools.product(rates, (2e-5, 2e-3))
 ]
 VW_RATES = (0.02, 0.05, 0.1)
 

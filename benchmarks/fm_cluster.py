@@ -45,8 +45,14 @@ def speed(folder: Path, rows: int) -> None:
     run(2, None)  # fills the cache of compiled kernels
     results = medians({name: functools.partial(run, *setup) for name, setup in setups.items()})
     table = [
-        [name, f"{whole:.1f}", f"{epoch:.2f}", f"{results['one'][1] / epoch:.2f}x"]
-        + [f"{sent:.0f}", f"{auc:.4f}"]
+        [
+            name,
+            f"{whole:.1f}",
+            f"{epoch:.2f}",
+            f"{results['one'][1] / epoch:.2f}x",
+            f"{sent:.0f}",
+            f"{auc:.4f}",
+        ]
         for name, (whole, epoch, sent, auc) in results.items()
     ]
     header = ["workers", "whole process, s", "last epoch, s", "its speed", "bytes a row", "AUC"]
@@ -84,11 +90,11 @@ def memory(folder: Path, features: int) -> None:
 
 
 def budget(folder: Path, rows: int) -> None:
-    """With 39,000 features, so that the model is small beside the rows."""
+    """With 3,900 features, so that the model is small beside the rows."""
     random = np.random.default_rng(0)
     with (data := folder / "long.svm").open("wb") as file:
         for _ in range(rows // 10_000):
-            ids = random.integers(1000, size=(10_000, 39)) + 1000 * np.arange(39)
+            ids = random.integers(100, size=(10_000, 39)) + 100 * np.arange(39)
             file.write(lines_of(ids[:, 0] % 3 == 0, ids, False))
     size = data.stat().st_size / 1e6
     table = [

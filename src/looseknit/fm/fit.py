@@ -1,11 +1,8 @@
 """Epochs of a solver, with validation, early stopping and a watch for divergence."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-
-import numpy as np
 
 from looseknit.errors import LooseknitError
 from looseknit.fm.kernels.updates import Parameters
@@ -19,6 +16,7 @@ from looseknit.fm.solvers.sgd import Sgd
 Figures = dict[str, float]
 
 _SOLVERS: dict[str, type[Solver]] = {"sgd": Sgd, "lbfgs": Lbfgs, "bcd": Bcd}
+_SAMPLED_ROWS = 100_000
 _HOPELESS = 10.0
 """A model with this many times the error of a constant has diverged."""
 
@@ -79,8 +77,7 @@ class Fit:
         """Of the model that is kept, whose weights can be finite and still have run away."""
         objective, rows, best = self._problem.objective, self._problem.rows, self.history.best
         assert best
-        sample = self._problem.data.windows("train", np.random.default_rng(self._recipe.seed))
-        scores = best if self._validates else self._scores(itertools.islice(sample, 1))
+        scores = best if self._validates else self._scores(self._problem.data.sample(_SAMPLED_ROWS))
         idle = math.log(2) if objective.logistic else math.sqrt(rows.variance) or objective.scale
         runaway = _loss(scores) > _HOPELESS * idle and best["train_loss"] > 1
         if runaway or not math.isfinite(_loss(scores)):

@@ -15,7 +15,7 @@ UNKNOWN = 0
 
 _MOST_SLOTS = 1 << 31
 _PIECE = 1 << 16
-_AHEAD = 16
+_AHEAD = 32
 
 
 class Index:
@@ -62,7 +62,7 @@ class Index:
 
 
 @inlined
-def home(key: Any, salt: Any, buckets: int) -> int:
+def _home(key: Any, salt: Any, buckets: int) -> int:
     """Where to begin looking, among a power of two of buckets."""
     spread = (np.uint64(key) ^ salt) * GOLDEN
     spread = (spread ^ (spread >> np.uint64(32))) * GOLDEN
@@ -75,10 +75,12 @@ def _look_up(
 ) -> int:
     """New ids get `next_slot` and on, unless that is `UNKNOWN`. Returns the next one free."""
     size, last = len(buckets), len(ids) - 1
+    for i in range(len(ids)):  # by itself, this loop is vectorised
+        slots[i] = _home(ids[i], salt, size)
     for i in range(len(ids)):
-        prefetch(buckets, home(ids[at(min(i + 2 * _AHEAD, last))], salt, size), 0)
-        prefetch(known, buckets[at(home(ids[at(min(i + _AHEAD, last))], salt, size))], 0)
-        bucket = home(ids[i], salt, size)
+        prefetch(buckets, slots[at(min(i + 2 * _AHEAD, last))], 0)
+        prefetch(known, buckets[slots[at(min(i + _AHEAD, last))]], 0)
+        bucket = np.int64(slots[i])
         slot = buckets[at(bucket)]
         while slot != UNKNOWN and known[slot] != ids[i]:
             bucket = (bucket + 1) & (size - 1)

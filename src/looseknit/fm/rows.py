@@ -45,6 +45,9 @@ class Rows(NamedTuple):
         weights = self.weights[chosen] if len(self.weights) else ALL_ONES
         return Rows(self.labels[chosen], weights, starts, entries(self.keys), entries(self.values))
 
+    def where(self, wanted: Array) -> "Rows":
+        return self if wanted.all() else self.take(np.flatnonzero(wanted))
+
     def digest(self) -> int:
         """Of the content. Digests of parts add up, modulo 2**64, in any order."""
         bits = (array.view(np.uint32) for array in (self.labels, self.weights, self.values))

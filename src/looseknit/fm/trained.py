@@ -60,8 +60,8 @@ class Trained:
             workers=team.size,
         )
         for block, margins in self._scored(reader, find_files(data)):
-            good = np.flatnonzero(usable(block.rows))
-            scores.add(block.rows.take(good), margins[good])
+            good = usable(block.rows)
+            scores.add(block.rows.where(good), margins[good])
         if not (figures := scores.over(team))["examples"]:
             raise UsageError(f"There are no rows in {', '.join(data)}.")
         if not all(map(math.isfinite, figures.values())):

@@ -1,6 +1,7 @@
 """One worker's training and validation rows, within a budget of memory."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Iterator
 from typing import Literal
@@ -19,7 +20,7 @@ Part = Literal["train", "held"]
 
 _BLOCK_BYTES = 1 << 19
 # The rest of the budget is for orders, scores, and blocks on their way.
-_SHARE_IN_MEMORY, _SHARE_OF_A_WINDOW = 0.5, 0.2
+_SHARE_IN_MEMORY, _SHARE_OF_A_WINDOW = 0.5, 0.15
 
 
 class Dataset:
@@ -68,6 +69,12 @@ class Dataset:
                 pile = Pile(self._engine.key, window + _BLOCK_BYTES)
         if pile.size:
             yield pile.finish()
+
+    def sample(self, most: int) -> Iterator[Rows]:
+        """Of the training rows, as one window."""
+        for rows in itertools.islice(self.windows("train", np.random.default_rng(0)), 1):
+            evenly = np.linspace(0, rows.size - 1, most).astype(np.int64)
+            yield rows if rows.size <= most else rows.take(evenly)
 
     def cached(
         self, part: Part, random: np.random.Generator | None = None, keyed: bool = False

@@ -122,7 +122,7 @@ def _parted(blocks: Blocks, split: Split, facts: Facts) -> Iterator[tuple[Rows, 
         rows, draws = block.rows, np.empty(block.rows.size)
         fill_uniform(np.uint64(split.seed), file, block.position, draws)
         good, aside = usable(rows), (draws < split.share) | (file >= split.first_held_file)
-        train, held = (rows.take(np.flatnonzero(good & side)) for side in (~aside, aside))
+        train, held = (rows.where(good & side) for side in (~aside, aside))
         facts.train, facts.held = facts.train + Tally.of(train), facts.held + Tally.of(held)
         facts.note(file, train.digest() + held.digest())
         yield train, held

@@ -1,5 +1,7 @@
 """Blocks of rows, joined as they come."""
 
+import contextlib
+import mmap
 from collections import deque
 
 import numpy as np
@@ -8,6 +10,7 @@ from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.rows import Rows, no_rows
 
 _LARGEST_SEGMENT = 256 << 20
+_WORTH_HUGE_PAGES = 32 << 20
 
 
 class Pile:
@@ -39,8 +42,6 @@ class Pile:
 
 
 class _Column:
-    """Growing one array in place would be simpler, but NumPy gives huge pages only to new ones."""
-
     def __init__(self, kind: np.dtype, segment_bytes: int) -> None:
         self.kind, self.size, self._length = kind, 0, 1 + segment_bytes // kind.itemsize
         self._segments: deque[Array] = deque()
@@ -48,7 +49,7 @@ class _Column:
     def extend(self, more: Array) -> None:
         while len(more):
             if (start := self.size % self._length) == 0:
-                self._segments.append(np.empty(self._length, self.kind))
+                self._segments.append(_mapped(self._length, self.kind))
             part, more = more[: self._length - start], more[self._length - start :]
             self._segments[-1][start : start + len(part)] = part
             self.size += len(part)
@@ -67,3 +68,12 @@ class _Column:
         for first in range(0, self.size, self._length):
             whole[first : first + self._length] = self._segments.popleft()[: self.size - first]
         return whole
+
+
+def _mapped(length: int, kind: np.dtype) -> Array:
+    """It goes back to the system when freed, which malloc's memory may not."""
+    pages = mmap.mmap(-1, length * kind.itemsize, flags=mmap.MAP_PRIVATE)
+    if len(pages) >= _WORTH_HUGE_PAGES:
+        with contextlib.suppress(AttributeError, OSError):  # not every system has them
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, kind)

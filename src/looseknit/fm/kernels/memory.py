@@ -1,4 +1,4 @@
-"""Instructions that Numba does not offer: prefetching, atomics, and loading words from bytes."""
+"""Instructions that Numba does not offer: prefetching, atomics, and work on whole words."""
 
 from typing import Any
 
@@ -52,6 +52,14 @@ def swap_if(typing: Any, array: Any, index: Any, expected: Any, wanted: Any) -> 
         return builder.extract_value(outcome, 1)
 
     return types.boolean(array, types.intp, types.int32, types.int32), build
+
+
+@intrinsic
+def trailing_zeros(typing: Any, word: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], cgutils.false_bit)
+
+    return types.int64(types.uint64), build
 
 
 def _loader(size: int) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from looseknit.fm.kernels.compiling import Array, at, inlined
+from looseknit.fm.kernels.memory import trailing_zeros
 
 NEWLINE, RETURN, TAB, SPACE, COLON, HASH, MINUS, PLUS, POINT, ZERO = b"\n\r\t :#-+.0"
 
@@ -32,6 +33,18 @@ def whole_number(text: Array, start: int) -> tuple[Any, int]:
             return value, start
         value, position = value * _U(10) + digit, position + 1
     return value, position
+
+
+@inlined
+def short_number(word: Any) -> tuple[Any, int]:
+    """The number that eight bytes of text begin with, and its length, with no branch to guess."""
+    digits = word ^ _U(0x3030303030303030)
+    others = ((digits + _U(0x7676767676767676)) | digits) & _U(0x8080808080808080)
+    length = trailing_zeros(others) >> 3
+    digits <<= _U(-8 * length & 63)
+    digits = (digits * _U(10) + (digits >> _U(8))) & _U(0x00FF00FF00FF00FF)
+    digits = (digits * _U(100) + (digits >> _U(16))) & _U(0x0000FFFF0000FFFF)
+    return (digits * _U(10_000) + (digits >> _U(32))) & _U(0xFFFFFFFF), length
 
 
 @inlined

@@ -10,6 +10,7 @@ import numpy as np
 
 from looseknit.fm.kernels.cityhash import city_hash
 from looseknit.fm.kernels.compiling import Array, at, inlined, kernel
+from looseknit.fm.kernels.memory import eight_bytes, four_bytes
 from looseknit.fm.kernels.numbers import (
     COLON,
     HASH,
@@ -22,6 +23,7 @@ from looseknit.fm.kernels.numbers import (
     ZERO,
     digit_at,
     real_number,
+    short_number,
     whole_number,
 )
 from looseknit.fm.rows import Rows
@@ -32,6 +34,7 @@ CRITEO_INTEGERS, CRITEO_FIELDS = 13, 39
 
 _GROUP_BITS = np.uint64(12)
 _ONE, _QID = ord("1"), tuple(b"qid:")
+_IS_ONE = np.uint64(int.from_bytes(b":1 ", "little"))
 
 
 @kernel
@@ -47,6 +50,8 @@ def parse_pairs(text: Array, start: int, out: Rows, row: int, dialect: int) -> t
             if end < 0:
                 return row, BAD_LABEL, position
             position, entry = _past_qid(text, _past_blanks(text, end)), out.starts[row]
+            if dialect == LIBSVM:
+                position, entry = _ones(text, position, out, entry)
             while not _is_line_end(text, position):
                 key, value, end = _entry(text, position, dialect)
                 if end < 0 or not _is_word_end(text, end):
@@ -54,6 +59,8 @@ def parse_pairs(text: Array, start: int, out: Rows, row: int, dialect: int) -> t
                 out.keys[at(entry)], out.values[at(entry)] = key, value
                 entry += int(value != 0)
                 position = _past_blanks(text, end)
+                if dialect == LIBSVM and value == 1:
+                    position, entry = _ones(text, position, out, entry)
             row += 1
             out.starts[row] = entry
         position = _next_line(text, position)
@@ -121,6 +128,18 @@ def _adfea_label(text: Array, start: int, out: Rows, row: int) -> int:
 
 
 @inlined
+def _ones(text: Array, position: int, out: Rows, entry: int) -> tuple[int, int]:
+    """The commonest entries, such as "1234:1 ", quickly. Returns the next position and entry."""
+    while position + 12 <= len(text):
+        key, length = short_number(eight_bytes(text, position))
+        if length == 0 or four_bytes(text, position + length) & np.uint64(0xFFFFFF) != _IS_ONE:
+            break
+        out.keys[at(entry)], out.values[at(entry)] = key, 1
+        position, entry = position + length + 3, entry + 1
+    return _past_blanks(text, position), entry
+
+
+@inlined
 def _entry(text: Array, start: int, dialect: int) -> tuple[Any, Any, int]:
     """Its id, its value, and where it ends, or -1."""
     one = np.float32(1)
@@ -136,7 +155,7 @@ def _entry(text: Array, start: int, dialect: int) -> tuple[Any, Any, int]:
         return key, one, -1
     if text[at(end)] != COLON:
         return key, one, end if dialect == LIBSVM else -1
-    if text[at(end + 1)] == _ONE and text[at(end + 2)] == SPACE:
+    if text[at(end + 1)] == _ONE and text[at(end + 2)] <= SPACE:
         return key, one, end + 2
     value, after = real_number(text, end + 1)
     return key, np.float32(value), after if after > end + 1 else -1
