@@ -8,10 +8,12 @@ from looseknit.errors import LooseknitError, UsageError, WorkerLostError
 if TYPE_CHECKING:
     from looseknit import strategies
     from looseknit.job import Job, distribute, push_sum
+    from looseknit.tasks.task import Task
 
 __all__ = [
     "Job",
     "LooseknitError",
+    "Task",
     "UsageError",
     "WorkerLostError",
     "distribute",
@@ -24,6 +26,8 @@ def __getattr__(name: str) -> Any:
     # These need torch, which takes seconds to import.
     if name == "strategies":
         return import_module("looseknit.strategies")
+    if name == "Task":
+        return import_module("looseknit.tasks.task").Task
     if name in __all__:
         return getattr(import_module("looseknit.job"), name)
     raise AttributeError(f"module 'looseknit' has no attribute {name!r}")

@@ -1,9 +1,12 @@
 """The errors that users see. Each message says where, what, and what to do."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 __all__ = ["LooseknitError", "UsageError", "WorkerLostError"]
+
+_LONGEST_QUOTE = 60
 
 
 class LooseknitError(Exception):
@@ -24,6 +27,25 @@ class InputLostError(UsageError):
 
 class WorkerLostError(LooseknitError, RuntimeError):
     """The job cannot go on without a worker, or a coordinator, that it lost."""
+
+
+def option(name: str) -> str:
+    """A setting's name, as the command line has it."""
+    return f"--{name.replace('_', '-')}"
+
+
+def quoted(text: bytes | str) -> str:
+    """For a message: short, and with nothing in it that a terminal would obey."""
+    text = text if isinstance(text, str) else text[: 4 * _LONGEST_QUOTE].decode(errors="replace")
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:_LONGEST_QUOTE])
+    return f'"{shown}..."' if len(text) > _LONGEST_QUOTE else f'"{shown}"'
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            remedy = f"In looseknit's folder, run: pip install '.[{extra}]'"
+            raise UsageError(f"This needs the package {module}. {remedy}")
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from looseknit.cli import difacto, fm, image, launch, options, resume, use
+from looseknit.cli import dense, difacto, fed, fm, launch, options, resume, use
 from looseknit.cli.logs import log_to_stderr
 from looseknit.cluster.reports import report_error
 from looseknit.errors import LooseknitError, UsageError
@@ -48,7 +48,9 @@ def _app() -> App:
         default_parameter=Parameter(negative=()),
     )
     training = App(name="train", help="Train a model for a task, and write a run folder.")
-    training.command(image.image)
+    training.command(dense.image)
+    training.command(dense.text)
+    training.default(dense.own)
     training.command(fm.fm)
     app.command(training)
     app.command(resume.resume)
@@ -56,5 +58,9 @@ def _app() -> App:
     app.command(use.predict)
     app.command(use.export)
     app.command(launch.launch)
+    federation = App(name="fed", help="Federated learning: clients train, and keep their data.")
+    for command in (fed.simulate, fed.serve, fed.join, fed.token):
+        federation.command(command)
+    app.command(federation)
     app.command(difacto.difacto)
     return app

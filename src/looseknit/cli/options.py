@@ -6,20 +6,23 @@ from cyclopts import CycloptsError, Group, Parameter
 from pydantic import BaseModel, ValidationError
 
 from looseknit.cluster.fault_settings import FaultSettings
-from looseknit.errors import UsageError
+from looseknit.errors import UsageError, option
+from looseknit.federated import settings as fed
 from looseknit.fm.settings import (
     ColumnSettings,
     InputSettings,
     LearningSettings,
     ResourceSettings,
     ThreadSettings,
-    option,
 )
 from looseknit.launching.settings import LaunchSettings
 from looseknit.tasks.image.settings import ImageSettings
+from looseknit.tasks.settings import TaskSettings
+from looseknit.tasks.text.settings import TextColumns, TextSettings
 from looseknit.training.settings import (
     LoopSettings,
     MachineSettings,
+    StepSettings,
     StrategySettings,
 )
 
@@ -35,6 +38,18 @@ LoopOptions = Annotated[LoopSettings, _options("Training", lists=True)]
 StrategyOptions = Annotated[StrategySettings, _options("Strategy")]
 FaultOptions = Annotated[FaultSettings, _options("Faults")]
 MachineOptions = Annotated[MachineSettings, _options("This machine")]
+TextOptions = Annotated[TextSettings, _options("Text", lists=True)]
+ColumnsOfTextOptions = Annotated[TextColumns, _options("Tables of text", lists=True)]
+SplitOptions = Annotated[fed.SplitSettings, _options("Clients")]
+ListenOptions = Annotated[fed.ListenSettings, _options("Listening")]
+WaitOptions = Annotated[fed.WaitSettings, _options("Waiting for clients")]
+RoundOptions = Annotated[fed.RoundSettings, _options("Rounds")]
+TaskOptions = Annotated[TaskSettings, _options("The task", lists=True)]
+StepOptions = Annotated[StepSettings, _options("Training", lists=True)]
+PrivacyOptions = Annotated[fed.PrivacySettings, _options("Privacy")]
+PoolOptions = Annotated[fed.PoolSettings, _options("Cores")]
+DeviceOptions = Annotated[fed.DeviceSettings, _options("This machine")]
+SiteOptions = Annotated[fed.SiteSettings, _options("This site")]
 InputOptions = Annotated[InputSettings, _options("Sparse input")]
 ColumnOptions = Annotated[ColumnSettings, _options("Tables", lists=True)]
 LearningOptions = Annotated[LearningSettings, _options("Training", negatives=True)]

@@ -7,8 +7,9 @@ from typing import Annotated
 from cyclopts import Parameter
 from pydantic import ValidationError
 
+from looseknit.cli import fed
+from looseknit.cli.dense import DenseTraining
 from looseknit.cli.fm import run_fm
-from looseknit.cli.image import ImageTraining
 from looseknit.cli.options import (
     FaultOptions,
     LaunchOptions,
@@ -21,11 +22,12 @@ from looseknit.cluster.fault_settings import FaultSettings
 from looseknit.cluster.placement import find_placement
 from looseknit.cluster.reports import briefing
 from looseknit.errors import UsageError
+from looseknit.federated.options import values_of
 from looseknit.fm.command import is_fm, read_run
 from looseknit.fm.settings import ResourceSettings
 from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
-from looseknit.tasks.image.settings import ImageSettings
+from looseknit.tasks.settings import TaskSettings
 from looseknit.training.config_file import over
 from looseknit.training.settings import LoopSettings, MachineSettings, StrategySettings
 
@@ -58,6 +60,11 @@ def resume(
         log.info("This run has finished.")
         show_result(folder, json)
         return
+    if config["task"].get("name") == "own":  # a folder must not choose what code runs
+        raise UsageError(f"{run} is of your own task. To resume it, run the same command again.")
+    if "fed" in config["command"]:
+        fed.resume(folder, config, values_of(launching, faults, machine), json)
+        return
     before = config.get("machine", {})
     try:
         faults, machine, resources = (
@@ -67,7 +74,7 @@ def resume(
         )
         if launching.workers is None and (launching.coordinator or not find_placement()):
             launching = over({"workers": before.get("workers")}, launching)
-        for kind in (ImageSettings(), LoopSettings(), StrategySettings()):
+        for kind in (TaskSettings(), LoopSettings(), StrategySettings()):
             over(config["command"], kind)
     except ValidationError as error:
         raise UsageError(f"{folder.config} is damaged at {error.errors()[0]['loc']}.") from None
@@ -76,5 +83,5 @@ def resume(
         command = read_run(folder)[0]
         run_fm(folder, command, resources, faults, launching, arguments, json, directory=directory)
     else:
-        training = ImageTraining(folder, config["command"], launching, faults, machine, directory)
+        training = DenseTraining(folder, config["command"], launching, faults, machine, directory)
         run_training(training.work, folder, config["command"], launching, arguments, json)

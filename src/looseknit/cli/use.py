@@ -5,9 +5,17 @@ import logging
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
+from pydantic import BaseModel
 
 from looseknit.cli.fm import require_whole_team
-from looseknit.cli.options import InputOptions, LaunchOptions, MachineOptions, ThreadOptions, refuse
+from looseknit.cli.options import (
+    ColumnsOfTextOptions,
+    InputOptions,
+    LaunchOptions,
+    MachineOptions,
+    ThreadOptions,
+    refuse,
+)
 from looseknit.cli.workers import launch_again, needs_launcher
 from looseknit.errors import UsageError
 from looseknit.files.paths import locate
@@ -16,6 +24,7 @@ from looseknit.fm.command import is_fm
 from looseknit.fm.settings import InputSettings, ThreadSettings
 from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
+from looseknit.tasks.text.settings import TextColumns
 from looseknit.training.settings import MachineSettings
 
 log = logging.getLogger(__name__)
@@ -26,6 +35,8 @@ def evaluate(
     /,
     *data: str,
     json: bool = False,
+    task: str | None = None,
+    columns: ColumnsOfTextOptions = TextColumns(),
     machine: MachineOptions = MachineSettings(),
     reading: InputOptions = InputSettings(),
     threads: ThreadOptions = ThreadSettings(),
@@ -38,13 +49,14 @@ def evaluate(
         run: The folder that training wrote.
         data: As for training. Of images with a held-out part, that part is scored.
         json: Print the scores as one JSON object.
+        task: For a run of your own task: its file.py:object.
     """
     folder = RunFolder.at(run)
-    if not _is_fm(folder, data, machine, reading, threads, launching):
+    if not _is_fm(folder, data, task, [machine, columns], reading, threads, launching):
         from looseknit.training.evaluation import in_words
         from looseknit.training.trained import Trained
 
-        metrics = Trained(folder, machine).evaluate(data)
+        metrics = Trained(folder, machine, task, columns).evaluate(data)
         print(json_module.dumps(metrics) if json else in_words(metrics))
     elif needs_launcher(launching):
         launch_again(arguments, launching, prefix_logs=False)
@@ -63,6 +75,8 @@ def predict(
     *data: str,
     out: str,
     keep: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    task: str | None = None,
+    columns: ColumnsOfTextOptions = TextColumns(),
     machine: MachineOptions = MachineSettings(),
     reading: InputOptions = InputSettings(),
     threads: ThreadOptions = ThreadSettings(),
@@ -76,14 +90,15 @@ def predict(
         data: As for training, and for images also single files. It needs no labels.
         out: The CSV file to write.
         keep: For fm: columns of a table to copy beside the predictions, such as its ids.
+        task: For a run of your own task: its file.py:object.
     """
     folder, count = RunFolder.at(run), None
-    if not _is_fm(folder, data, machine, reading, threads, launching):
+    if not _is_fm(folder, data, task, [machine, columns], reading, threads, launching):
         if keep:
             raise UsageError(f"--keep has no effect on the kind of run that {run} is.")
         from looseknit.training.trained import Trained
 
-        count = write_csv(locate(out), Trained(folder, machine).predict(data))
+        count = write_csv(locate(out), Trained(folder, machine, task, columns).predict(data))
     elif needs_launcher(launching):
         launch_again(arguments, launching, prefix_logs=False)
     else:
@@ -112,7 +127,8 @@ def export(run: str, /, *, to: Literal["text"], out: str) -> None:
 def _is_fm(
     folder: RunFolder,
     data: tuple[str, ...],
-    machine: MachineSettings,
+    task: str | None,
+    dense: list[BaseModel],
     reading: InputSettings,
     threads: ThreadSettings,
     launching: LaunchSettings,
@@ -121,6 +137,8 @@ def _is_fm(
     if not data:
         raise UsageError("Name the data after the run folder.")
     sparse = is_fm(folder.read_config())
-    refuse(folder.path, *([machine] if sparse else [reading, threads, launching]))
+    refuse(folder.path, *(dense if sparse else [reading, threads, launching]))
+    if sparse and task:
+        raise UsageError(f"--task has no effect on the kind of run that {folder.path} is.")
     require_whole_team(launching)
     return sparse

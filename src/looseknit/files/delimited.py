@@ -17,6 +17,7 @@ import pyarrow.csv
 from looseknit.errors import UsageError
 from looseknit.files.cells import Cells, Part
 from looseknit.files.chunks import LONGEST_LINE, Chunk, first_chunk, read_chunks
+from looseknit.files.texts import decoded
 
 _SEPARATORS = "\t;,|"
 _SAMPLED_ROWS = 200
@@ -25,7 +26,7 @@ _BLANK = ' \t\r\n"'
 
 class Delimited:
     def __init__(self, path: Path) -> None:
-        self.path, text = path, _decoded(first_chunk(path, quoted=True))
+        self.path, text = path, decoded(first_chunk(path, quoted=True))
         self._separator, width = _find_separator(text)
         self.decimal_comma = self._separator == ";"
         self.first_row: list[str] = []
@@ -51,7 +52,7 @@ class Delimited:
 
     def _read(self, chunk: Chunk, wanted: Sequence[int]) -> Cells:
         if not chunk.text.isascii():
-            _decoded(chunk)
+            decoded(chunk)
         columns, ragged = self._split(chunk.text)
         size = len(columns[0]) + len(ragged)
         broken = {record: cause for record, cause in ragged.items() if cause}
@@ -139,11 +140,3 @@ def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(2 * LONGEST_LINE)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
     return ((reader.line_num, row) for row in reader)
-
-
-def _decoded(chunk: Chunk) -> str:
-    try:
-        return chunk.text.decode()
-    except UnicodeDecodeError as error:
-        where = f"{chunk.path}, line {chunk.line_at(error.start)}"
-        raise UsageError(f"{where}: it is not UTF-8 text. Save it as UTF-8.") from None

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from looseknit.errors import UsageError
+from looseknit.errors import UsageError, option
 from looseknit.fm.reading.schema import Schema
-from looseknit.fm.settings import ColumnSettings, InputSettings, LearningSettings, Loss, option
+from looseknit.fm.settings import ColumnSettings, InputSettings, LearningSettings, Loss
 from looseknit.runs.folder import RunFolder
 
 

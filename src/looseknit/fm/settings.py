@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, TypeAdapter, field_validator
 
-from looseknit.errors import UsageError
+from looseknit.errors import UsageError, option
 
 Format = Literal[
     "libsvm", "libffm", "criteo", "criteo_test", "adfea", "rec", "csv", "tsv", "parquet"
@@ -28,10 +28,6 @@ _SOLVERS_OF = {
     "min_count": ("lbfgs", "bcd"),
 }
 _OF_FACTORS = ("v_lr", "v_l2", "v_init", "v_threshold")
-
-
-def option(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 class _Settings(BaseModel):

@@ -102,7 +102,7 @@ def changes(theirs: Mapping[str, str], ours: Mapping[str, str], where: str) -> s
         [
             f"{name}: {there[:_LONGEST_SHOWN]} {where}; {here[:_LONGEST_SHOWN]} here"
             for name, (there, here) in pairs.items()
-            if there != here
+            if there != here and {there, here} != {"absent", "None"}
         ]
     )
 

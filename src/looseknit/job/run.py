@@ -22,6 +22,7 @@ class Run:
     command: dict[str, Any] = field(default_factory=dict)
     task: dict[str, Any] = field(default_factory=dict)
     machine: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
     overwrite: bool = False
     summary: Callable[[], dict[str, Any]] = dict
     _worker: Worker = field(init=False)
@@ -52,7 +53,7 @@ class Run:
 
     def begin(self) -> None:
         if self.overwrite or self.folder.command() != self.command:
-            self.folder.begin(self.command, self.task, self.machine)
+            self.folder.begin(self.command, self.task, self.machine, self.files)
             return
         before, checksums = self.folder.read_config(), self.machine.get("checksums")
         same_files = before.get("machine", {}).get("checksums", checksums) == checksums

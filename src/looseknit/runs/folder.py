@@ -12,6 +12,7 @@ from typing import Any
 
 from looseknit.errors import UsageError
 from looseknit.files.paths import append, explained, locate, reading, remove_folder, replacing
+from looseknit.files.texts import read_lines
 from looseknit.runs.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
@@ -82,13 +83,23 @@ class RunFolder:
         except UsageError:
             return None
 
-    def begin(self, command: dict[str, Any], task: dict[str, Any], machine: dict[str, Any]) -> None:
+    def begin(
+        self,
+        command: dict[str, Any],
+        task: dict[str, Any],
+        machine: dict[str, Any],
+        files: dict[str, str] | None = None,
+    ) -> None:
+        """`files` are texts that prediction needs, by name."""
         # The model goes first, so that it never stands beside another run's config.
         for file in self._files():
             if file.is_file():
                 file.unlink()
         for checkpoint in self._saved():
             remove_folder(checkpoint)
+        for name, text in (files or {}).items():
+            with replacing(self.path / name) as draft:
+                draft.write_text(text, encoding="utf-8")
         facts = {"command": command, "task": task, "machine": machine}
         _write_json(self.config, {"format_version": FORMAT_VERSION} | facts)
 
@@ -99,7 +110,7 @@ class RunFolder:
             log.warning("%s", error)
 
     def rewind(self, epoch: int) -> None:
-        """Keep the metrics up to that epoch: the later ones are to be trained again."""
+        """Keep the metrics up to that epoch or round: the later ones are to be trained again."""
         if self.metrics.is_file():
             lines = self.metrics.read_bytes().splitlines(keepends=True)
             kept = [line for line in lines if _epoch_of(line) <= epoch]
@@ -112,6 +123,9 @@ class RunFolder:
         # Last, because it marks the run as finished.
         with replacing(self.model) as draft, draft.open("wb") as file:
             file.writelines(model)
+
+    def read_text(self, name: str) -> str:
+        return "\n".join(read_lines(self.path / name))
 
     def read_summary(self) -> dict[str, Any]:
         try:
@@ -148,8 +162,11 @@ class RunFolder:
 
 def _epoch_of(line: bytes) -> float:
     try:
-        return float(json.loads(line)["epoch"]) if line.endswith(b"\n") else math.inf
-    except (ValueError, KeyError, TypeError):  # cut short by a kill or a full disk
+        figures = json.loads(line)
+        return (
+            float(figures.get("epoch", figures.get("round"))) if line.endswith(b"\n") else math.inf
+        )
+    except (ValueError, AttributeError, TypeError):  # cut short by a kill or a full disk
         return math.inf
 
 

@@ -1,10 +1,14 @@
-"""All that the loop knows of a task."""
+"""All that the loop, and a federation, know of a task."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from looseknit.errors import UsageError, option
+from looseknit.tasks.text.settings import TextColumns
 
 
 class Examples(Protocol):
@@ -24,29 +28,104 @@ class Examples(Protocol):
         """What identifies an example in predictions."""
 
 
-class Task(Protocol):
-    def describe(self) -> dict[str, Any]:
-        """As JSON, everything that evaluation and prediction need besides the weights."""
+class Task:
+    """A reader, a model, a loss and scores. As it stands, it is classification.
 
-    def build_model(self) -> nn.Module: ...
+    class Flowers(looseknit.Task):
+        def build_model(self):
+            return nn.Linear(4, 3)
 
-    def read(self, data: Sequence[str], *, labelled: bool) -> Examples:
-        """Examples to score or to predict, read as training read its own."""
+        def read(self, data, *, labelled):
+            rows = torch.tensor(np.vstack([np.loadtxt(path) for path in data]))
+            return TensorDataset(rows[:, :4].float(), rows[:, 4].long())
+    """
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+    def build_model(self) -> nn.Module:
+        """With its first weights. It takes a batch of inputs, as one tensor."""
+        raise NotImplementedError
+
+    def read(self, data: Sequence[str], *, labelled: bool) -> Any:
+        """A dataset with a length, of (input, target). Unless `labelled`, any target will do."""
+        raise NotImplementedError
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The batch's mean."""
+        return cross_entropy(outputs, targets)
 
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Each metric for each example. Their means are reported."""
+        if type(self).loss is not Task.loss:
+            return {"loss": self.loss(outputs, targets).expand(len(targets))}
+        return {
+            "accuracy": outputs.argmax(dim=1) == targets,
+            "logloss": cross_entropy(outputs, targets, reduction="none"),
+        }
 
     def predictions(self, outputs: Tensor) -> Iterator[dict[str, Any]]:
-        """A row for each example."""
+        """A row of `looseknit predict` for each example."""
+        for numbers in outputs.reshape(len(outputs), -1).tolist():
+            yield {f"output{position}": number for position, number in enumerate(numbers)}
+
+
+class FullTask(Task):
+    """What looseknit's own tasks add, and what a user's is given by `OwnTask`."""
+
+    def read(self, data: Sequence[str], *, labelled: bool) -> Examples:
+        """To score or to predict. Of data with a held-out part, that part."""
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """As JSON, everything that evaluation and prediction need besides `files` and weights."""
+        raise NotImplementedError
+
+    def files(self) -> dict[str, str]:
+        """Texts for the run folder, by name."""
+        return {}
+
+    def defaults(self) -> dict[str, Any]:
+        """Options of training, where the task's differ from the usual ones."""
+        return {}
+
+    def first_model(self) -> nn.Module:
+        """To train from. Only here may weights be fetched."""
+        return self.build_model()
+
+    def use_columns(self, given: TextColumns) -> None:
+        """For files that are laid out otherwise than the run's first were."""
+        for name in given.model_dump(exclude_none=True):
+            raise UsageError(f"{option(name)} has no effect on this task.")
+
+    def read_training(self, data: Sequence[str], *, at_server: bool = False) -> Examples:
+        return self.read(data, labelled=True)
+
+    def read_held_out(self, data: Sequence[str]) -> Examples | None:
+        """The part of training data that it sets aside itself, such as a val/ folder."""
+        return None
+
+    def owners(self, data: Sequence[str]) -> list[str]:
+        """The files or folders in `data` that could each be a client's."""
+        return list(data)
+
+    def column(self, data: Sequence[str], name: str) -> Sequence[str] | None:
+        """Its cell for each training example, or None if this task's data has no columns."""
+        return None
+
+    def conclude(self, means: dict[str, float]) -> dict[str, float]:
+        """The figures to report. A score with k numbers an example has the means name.0 to k-1."""
+        return means
+
+
+def predicted_classes(outputs: Tensor, classes: Sequence[str]) -> Iterator[dict[str, Any]]:
+    best, probabilities = outputs.argmax(dim=1), outputs.softmax(dim=1).amax(dim=1)
+    for number, probability in zip(best.tolist(), probabilities.tolist(), strict=True):
+        yield {"prediction": classes[number], "probability": round(probability, 6)}
 
 
 @dataclass(frozen=True)
 class Prepared:
     """A task that has been fitted to its training data."""
 
-    task: Task
+    task: FullTask
     train: Examples
     scored: Examples
     held_out: bool

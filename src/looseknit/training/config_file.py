@@ -1,5 +1,6 @@
 """Settings from a TOML file, whose keys are the options' names."""
 
+import logging
 import tomllib
 from collections.abc import Mapping, Sequence
 from importlib import resources
@@ -11,6 +12,8 @@ from pydantic import BaseModel, ValidationError
 from looseknit.errors import UsageError, unknown_name
 from looseknit.files.paths import reading
 
+log = logging.getLogger(__name__)
+
 Settings = TypeVar("Settings", bound=BaseModel)
 
 _MOST_BYTES = 1 << 20
@@ -21,10 +24,19 @@ _COMMAND_LINE_ONLY = (
 
 
 class ConfigFile:
-    def __init__(self, name: str | None, kinds: Sequence[type[BaseModel]]) -> None:
-        """`name` is a path, or a recipe that comes with looseknit."""
+    def __init__(
+        self,
+        name: str | None,
+        kinds: Sequence[type[BaseModel]],
+        idle: Sequence[type[BaseModel]] = (),
+    ) -> None:
+        """`name` is a path, or a recipe that comes with looseknit.
+
+        Settings of the `idle` kinds belong to a command that may share the file.
+        """
         self._name, self._values = name, dict[str, Any]()
         known = [key for kind in kinds for key in kind.model_fields]
+        passed_over = []
         for written, value in _read(_locate(name)).items() if name else ():
             key = written.lower().replace("-", "_")
             if isinstance(value, dict):
@@ -34,11 +46,16 @@ class ConfigFile:
                 raise UsageError(
                     f"{name}: remove {written}, and give {option} on the command line."
                 )
+            if key not in known and any(key in kind.model_fields for kind in idle):
+                passed_over.append(key)
+                continue
             if key not in known:
                 raise UsageError(f"{name}: {unknown_name('setting', key, known)}")
             if key in self._values:
                 raise UsageError(f"{name}: {key} is set twice. Keep one.")
             self._values[key] = value
+        if passed_over:
+            log.warning("%s: this command has no use for %s.", name, ", ".join(passed_over))
 
     def under(self, given: Settings) -> Settings:
         """The file's settings of this kind, with those that the user gave on top."""

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from looseknit.job import Job
-from looseknit.tasks.task import Task
+from looseknit.job.batches import IndexedBatches
+from looseknit.tasks.task import Examples, FullTask
+
+
+def batches_in_order(examples: Examples, size: int, **options: Any) -> Iterator[Any]:
+    indices = range(len(examples))
+    plan = ((first, list(indices[first : first + size])) for first in indices[::size])
+    return (batch for _, batch in IndexedBatches(examples, **options).read(0, plan))
 
 
 def outputs_of(model: nn.Module, batches: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -22,23 +29,24 @@ def outputs_of(model: nn.Module, batches: Iterable[Any]) -> Iterator[tuple[Tenso
 
 
 def score(
-    task: Task, model: nn.Module, batches: Iterable[Any], job: Job | None = None
+    task: FullTask, model: nn.Module, batches: Iterable[Any], job: Job | None = None
 ) -> dict[str, float]:
     """The task's metrics, and `examples`. With a `job`, over every worker's batches."""
     totals: dict[str, float] = defaultdict(float, examples=0)
     for outputs, targets in outputs_of(model, batches):
         totals["examples"] += len(targets)
         for name, values in task.scores(outputs, targets).items():
-            totals[name] += values.sum(dtype=torch.float64).item()
+            sums = values.reshape(len(targets), -1).sum(dim=0, dtype=torch.float64).tolist()
+            for position, total in enumerate(sums):
+                totals[f"{name}.{position}" if len(sums) > 1 else name] += total
     if job:
         totals = job.sum(totals)
     examples = totals.pop("examples")
-    return {"examples": int(examples)} | {
-        name: total / max(examples, 1) for name, total in totals.items()
-    }
+    means = {name: total / max(examples, 1) for name, total in totals.items()}
+    return {"examples": int(examples)} | task.conclude(means)
 
 
 def in_words(metrics: dict[str, Any]) -> str:
-    shown = ("accuracy", "top5", "logloss")
-    scores = ", ".join(f"{name} {metrics[name]:.4f}" for name in shown if name in metrics)
+    shown = (name for name in metrics if name not in ("examples", "train_loss"))
+    scores = ", ".join(f"{name} {metrics[name]:.4f}" for name in shown)
     return f"{scores} on {metrics['examples']:,} examples"

@@ -1,58 +1,95 @@
 """The options of the loop, from the command line and from config files. Imports no torch."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from looseknit.errors import UsageError
+from looseknit.errors import UsageError, option
 
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+_ONLY_WITH = (
+    ("momentum", "optimizer", "sgd"),
+    ("milestones", "schedule", "step"),
+    ("decay", "schedule", "step"),
+    ("power", "schedule", "polynomial"),
+    ("end_lr", "schedule", "polynomial"),
+)
 
 
 class _Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
-class LoopSettings(_Settings):
-    epochs: int = Field(10, ge=1)
-    """Passes over the data, by all workers together."""
+class StepSettings(_Settings):
     batch_size: int = Field(32, ge=1)
-    """For one worker."""
+    """For one worker or client. For text the default is 16."""
     seed: int = Field(0, ge=0, lt=2**32)
     """For the first weights, the order of examples and augmentation."""
-    optimizer: Literal["sgd", "adamw"] = "sgd"
-    """SGD has Nesterov momentum."""
+    optimizer: Literal["sgd", "adamw", "adam-weight-decay"] = "sgd"
+    """SGD has Nesterov momentum, and adam-weight-decay no bias correction. For text: adamw."""
     lr: Rate | None = None
-    """The peak learning rate. Default: 0.03 for sgd, 0.001 for adamw."""
-    lr_batch: int | None = Field(None, ge=1)
-    """Scale the rate by the batch of all workers over this."""
+    """The peak learning rate. Default: 0.03 for sgd, else 0.001; for text, by the model's width."""
     momentum: float | None = Field(None, ge=0, lt=1)
     """For sgd. Default: 0.9."""
     weight_decay: Amount | None = None
-    """Default: 0.0001 for sgd, 0.01 for adamw."""
-    schedule: Literal["cosine", "step", "constant"] = "cosine"
-    """How the rate falls after the warm-up."""
+    """Default: 0.01 for adamw, else 0.0001."""
+    no_decay: list[str] | None = None
+    """No weight decay on parameters whose names contain one of these, in any case."""
+    schedule: Literal["cosine", "step", "constant", "polynomial"] = "cosine"
+    """How the rate falls after the warm-up. In a federation the default is constant."""
+    warmup_share: float | None = Field(None, ge=0, lt=1)
+    """Of the run. Default: 0.05, and in a federation 0."""
+    power: Rate | None = None
+    """The polynomial schedule's. Default: 1, a straight line."""
+    end_lr: Amount | None = None
+    """Where the polynomial schedule ends. Default: 0."""
+    clip: Rate | None = None
+    """Clip the gradient to this. For text the default is 1."""
+    clip_by: Literal["norm", "tensor-norm", "value"] | None = None
+    """The norm of the whole gradient, which is the default; of each tensor; or each value."""
+    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    """bf16 and fp16 are mixed precision. Default: bf16 on a GPU that has it, else fp32."""
+    loss_scale: Rate | None = None
+    """Scale the loss, from this on, halving it on an overflow. Default: 65536 under fp16."""
+    loss_scale_window: int | None = Field(None, ge=1)
+    """The clean steps after which it doubles. Default: 2000."""
+
+    def check(self) -> None:
+        """For what no single option shows."""
+        for name, owner, needed in _ONLY_WITH:
+            if getattr(self, name, None) is not None and getattr(self, owner) != needed:
+                raise UsageError(f"{option(name)} has no effect without --{owner} {needed}.")
+        if self.clip_by and not self.clip:
+            raise UsageError("--clip-by has no effect without --clip.")
+        if self.loss_scale_window and not self.loss_scale and self.precision != "fp16":
+            raise UsageError("--loss-scale-window has no effect without --loss-scale.")
+
+    def with_defaults(self, defaults: dict[str, Any]) -> Self:
+        """A task's, wherever the user was silent. Its rate is for its own kind of optimizer."""
+        given, known = self.model_dump(exclude_unset=True), type(self).model_fields
+        unsuited = {"lr"} if given.get("optimizer") == "sgd" else set()
+        ours = {name: defaults[name] for name in (defaults.keys() & known.keys()) - unsuited}
+        return self.model_validate(ours | given)
+
+
+class LoopSettings(StepSettings):
+    epochs: int = Field(10, ge=1)
+    """Passes over the data, by all workers together. For text the default is 3."""
+    lr_batch: int | None = Field(None, ge=1)
+    """Scale the rate by the batch of all workers over this."""
     warmup_epochs: Amount | None = None
-    """Default: a twentieth of the run."""
+    """In place of --warmup-share."""
     milestones: list[Amount] | None = None
     """The epochs at which the step schedule falls. Default: 1/3, 2/3 and 8/9 of the run."""
     decay: float | None = Field(None, gt=0, le=1)
     """The step schedule's factor. Default: 0.1."""
-    clip: Rate | None = None
-    """Clip the gradient to this norm."""
-    precision: Literal["fp32", "bf16", "fp16"] | None = None
-    """bf16 and fp16 are mixed precision. Default: bf16 on a GPU that has it, else fp32."""
 
     def check(self) -> None:
-        """For what no single option shows."""
-        for option, owner, needed in (
-            ("momentum", "optimizer", "sgd"),
-            ("milestones", "schedule", "step"),
-            ("decay", "schedule", "step"),
-        ):
-            if getattr(self, option) is not None and getattr(self, owner) != needed:
-                raise UsageError(f"--{option} has no effect without --{owner} {needed}.")
+        super().check()
+        if self.warmup_epochs is not None and self.warmup_share is not None:
+            raise UsageError("Give one of --warmup-epochs and --warmup-share.")
         if (self.warmup_epochs or 0) >= self.epochs:
             raise UsageError(
                 f"A warm-up of {self.warmup_epochs:g} epochs fills all {self.epochs}. "

@@ -1,26 +1,33 @@
 """One optimizer step: the rate, mixed precision and clipping."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from looseknit.optim.adam_weight_decay import AdamWeightDecay
 from looseknit.optim.schedules import Schedule
-from looseknit.training.settings import LoopSettings
+from looseknit.training.settings import LoopSettings, StepSettings
 
-_DEFAULT_RATE = {"sgd": 0.03, "adamw": 1e-3}
-_DEFAULT_WEIGHT_DECAY = {"sgd": 1e-4, "adamw": 1e-2}
+_DEFAULT_RATE = {"sgd": 0.03, "adamw": 1e-3, "adam-weight-decay": 1e-3}
+_DEFAULT_WEIGHT_DECAY = {"sgd": 1e-4, "adamw": 1e-2, "adam-weight-decay": 1e-4}
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Stepper:
-    def __init__(self, model: nn.Module, settings: LoopSettings, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, settings: StepSettings, device: torch.device) -> None:
         self.optimizer = _optimizer(model, settings)
         self._parameters, self._clip = list(model.parameters()), settings.clip
-        self._device = device.type
+        self._clip_by, self._device = settings.clip_by, device.type
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self._dtype = _DTYPES[settings.precision or ("bf16" if has_bf16 else "fp32")]
-        self.scaler = torch.GradScaler(device.type, enabled=self._dtype == torch.float16)
+        self.scaler = torch.GradScaler(
+            device.type,
+            init_scale=settings.loss_scale or 2.0**16,
+            growth_interval=settings.loss_scale_window or 2000,
+            enabled=self._dtype == torch.float16 or bool(settings.loss_scale),
+        )
 
     def step(self, compute_loss: Callable[[], Tensor], rate: float) -> Tensor:
         for group in self.optimizer.param_groups:
@@ -31,35 +38,56 @@ class Stepper:
         self.scaler.scale(loss).backward()
         if self._clip:
             self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self._parameters, self._clip)
+            self._clip_gradient(self._clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return loss.detach()
+
+    def _clip_gradient(self, bound: float) -> None:
+        if self._clip_by == "value":
+            nn.utils.clip_grad_value_(self._parameters, bound)
+        elif self._clip_by == "tensor-norm":
+            for parameter in self._parameters:
+                nn.utils.clip_grad_norm_(parameter, bound)
+        else:
+            nn.utils.clip_grad_norm_(self._parameters, bound)
 
 
 def create_schedule(settings: LoopSettings, workers: int) -> Schedule:
     rate, epochs = settings.lr or _DEFAULT_RATE[settings.optimizer], settings.epochs
     scale = settings.batch_size * workers / settings.lr_batch if settings.lr_batch else 1
     thirds = [epochs / 3, epochs * 2 / 3, epochs * 8 / 9]
+    start = rate if scale > 1 else rate * scale / 10  # Goyal et al. rise from the unscaled rate
+    warmup = epochs / 20 if settings.warmup_share is None else epochs * settings.warmup_share
     return Schedule(
         shape=settings.schedule,
         peak=rate * scale,
-        start=rate if scale > 1 else rate * scale / 10,  # Goyal et al. rise from the unscaled rate
+        start=0.0 if settings.schedule == "polynomial" else start,
         epochs=epochs,
-        warmup_epochs=epochs / 20 if settings.warmup_epochs is None else settings.warmup_epochs,
+        warmup_epochs=warmup if settings.warmup_epochs is None else settings.warmup_epochs,
         milestones=tuple(thirds if settings.milestones is None else settings.milestones),
         decay=settings.decay or 0.1,
+        power=settings.power or 1.0,
+        end=settings.end_lr or 0.0,
     )
 
 
-def _optimizer(model: nn.Module, settings: LoopSettings) -> torch.optim.Optimizer:
+def _optimizer(model: nn.Module, settings: StepSettings) -> torch.optim.Optimizer:
     decay = settings.weight_decay
     if decay is None:
         decay = _DEFAULT_WEIGHT_DECAY[settings.optimizer]
+    groups = _groups(model, settings.no_decay or [])
     if settings.optimizer == "adamw":
-        return torch.optim.AdamW(model.parameters(), weight_decay=decay, fused=True)
+        return torch.optim.AdamW(groups, weight_decay=decay, fused=True)
+    if settings.optimizer == "adam-weight-decay":
+        return AdamWeightDecay(groups, weight_decay=decay)
     momentum = 0.9 if settings.momentum is None else settings.momentum
     # Not fused: after a GradScaler skips its first step, fused SGD's momentum is uninitialised.
-    return torch.optim.SGD(
-        model.parameters(), momentum=momentum, nesterov=momentum > 0, weight_decay=decay
-    )
+    return torch.optim.SGD(groups, momentum=momentum, nesterov=momentum > 0, weight_decay=decay)
+
+
+def _groups(model: nn.Module, no_decay: list[str]) -> list[dict[str, Any]]:
+    groups: list[dict[str, Any]] = [{"params": []}, {"params": [], "weight_decay": 0.0}]
+    for name, parameter in model.named_parameters():
+        groups[any(word.lower() in name.lower() for word in no_decay)]["params"].append(parameter)
+    return [group for group in groups if group["params"]]

@@ -36,11 +36,11 @@ def train(
     strategy = create_strategy(mixing.strategy, **mixing.options())
     device = choose_device(machine.device)
     torch.manual_seed(settings.seed)
-    model = prepared.task.build_model().to(device)
+    model = prepared.task.first_model().to(device)
     stepper, tally = Stepper(model, settings, device), Tally()
     about = {"held_out": prepared.held_out, "train_examples": len(prepared.train)}
     run.task, run.summary = prepared.task.describe(), lambda: tally.figures | about
-    run.machine["checksums"] = prepared.checksums
+    run.machine["checksums"], run.files = prepared.checksums, prepared.task.files()
 
     def record(figures: dict[str, Any]) -> None:
         if run.is_keeper():
@@ -52,7 +52,10 @@ def train(
         strategy,
         run=run,
         state={"scaler": stepper.scaler, "tally": tally},
-        settings=settings.model_dump() | run.task | about | {"examples": len(prepared.scored)},
+        settings=settings.model_dump(exclude_none=True)
+        | run.task
+        | about
+        | {"examples": len(prepared.scored)},
         min_workers=min_workers,
         **faults.model_dump(),
     ) as job:

@@ -10,14 +10,13 @@ from pydantic import ValidationError
 
 from looseknit.errors import UsageError
 from looseknit.files.paths import reading
-from looseknit.job.batches import IndexedBatches
 from looseknit.progress import showing_progress
 from looseknit.runs.folder import RunFolder
-from looseknit.tasks.image.settings import ImageSpec
-from looseknit.tasks.image.task import ImageTask
-from looseknit.tasks.task import Examples, Task, in_brief
+from looseknit.tasks.registry import restore_task
+from looseknit.tasks.task import Examples, in_brief
+from looseknit.tasks.text.settings import TextColumns
 from looseknit.training.devices import choose_device, loader_options
-from looseknit.training.evaluation import outputs_of, score
+from looseknit.training.evaluation import batches_in_order, outputs_of, score
 from looseknit.training.settings import MachineSettings
 
 log = logging.getLogger(__name__)
@@ -26,12 +25,19 @@ _BATCH_SIZE = 64
 
 
 class Trained:
-    def __init__(self, folder: RunFolder, machine: MachineSettings) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        machine: MachineSettings,
+        own: str | None = None,
+        columns: TextColumns | None = None,
+    ) -> None:
         self._machine, self._device = machine, choose_device(machine.device)
         try:
-            self._task: Task = ImageTask(ImageSpec.model_validate(folder.read_config()["task"]))
+            self._task = restore_task(folder.read_config()["task"], folder.read_text, own)
         except ValidationError as error:
             raise UsageError(f"{folder.config} is damaged at {error.errors()[0]['loc']}.") from None
+        self._task.use_columns(columns or TextColumns())
         folder.require_model()
         self._model = self._task.build_model().to(self._device)
         try:
@@ -53,9 +59,7 @@ class Trained:
     def _batches(self, examples: Examples) -> Iterator[Any]:
         log.info("Reading %s.", in_brief(examples))
         options = loader_options(examples, self._machine, self._device)
-        indices = range(len(examples))
-        plan = ((i, list(indices[i : i + _BATCH_SIZE])) for i in indices[::_BATCH_SIZE])
         with showing_progress() as show:
-            for done, batch in IndexedBatches(examples, **options).read(0, plan):
-                show(done / len(examples), "reading")
+            for number, batch in enumerate(batches_in_order(examples, _BATCH_SIZE, **options)):
+                show(number * _BATCH_SIZE / len(examples), "reading")
                 yield batch

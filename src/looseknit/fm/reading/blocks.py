@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from looseknit.fm.rows import Rows
 
-_LONGEST_QUOTE = 60
-
 
 class Block(NamedTuple):
     rows: Rows
@@ -22,10 +20,3 @@ class Block(NamedTuple):
 
 Job = Callable[[], Block]
 """Parses one block. Any thread may run it."""
-
-
-def quoted(text: bytes | str) -> str:
-    """For a message: short, and with nothing in it that a terminal would obey."""
-    text = text if isinstance(text, str) else text[: 4 * _LONGEST_QUOTE].decode(errors="replace")
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:_LONGEST_QUOTE])
-    return f'"{shown}..."' if len(text) > _LONGEST_QUOTE else f'"{shown}"'

@@ -2,21 +2,20 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from looseknit.errors import UsageError
+from looseknit.errors import UsageError, option, quoted
 from looseknit.files.cells import Table
+from looseknit.files.columns import listed, plain, position_of, shown
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.reading.blocks import quoted
 from looseknit.fm.reading.cell_kernels import as_numbers
 from looseknit.fm.reading.schema import Columns
-from looseknit.fm.reading.tables import is_label, is_missing, plain, position_of
-from looseknit.fm.settings import ColumnSettings, option
+from looseknit.fm.reading.tables import is_label, is_missing
+from looseknit.fm.settings import ColumnSettings
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +30,7 @@ _WRITTEN_FOR_PEOPLE = r"^\s*[-+(\x{2212}]?[$€£]?\s?\d[\d.,'\x{a0}\x{202f} ]*\
 def choose_columns(table: Table, given: ColumnSettings) -> Columns:
     header, names, label = _find_label(table, given.label)
     chosen = {
-        role: [names[position_of(name, names, table.path)] for name in _listed(value, names)]
+        role: [names[position_of(name, names, table.path)] for name in listed(value, names)]
         for role, value in given.model_dump(exclude={"label"}).items()
     }
     _require_one_role({"label": [label]} | chosen)
@@ -72,7 +71,7 @@ def announce(columns: Columns) -> None:
     }
     roles["Ignored"] = set(columns.names).difference(*roles.values())
     for role, members in roles.items():
-        names = [quoted(name)[1:-1] or "(no name)" for name in columns.names if name in members]
+        names = [shown(name) or "(no name)" for name in columns.names if name in members]
         if names:
             log.info("%s: %s.", role, ", ".join(names))
 
@@ -91,14 +90,6 @@ def _find_label(table: Table, given: str | None) -> tuple[bool, list[str], str]:
     if is_position and is_label(names[int(label) - 1], table.decimal_comma):
         return False, [str(position + 1) for position in range(len(names))], str(int(label))
     return True, names, names[position_of(label, names, table.path)]
-
-
-def _listed(given: str | Sequence[str] | None, names: list[str]) -> Iterable[str]:
-    if isinstance(given, str):
-        return [given]
-    return (
-        part for one in given or () for part in ([one] if plain(one) in names else one.split(","))
-    )
 
 
 def _require_one_role(chosen: dict[str, list[str]]) -> None:

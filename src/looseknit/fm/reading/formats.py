@@ -3,11 +3,10 @@
 import re
 from pathlib import Path
 
-from looseknit.errors import UsageError
+from looseknit.errors import UsageError, quoted
 from looseknit.files.chunks import first_chunk
 from looseknit.files.paths import plain_suffix, reading
 from looseknit.fm.kernels.parsers import CRITEO_FIELDS
-from looseknit.fm.reading.blocks import quoted
 from looseknit.fm.reading.rec import MAGIC
 from looseknit.fm.settings import Format
 

@@ -5,9 +5,10 @@ import re
 
 import numpy as np
 
+from looseknit.errors import quoted
 from looseknit.files.chunks import Chunk
 from looseknit.fm.kernels import parsers
-from looseknit.fm.reading.blocks import Block, quoted
+from looseknit.fm.reading.blocks import Block
 from looseknit.fm.rows import ALL_ONES, Rows, room_for, unless_ones
 
 _DIALECTS = {"libsvm": parsers.LIBSVM, "libffm": parsers.LIBFFM, "adfea": parsers.ADFEA}

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from looseknit.errors import UsageError
+from looseknit.errors import UsageError, option
 from looseknit.files import chunks
 from looseknit.files.paths import is_compressed, size_of
 from looseknit.fm.reading import formats, rec
 from looseknit.fm.reading.blocks import Block, Job
 from looseknit.fm.reading.lines import parse_lines
 from looseknit.fm.reading.schema import Schema
-from looseknit.fm.settings import ColumnSettings, Format, InputSettings, option
+from looseknit.fm.settings import ColumnSettings, Format, InputSettings
 from looseknit.fm.threads import in_order
 
 log = logging.getLogger(__name__)

@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from looseknit.errors import UsageError, unknown_name
+from looseknit.errors import UsageError, quoted
 from looseknit.files.cells import Cells, Part, Table
+from looseknit.files.columns import plain, position_of, shown
 from looseknit.files.delimited import Delimited
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.reading.blocks import Block, Job, quoted
+from looseknit.fm.reading.blocks import Block, Job
 from looseknit.fm.reading.cell_kernels import as_ids, as_numbers, id_of
 from looseknit.fm.reading.schema import Columns
 from looseknit.fm.rows import ALL_ONES, Rows, unless_ones
@@ -28,21 +29,6 @@ def open_table(path: Path, format: str) -> Table:
 
         return Parquet(path)
     return Delimited(path)
-
-
-def plain(name: str) -> str:
-    return name.strip().lower()
-
-
-def position_of(column: str, names: Sequence[str], path: Path) -> int:
-    """By name, or else by position from 1."""
-    if names.count(plain(column)) > 1:
-        raise UsageError(f"{path} has two columns named {quoted(column)}. Rename one.")
-    if plain(column) in names:
-        return names.index(plain(column))
-    if column.isdecimal() and 1 <= int(column) <= len(names):
-        return int(column) - 1
-    raise UsageError(f"{path}: {unknown_name('column', column, map(_shown, names[:50]))}")
 
 
 def is_missing(column: Any) -> Array:
@@ -72,7 +58,7 @@ class TableRows:
             if name not in names:
                 raise UsageError(
                     f"{table.path} has no column {quoted(name)}, which training had. "
-                    f"It has: {', '.join(map(_shown, names[:50]))}."
+                    f"It has: {', '.join(map(shown, names[:50]))}."
                 )
         self._wanted = [position_of(name, names, table.path) for name in (*self._needed, *keep)]
         self._bins = {
@@ -148,7 +134,3 @@ def _note(faults: dict[int, str], bad: Array, column: Any, name: str, wanted: st
 def _is_among(column: Any, words: Sequence[str]) -> Array:
     found = pc.is_in(pc.ascii_lower(pc.ascii_trim_whitespace(column)), pa.array(words))
     return found.to_numpy(zero_copy_only=False)
-
-
-def _shown(name: str) -> str:
-    return quoted(name)[1:-1]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from looseknit.errors import UsageError
+from looseknit.tasks.classes import in_brief
 from looseknit.tasks.image import transforms
 from looseknit.tasks.image.settings import ImageSpec
 from looseknit.tasks.image.sources import Pictures
@@ -25,7 +26,7 @@ class ImageExamples:
         self._sources, self._spec = sources, spec
         self._augment = spec.augment if training else "none"
         self._starts = [0, *itertools.accumulate(map(len, sources))]
-        self._targets = np.concatenate([_targets(source, spec) for source in sources])
+        self.targets = np.concatenate([_targets(source, spec) for source in sources])
         mean, std = np.array([spec.mean, spec.std], np.float32)[..., None, None]
         self._scale, self._offset = np.float32(1 / 255) / std, mean / std
         fits = len(self) * spec.size**2 * len(spec.mean) <= _MOST_KEPT_BYTES
@@ -46,7 +47,7 @@ class ImageExamples:
         if "flip" in self._augment:
             pixels = transforms.flip(pixels)
         planes = np.ascontiguousarray(pixels.transpose(2, 0, 1), dtype=np.float32)
-        return torch.from_numpy(planes * self._scale - self._offset), int(self._targets[index])
+        return torch.from_numpy(planes * self._scale - self._offset), int(self.targets[index])
 
     def name(self, index: int) -> str:
         source, place = self._locate(index)
@@ -73,6 +74,6 @@ def _targets(source: Pictures, spec: ImageSpec) -> list[int]:
     if unknown := sorted(set(source.labels) - set(numbers)):
         raise UsageError(
             f'{source.origin} has the class "{unknown[0]}", which the training data has not '
-            f"({spec.some_classes()}). Rename or remove it."
+            f"({in_brief(spec.classes)}). Rename or remove it."
         )
     return [numbers[label] for label in source.labels]

@@ -30,6 +30,3 @@ class ImageSpec(BaseModel):
     mean: list[float]
     """For each channel, of pixels from 0 to 1. So is `std`."""
     std: list[float]
-
-    def some_classes(self) -> str:
-        return ", ".join(self.classes[:10]) + ", ..." * (len(self.classes) > 10)

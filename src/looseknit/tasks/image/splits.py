@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +11,10 @@ from looseknit.files.paths import explained, locate
 from looseknit.tasks.image import folders, idx
 from looseknit.tasks.image.digits import read_digits
 from looseknit.tasks.image.sources import Pictures
+from looseknit.tasks.parts import train_and_held_out
 
 log = logging.getLogger(__name__)
 
-_TRAIN = ("train", "training")
-# The first that is found is used.
-_HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing", "t10k")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")
 
 
@@ -46,28 +43,18 @@ def find_split(data: str, labelled: bool = True) -> Split:
 
 def _parts(folder: Path) -> list[Path]:
     if files := idx.image_files(folder):
-        parts = _train_and_held_out(files)
+        parts = train_and_held_out(files)
         if not parts and len(files) > 1:
             raise UsageError(f"{folder} has several sets of IDX files. Name one images file.")
         return parts or files
     inside = folders.subfolders(folder)
-    parts = _train_and_held_out(inside)
+    parts = train_and_held_out(inside)
     # A folder named train that holds pictures, not classes, is itself a class: the vehicle.
     if not parts or (len(parts) < len(inside) and len(folders.subfolders(parts[0])) < 2):
         return [folder]
     if unused := [path.name for path in inside if path not in parts]:
         log.warning("%s: not read: %s. --val names data to score.", folder, ", ".join(unused))
     return parts
-
-
-def _train_and_held_out(paths: list[Path]) -> list[Path]:
-    words = {path: re.split(r"[-_. ]", path.name.lower()) for path in paths}
-
-    def named(names: tuple[str, ...]) -> list[Path]:
-        return [path for name in names for path in paths if name in words[path]]
-
-    train = named(_TRAIN)
-    return train + named(_HELD_OUT)[:1] if len(train) == 1 else []
 
 
 def _read(path: Path, labelled: bool) -> Pictures:

@@ -6,22 +6,29 @@ from collections.abc import Sequence
 import numpy as np
 
 from looseknit.errors import UsageError
+from looseknit.tasks.classes import in_order
 from looseknit.tasks.image.settings import Augment, ImageSettings, ImageSpec
 from looseknit.tasks.image.sources import Pictures
 
 _SAMPLE = 256
 _SMALL, _LARGEST = 64, 224
 _THUMBNAIL = (32, 32)
+_ANY_PIXELS = [np.full(3, 64), np.full(3, 191)]
+"""For a server that has no images to look at."""
 
 
-def survey(sources: Sequence[Pictures], settings: ImageSettings) -> ImageSpec:
-    classes = sorted({label for source in sources for label in source.labels or ()}, key=_order)
+def find_classes(sources: Sequence[Pictures]) -> list[str]:
+    classes = in_order(label for source in sources for label in source.labels or ())
     if len(classes) < 2:
         raise UsageError(
             f'{sources[0].origin} has only the class "{classes[0]}". '
             "Give the folder that directly holds the class folders, or train/ and val/."
         )
-    sides, grey, thumbnails = [], True, []
+    return classes
+
+
+def survey(sources: Sequence[Pictures], settings: ImageSettings, classes: list[str]) -> ImageSpec:
+    sides, grey, thumbnails = [], bool(sources), []
     for source in sources:
         for index in np.linspace(0, len(source) - 1, min(_SAMPLE, len(source)), dtype=int):
             picture = source.open(int(index))
@@ -33,7 +40,7 @@ def survey(sources: Sequence[Pictures], settings: ImageSettings) -> ImageSpec:
     model = settings.model or ("cnn" if size <= _SMALL else "resnet18")
     augment: Augment = "crop-flip" if size > _SMALL else "none" if grey else "shift-flip"
     channels = 1 if grey and model == "cnn" else 3  # the ResNets keep torchvision's shapes
-    pixels = np.stack(thumbnails).reshape(-1, 3)[:, :channels] / 255
+    pixels = np.stack(thumbnails or _ANY_PIXELS).reshape(-1, 3)[:, :channels] / 255
     return ImageSpec(
         model=model,
         classes=classes,
@@ -42,8 +49,3 @@ def survey(sources: Sequence[Pictures], settings: ImageSettings) -> ImageSpec:
         mean=pixels.mean(axis=0).round(4).tolist(),
         std=pixels.std(axis=0).clip(min=0.01).round(4).tolist(),
     )
-
-
-def _order(label: str) -> tuple[bool, int, str]:
-    """Numbers by value, then names."""
-    return (not label.isdecimal(), int(label) if label.isdecimal() else 0, label)

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from looseknit.errors import UsageError
+from looseknit.tasks.classes import in_brief, read_classes
 from looseknit.tasks.image.cnn import small_cnn
 from looseknit.tasks.image.examples import ImageExamples
 from looseknit.tasks.image.resnet import resnet18, resnet50
 from looseknit.tasks.image.settings import ImageSettings, ImageSpec
 from looseknit.tasks.image.splits import find_split
-from looseknit.tasks.image.survey import survey
-from looseknit.tasks.task import Examples, Prepared
+from looseknit.tasks.image.survey import find_classes, survey
+from looseknit.tasks.task import Examples, FullTask, Prepared, predicted_classes
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +29,8 @@ def prepare(data: Sequence[str], val: Sequence[str], settings: ImageSettings) ->
         held_out = [find_split(argument).to_score() for argument in val]
     else:
         held_out = [split.held_out() for split in splits if split.held_out]
-    spec = survey(train, settings)
-    log.info("%d classes: %s.", len(spec.classes), spec.some_classes())
+    spec = survey(train, settings, find_classes(train))
+    log.info("%d classes: %s.", len(spec.classes), in_brief(spec.classes))
     return Prepared(
         ImageTask(spec),
         ImageExamples(train, spec, training=True),
@@ -38,8 +40,20 @@ def prepare(data: Sequence[str], val: Sequence[str], settings: ImageSettings) ->
     )
 
 
+def create_image_task(
+    settings: ImageSettings, labels: str | None, public: Sequence[str], private: Sequence[str]
+) -> "ImageTask":
+    seen, unseen = ([find_split(name).main() for name in data] for data in (public, private))
+    if not seen + unseen and not (labels and settings.image_size):
+        raise UsageError("Give the server --val or DATA, or else --labels and --image-size.")
+    classes = read_classes(labels).names if labels else find_classes(seen + unseen)
+    log.info("%d classes: %s.", len(classes), in_brief(classes))
+    # Given its size, a simulated server does as a real one would with no images.
+    return ImageTask(survey(seen or ([] if settings.image_size else unseen), settings, classes))
+
+
 @dataclass(frozen=True)
-class ImageTask:
+class ImageTask(FullTask):
     spec: ImageSpec
 
     def describe(self) -> dict[str, Any]:
@@ -60,8 +74,12 @@ class ImageTask:
             sources = [replace(source, labels=None) for source in sources]
         return ImageExamples(sources, self.spec, training=False)
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(outputs, targets)
+    def read_training(self, data: Sequence[str], *, at_server: bool = False) -> Examples:
+        return ImageExamples([find_split(name).main() for name in data], self.spec, training=True)
+
+    def read_held_out(self, data: Sequence[str]) -> Examples | None:
+        parts = [split.held_out() for split in map(find_split, data) if split.held_out]
+        return ImageExamples(parts, self.spec, training=False) if parts else None
 
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         # A stable order breaks ties as `predictions` does.
@@ -73,6 +91,4 @@ class ImageTask:
         }
 
     def predictions(self, outputs: Tensor) -> Iterator[dict[str, Any]]:
-        best, probabilities = outputs.argmax(dim=1), outputs.softmax(dim=1).amax(dim=1)
-        for number, probability in zip(best.tolist(), probabilities.tolist(), strict=True):
-            yield {"prediction": self.spec.classes[number], "probability": round(probability, 6)}
+        return predicted_classes(outputs, self.spec.classes)

@@ -1,0 +1,195 @@
+"""`looseknit fed`."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from looseknit.cli.options import (
+    ColumnsOfTextOptions,
+    DeviceOptions,
+    ListenOptions,
+    PoolOptions,
+    PrivacyOptions,
+    RoundOptions,
+    SiteOptions,
+    SplitOptions,
+    StepOptions,
+    TaskOptions,
+    WaitOptions,
+)
+from looseknit.cli.workers import show_result
+from looseknit.errors import UsageError
+from looseknit.federated import settings as fed
+from looseknit.federated.options import values_of
+from looseknit.files.paths import locate
+from looseknit.files.texts import read_lines
+from looseknit.runs.folder import RunFolder
+from looseknit.tasks.settings import TaskSettings
+from looseknit.tasks.text.settings import TextColumns
+from looseknit.training.settings import StepSettings
+
+log = logging.getLogger(__name__)
+
+Paths = Annotated[list[str] | None, Parameter(consume_multiple=True)]
+
+_TOKEN_VARIABLE = "LOOSEKNIT_TOKEN"
+_SETTLED = ("run", "checksum", "population", "directory")
+
+
+def simulate(
+    task: str,
+    /,
+    *data: str,
+    out: str,
+    val: Paths = None,
+    server_data: Paths = None,
+    config: str | None = None,
+    overwrite: bool = False,
+    json: bool = False,
+    split: SplitOptions = fed.SplitSettings(),
+    rounds: RoundOptions = fed.RoundSettings(),
+    of_task: TaskOptions = TaskSettings(),
+    step: StepOptions = StepSettings(),
+    privacy: PrivacyOptions = fed.PrivacySettings(),
+    pool: PoolOptions = fed.PoolSettings(),
+    device: DeviceOptions = fed.DeviceSettings(),
+) -> None:
+    """Train by federated learning on this machine. The same command on an unfinished run resumes it.
+
+    Args:
+        task: text, image, or file.py:object.
+        data: The clients' data: a file or folder each, or data to split.
+        out: The run folder to write.
+        val: Data to score after each round.
+        server_data: The server's own data, which it trains on after each round.
+        config: A TOML file of the options below, or the recipe `albert`. Options given here win.
+        overwrite: Replace the run that is in --out.
+        json: Print the summary as one JSON object.
+    """
+    if not data:
+        raise UsageError("Name the clients' data after the task.")
+    from looseknit import federated
+
+    options = values_of(split, rounds, of_task, step, privacy, pool, device)
+    named = dict(out=out, val=val, server_data=server_data, config=config, overwrite=overwrite)
+    federated.simulate(task, data, **named | options)
+    show_result(RunFolder.at(out), json)
+
+
+def serve(
+    task: str,
+    /,
+    *data: str,
+    out: str,
+    val: Paths = None,
+    config: str | None = None,
+    overwrite: bool = False,
+    json: bool = False,
+    listen: ListenOptions = fed.ListenSettings(),
+    waits: WaitOptions = fed.WaitSettings(),
+    rounds: RoundOptions = fed.RoundSettings(),
+    of_task: TaskOptions = TaskSettings(),
+    step: StepOptions = StepSettings(),
+    privacy: PrivacyOptions = fed.PrivacySettings(),
+    device: DeviceOptions = fed.DeviceSettings(),
+) -> None:
+    """Run a federation's server. The same command on an unfinished run resumes it.
+
+    Args:
+        task: text, image, or file.py:object.
+        data: The server's own data, if it has any, which it trains on after each round.
+        out: The run folder to write, which also holds the clients' tokens.
+        val: Data to score after each round.
+        config: A TOML file of the options below, or the recipe `albert`. Options given here win.
+        overwrite: Replace the run that is in --out. Its tokens stay.
+        json: Print the summary as one JSON object.
+    """
+    from looseknit import federated
+
+    options = values_of(listen, waits, rounds, of_task, step, privacy, device)
+    federated.serve(
+        task, data, **dict(out=out, val=val, config=config, overwrite=overwrite) | options
+    )
+    show_result(RunFolder.at(out), json)
+
+
+def join(
+    url: str,
+    /,
+    *data: str,
+    token: str | None = None,
+    token_file: str | None = None,
+    val: Paths = None,
+    task: str | None = None,
+    out: str | None = None,
+    overwrite: bool = False,
+    site: SiteOptions = fed.SiteSettings(),
+    columns: ColumnsOfTextOptions = TextColumns(),
+) -> None:
+    """Train as a client of a federation, until its run ends.
+
+    Args:
+        url: The server's, such as https://hub.example.org:8470.
+        data: This site's data, which never leaves it.
+        token: What `fed token` printed. Others on this machine can see it: prefer LOOSEKNIT_TOKEN.
+        token_file: A file that holds the token.
+        val: This site's data to score each global model on. The scores stay here.
+        task: This site's copy of a user's own task, as file.py:object.
+        out: The folder for the final model, the scores, and the log of all that was sent.
+            Default: site-NAME.
+        overwrite: Replace another run that is in --out.
+    """
+    if token and token_file:
+        raise UsageError("Give one of --token and --token-file.")
+    token = "".join(read_lines(locate(token_file))) if token_file else token
+    if not (token := (token or os.environ.get(_TOKEN_VARIABLE, "")).strip()):
+        raise UsageError(f"Give this site's token, in {_TOKEN_VARIABLE} or --token-file.")
+    if not data:
+        raise UsageError("Name this site's data after the URL.")
+    from looseknit import federated
+
+    named = dict(token=token, val=val, task=task, out=out, overwrite=overwrite)
+    show_result(RunFolder.at(federated.join(url, data, **named | values_of(site, columns))), False)
+
+
+def token(run: str, name: str, /, *, revoke: bool = False, observer: bool = False) -> None:
+    """Print a new token for a client, in place of any that it had. The server may be running.
+
+    Args:
+        run: The server's --out folder.
+        name: The client's, of letters, digits, hyphens and underscores.
+        revoke: Withdraw its token, at once.
+        observer: The token only reads the status.
+    """
+    from looseknit import federated
+
+    if revoke and observer:
+        raise UsageError("--observer has no effect with --revoke.")
+    if revoke:
+        federated.revoke_token(run, name)
+        log.info("%s is shut out.", name)
+    else:
+        print(federated.create_token(run, name, observer=observer))
+
+
+def resume(folder: RunFolder, config: dict[str, Any], changed: dict[str, Any], json: bool) -> None:
+    """Paths are as they were given, so it goes back to where that was."""
+    from looseknit import federated
+
+    command, machine = config["command"], config["machine"]
+    if command["fed"] == "join":
+        raise UsageError(f"{folder.path} is a client's. To go on, run `looseknit fed join` again.")
+    folder = RunFolder(folder.path.absolute())
+    if Path(machine["directory"]).is_dir():
+        os.chdir(machine["directory"])
+    options = {name: value for name, value in machine.items() if name not in _SETTLED} | changed
+    options |= command["options"] | {"out": folder.path, "val": command["val"]}
+    if command["fed"] == "serve":
+        federated.serve(command["task"], command["server_data"], **options)
+    else:
+        options["server_data"] = command["server_data"]
+        federated.simulate(command["task"], command["data"], **options)
+    show_result(folder, json)

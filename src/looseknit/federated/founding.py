@@ -1,0 +1,148 @@
+"""From a command to a federation that is ready for its next round."""
+
+import logging
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from looseknit.errors import UsageError, option, require_extra
+from looseknit.federated.federation import Federation
+from looseknit.federated.journal import Journal
+from looseknit.federated.layout import shapes_of, state_of
+from looseknit.federated.local import Learner
+from looseknit.federated.options import Mode, Options
+from looseknit.federated.plan import Plan, Privacy
+from looseknit.federated.settings import DeviceSettings, PrivacySettings, RoundSettings
+from looseknit.runs.folder import RunFolder
+from looseknit.runs.lock import occupying
+from looseknit.tasks.own import OwnExamples
+from looseknit.tasks.registry import create_task
+from looseknit.tasks.settings import TaskSettings
+from looseknit.tasks.task import Examples, FullTask, Task, in_brief
+from looseknit.training.devices import choose_device
+from looseknit.training.settings import StepSettings
+
+log = logging.getLogger(__name__)
+
+Data = Any
+"""A path, several, a dataset of (input, target), or None."""
+
+_IN_A_FEDERATION = {"schedule": "constant", "warmup_share": 0.0}
+
+
+def paths_in(data: Data) -> list[str]:
+    """None of them, if it is a dataset."""
+    names = data if isinstance(data, list | tuple) else [data]
+    return [os.fspath(n) for n in names] if all(isinstance(n, str | Path) for n in names) else []
+
+
+def as_examples(data: Data, source: str, read: Any) -> Examples | None:
+    """`read` takes paths."""
+    if data is None or (isinstance(data, list | tuple) and not data):
+        return None
+    return read(paths) if (paths := paths_in(data)) else OwnExamples(data, source)
+
+
+class Founding:
+    def __init__(
+        self, mode: Mode, task: str | Task, options: Options, out: str | os.PathLike[str]
+    ) -> None:
+        self.options, self.folder, self._mode, self._named = options, RunFolder.at(out), mode, task
+        self.device = choose_device(options[DeviceSettings].device)
+
+    @contextmanager
+    def begun(
+        self, clients: Sequence[str], own: Data, val: Data, overwrite: bool
+    ) -> Iterator[FullTask]:
+        """Holds the run folder. `clients` are the paths of a simulation's data."""
+        named = self._named if isinstance(self._named, str) else "(from Python)"
+        command = {"fed": self._mode, "task": named, "data": list(clients), "val": paths_in(val)}
+        command |= {"server_data": paths_in(own), "options": self.options.given(of_training=True)}
+        with occupying(self.folder.path, uuid.uuid4().hex, rank=0):
+            self._journal = Journal(self.folder, command, overwrite)
+            settings, public = self.options[TaskSettings], paths_in(own) or paths_in(val)
+            self._require_no_peeking(settings, bool(public))
+            self._task = task = create_task(self._named, settings, public, clients)
+            self._own = as_examples(own, "Python", lambda p: task.read_training(p, at_server=True))
+            self.val = as_examples(val, "Python", lambda paths: task.read(paths, labelled=True))
+            self.val = self.val or task.read_held_out([*clients, *paths_in(own)])
+            yield task
+
+    def federation(self, population: int, checksum: int = 0) -> Federation:
+        """`checksum` is of the clients' data, if that is known."""
+        journal, task, options = self._journal, self._task, self.options
+        step = options[StepSettings].with_defaults(task.defaults() | _IN_A_FEDERATION)
+        step.check()
+        privacy = self._privacy(journal.facts.get("population", population))
+        torch.manual_seed(step.seed)
+        model = task.first_model().to(self.device)
+        settled = options.given(of_training=False) | {"population": population}
+        journal.begin(task, settled | {"directory": str(Path.cwd())}, checksum)
+        plan = Plan(
+            run=journal.facts["run"],
+            task=task.describe(),
+            files=task.files(),
+            shapes=shapes_of(state_of(model)),
+            step=step,
+            rounds=options[RoundSettings],
+            secure=options[PrivacySettings].secure,
+            privacy=privacy,
+        )
+        threshold = options[PrivacySettings].secure_threshold
+        federation = Federation(Learner(task, model, plan), journal, self._own, self.val, threshold)
+        saved, lost_rounds = journal.restore()
+        if saved:
+            if shapes_of({n: t for n, t in saved.tensors.items() if n[0] != "("}) != plan.shapes:
+                raise UsageError(f"{self.folder.path} is of another model. Choose another --out.")
+            federation.restore(saved, lost_rounds)
+        self._announce(plan, sum(parameter.numel() for parameter in model.parameters()))
+        return federation
+
+    def _privacy(self, population: int) -> Privacy | None:
+        settings, rounds = self.options[PrivacySettings], self.options[RoundSettings]
+        if settings.secure or settings.is_differential:
+            require_extra("federated", "cryptography", "Crypto", "opacus")
+        if settings.secure:
+            from looseknit.federated.privacy.masks import MOST_CLIENTS
+
+            count = rounds.clients_per_round or population
+            if count > MOST_CLIENTS or 1 in (count, population):
+                raise UsageError(f"--secure takes 2 to {MOST_CLIENTS} --clients-per-round.")
+        if not settings.is_differential:
+            return None
+        if not population:
+            raise UsageError(
+                "Differential privacy needs to know its clients. Make their tokens first."
+            )
+        from looseknit.federated.privacy.accounting import choose_privacy
+
+        return choose_privacy(settings, rounds, population)
+
+    def _require_no_peeking(self, settings: TaskSettings, has_public: bool) -> None:
+        builds_vocabulary = settings.model == "albert" and not settings.vocab
+        if builds_vocabulary and not has_public and self.options[PrivacySettings].is_differential:
+            raise UsageError(
+                "A vocabulary from the clients' text would not be private. "
+                "Give --vocab, or the server text of its own."
+            )
+
+    def _announce(self, plan: Plan, parameters: int) -> None:
+        log.info("The model has %s parameters.", f"{parameters:,}")
+        if self._own and plan.rounds.server_epochs != 0:
+            log.info("After each round the server trains on %s.", in_brief(self._own))
+        elif idle := [n for n in self.options.given(of_training=True) if n.startswith("server_")]:
+            if idle != ["server_epochs"] or not self._own:
+                log.warning(
+                    "The server trains on no data: %s have no effect.", ", ".join(map(option, idle))
+                )
+        if self.val:
+            log.info("Scoring on %s.", in_brief(self.val))
+        if privacy := plan.privacy:
+            log.info(
+                "Differential privacy: noise %.3g, sampling rate %.3g.", privacy.noise, privacy.rate
+            )

@@ -1,0 +1,135 @@
+"""The options of a federation. Imports no torch."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from looseknit.errors import UsageError, option
+from looseknit.training.settings import Rate
+
+Seconds = Annotated[float, Field(gt=0, le=1e7)]
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class RoundSettings(_Settings):
+    rounds: int = Field(10, ge=1)
+    """How many times the clients' updates are combined."""
+    clients_per_round: int | None = Field(None, ge=1)
+    """Default: all. Under differential privacy it is the expected number."""
+    local_epochs: int = Field(1, ge=0)
+    """A client's passes over its data in a round. 0 trains nothing, to try the plumbing."""
+    algorithm: Literal["fedavg", "fedprox", "fedadam"] = "fedavg"
+    """fedprox keeps clients near the global model, and fedadam applies their mean with Adam."""
+    mu: Rate | None = None
+    """For fedprox: the penalty on distance. Default: 0.01."""
+    outer_lr: Rate | None = None
+    """The server's rate for the mean update. Default: 1, and 0.003 for fedadam."""
+    sparse: float | None = Field(None, gt=0, le=1)
+    """Send only this share of an update, its largest values, in 8 bits each."""
+    eval_batch_size: int = Field(256, ge=1)
+    """For scoring a global model."""
+    server_epochs: int | None = Field(None, ge=0)
+    """The server's passes over its own data, after each round. Default: 1."""
+    server_lr: Rate | None = None
+    """Its rate. Default: --lr."""
+    server_batch_size: int | None = Field(None, ge=1)
+    """Default: --batch-size."""
+
+    def check(self) -> None:
+        if self.mu and self.algorithm != "fedprox":
+            raise UsageError("--mu has no effect without --algorithm fedprox.")
+
+
+class PrivacySettings(_Settings):
+    secure: bool = False
+    """Secure aggregation: the server sees only the sum of the updates."""
+    secure_threshold: float | None = Field(None, gt=0.5, le=1)
+    """The share of a round's clients that must stay for the sum to open. Default: 0.6."""
+    dp_epsilon: float | None = Field(None, ge=0.2, le=1e6)
+    """Differential privacy with this budget. Training stops before it would be exceeded."""
+    dp_noise: float | None = Field(None, ge=0.01, le=1e6)
+    """Differential privacy with this noise multiplier. Default: what spends the budget exactly."""
+    dp_clip: Rate | None = None
+    """The largest norm of a client's update. Default: 1."""
+    dp_delta: float | None = Field(None, gt=0, lt=1)
+    """Default: 0.00001."""
+
+    @property
+    def is_differential(self) -> bool:
+        return bool(self.dp_epsilon or self.dp_noise)
+
+    def check(self) -> None:
+        if self.secure_threshold and not self.secure:
+            raise UsageError("--secure-threshold has no effect without --secure.")
+        for name in ("dp_clip", "dp_delta"):
+            if getattr(self, name) and not self.is_differential:
+                raise UsageError(
+                    f"{option(name)} has no effect without --dp-epsilon or --dp-noise."
+                )
+
+
+class SplitSettings(_Settings):
+    """How a simulation gets its clients. By default, each file or folder is one."""
+
+    clients: int | None = Field(None, ge=1, le=1_000_000)
+    """Deal all the data out to so many. Default, for data in one piece: 10."""
+    dirichlet: Rate | None = None
+    """Deal each class by a Dirichlet draw with this alpha. Smaller is more uneven."""
+    partition_by: str | None = Field(None, coerce_numbers_to_str=True)
+    """A client for each value in this column."""
+
+    def check(self) -> None:
+        if self.partition_by and (self.clients or self.dirichlet):
+            raise UsageError("Give --partition-by, or else --clients and --dirichlet.")
+
+
+class PoolSettings(_Settings):
+    workers: int = Field(1, ge=1, le=256)
+    """Processes that train clients at once, on one core each."""
+
+
+class WaitSettings(_Settings):
+    """When a deployed round starts and closes. These may change when a run resumes."""
+
+    min_clients: int | None = Field(None, ge=1)
+    """A round starts when so many are connected. Default: at first all, and later any."""
+    close_share: float = Field(1, gt=0, le=1)
+    """A round closes when this share of its clients have answered."""
+    deadline: Seconds = 3600
+    """Seconds after which it closes in any case."""
+    timeout: float = Field(30, ge=1, le=3600)
+    """Seconds of silence after which a client is no longer waited for."""
+    patience: Seconds = 86_400
+    """Seconds to wait for enough clients, before the server stops."""
+
+
+class ListenSettings(_Settings):
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs TLS."""
+    port: int = Field(8470, ge=0, le=65_535)
+    """0 takes any that is free."""
+    cert: str | None = None
+    """A PEM file with the server's certificate and its chain."""
+    key: str | None = None
+    """A PEM file with its private key, unless that is in --cert."""
+    behind_proxy: bool = False
+    """A proxy in front provides TLS."""
+
+
+class DeviceSettings(_Settings):
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto is cuda where there is one."""
+
+
+class SiteSettings(DeviceSettings):
+    ca_file: str | None = None
+    """A PEM file of the authorities to trust, in place of the system's."""
+    require_secure: bool = False
+    """Take part only under secure aggregation."""
+    max_epsilon: Rate | None = None
+    """Take part only under differential privacy with at most this ε, at δ = 0.00001."""
+    patience: Seconds = 3600
+    """Seconds to go on trying a server that does not answer."""

@@ -1,0 +1,40 @@
+"""A client's answers in a round, whether it is simulated or remote."""
+
+from collections.abc import Callable
+from typing import Any
+
+from looseknit.federated.layout import Layout
+from looseknit.federated.messages import Message, RefusedError
+from looseknit.federated.plan import Plan
+from looseknit.federated.round import UPDATE
+from looseknit.federated.updates import Update, pack, require_finite, shrinkage
+
+
+class Site:
+    def __init__(self, plan: Plan, layout: Layout, examples: int) -> None:
+        self._plan, self._layout, self._examples = plan, layout, examples
+        if plan.secure:
+            from looseknit.federated.privacy.secure_client import SecureClient
+
+            self._secure = SecureClient(layout, weight=1 if plan.privacy else examples)
+
+    def answer(self, instruction: Message, train: Callable[[], Update]) -> Message:
+        """Only the plan that the client agreed to decides what leaves it."""
+        try:
+            if self._plan.secure:
+                return self._secure.answer(instruction, lambda: self._bounded(train()).change)
+            if instruction.fields.get("phase") != UPDATE:
+                raise RefusedError("the phase is unknown")
+            update = self._bounded(train())
+        except RefusedError as error:
+            return Message({"withdrawn": str(error)})
+        told: dict[str, Any] = {"examples": update.examples, "loss": update.loss}
+        tensors = pack(update.change, self._layout, self._plan.rounds.sparse)
+        return Message({} if self._plan.privacy else told, tensors)
+
+    def _bounded(self, update: Update) -> Update:
+        if not (privacy := self._plan.privacy):
+            return update
+        require_finite(parts := self._layout.parts(update.change))
+        factor = shrinkage(parts, privacy.clip * (1 - 1e-6))  # rounding must not pass the clip
+        return update._replace(change=update.change * factor)

@@ -1,0 +1,68 @@
+"""Tasks by name: made for a new run, or again from what a run or a server says of one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from looseknit.errors import UsageError, require_extra
+from looseknit.tasks.image.settings import ImageSettings, ImageSpec
+from looseknit.tasks.own import own_task
+from looseknit.tasks.settings import TaskSettings, kind_of
+from looseknit.tasks.task import FullTask, Prepared, Task
+from looseknit.tasks.text.settings import TextSettings, TextSpec
+
+
+def prepare(task: str, settings: TaskSettings, data: Sequence[str], val: Sequence[str]) -> Prepared:
+    """For the one loop."""
+    if task == "image":
+        from looseknit.tasks.image.task import prepare
+
+        return prepare(data, val, ImageSettings(**settings.only_for(task)))
+    full = create_task(task, settings, data)
+    train = full.read_training(data)
+    held_out = full.read(val, labelled=True) if val else full.read_held_out(data)
+    checksum = train.checksum() if hasattr(train, "checksum") else len(train)
+    scored = held_out or full.read(data, labelled=True)
+    return Prepared(full, train, scored, bool(held_out), [checksum])
+
+
+def create_task(
+    task: str | Task, settings: TaskSettings, public: Sequence[str], private: Sequence[str] = ()
+) -> FullTask:
+    """What is left open is chosen from `public` data, and only failing that from `private`."""
+    kind = kind_of(task)
+    given = settings.only_for(kind)
+    if kind == "image":
+        from looseknit.tasks.image.task import create_image_task
+
+        labels = given.pop("labels", None)
+        return create_image_task(ImageSettings(**given), labels, public, private)
+    if kind == "text":
+        require_extra("text", "transformers", "tokenizers")
+        from looseknit.tasks.text.creation import create_text_task
+
+        at_server = given.pop("server_truncation", None)
+        return create_text_task(TextSettings(**given), public, private, at_server)
+    return own_task(task)
+
+
+def restore_task(
+    description: dict[str, Any], read: Callable[[str], str], own: str | Task | None = None
+) -> FullTask:
+    """`read` gives one of the task's files. Code runs only if the user names it, as `own`."""
+    if (kind := description.get("name")) == "own":
+        if own is None or kind_of(own) != kind:
+            raise UsageError(
+                f"The task is a user's own, {str(description.get('class'))[:80]!r}. "
+                "Give your copy of it, as --task file.py:object."
+            )
+        return own_task(own)
+    if own not in (None, kind):
+        raise UsageError(f"The task is {kind!r}, which comes with looseknit. Leave --task out.")
+    if kind == "text":
+        require_extra("text", "transformers", "tokenizers")
+        from looseknit.tasks.text.task import TextTask
+
+        return TextTask(TextSpec.model_validate(description), read)
+    from looseknit.tasks.image.task import ImageTask
+
+    return ImageTask(ImageSpec.model_validate(description))

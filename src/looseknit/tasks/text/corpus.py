@@ -1,0 +1,132 @@
+"""Texts and their labels, from files of any of the task's formats."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from looseknit.errors import UsageError, quoted
+from looseknit.files.chunks import first_chunk
+from looseknit.files.paths import find_files, list_folder, locate, plain_suffix
+from looseknit.files.texts import read_lines
+from looseknit.tasks.parts import train_and_held_out
+from looseknit.tasks.text.columns import Sheet, choose_columns, read_table
+from looseknit.tasks.text.settings import TextColumns
+
+_MARKED = re.compile(r"<<<([^<>]*)>>>")
+_BESIDE_TEXT = re.compile(r"(.*[-_. ])?(labels?|mapping|class(es)?|readme|vocab\w*)", re.IGNORECASE)
+_TEXT_WORD = re.compile(r"(?<![a-z])texts?(?![a-z])")
+
+
+class Corpus(NamedTuple):
+    """One file's."""
+
+    path: Path
+    texts: list[str]
+    labels: list[str] | None
+    place: Callable[[int], str]
+    """Where a row is, such as "line 12"."""
+    columns: TextColumns | None = None
+    """Those that were read, if it has columns."""
+    sheet: Sheet | None = None
+
+
+def find_parts(data: Sequence[str]) -> tuple[list[Path], list[Path]]:
+    """The files to train on, and those that folders set aside by their names."""
+    train, held_out = [], []
+    for name in data:
+        files = find_files([name])
+        if files != [locate(name)]:
+            files = [file for file in files if not _BESIDE_TEXT.fullmatch(_stem(file))]
+            if not files:
+                raise UsageError(f"{name} has lists of labels or classes, and no text.")
+        parts = train_and_held_out(files) if locate(name).is_dir() else []
+        train, held_out = train + (parts[:1] or files), held_out + parts[1:]
+    return train, held_out
+
+
+def read_corpus(path: Path, columns: TextColumns, labelled: bool) -> Corpus:
+    suffix = plain_suffix(path)
+    if suffix not in (".csv", ".tsv", ".parquet"):
+        first = first_chunk(path).text.lstrip().split(b"\n", 1)[0].decode(errors="replace")
+        if suffix in (".jsonl", ".ndjson", ".json") or first.startswith('{"'):
+            return _from_sheet(_read_json_lines(path), columns, labelled)
+        if _MARKED.search(first):
+            return _read_marked(path)
+        if labels := _labels_beside(path):
+            return _read_paired(path, labels if labelled else None)
+        if not labelled and not first.startswith("PAR1") and "\t" not in first:
+            return _read_paired(path, None)
+    return _from_sheet(read_table(path), columns, labelled)
+
+
+def _from_sheet(sheet: Sheet, given: TextColumns, labelled: bool) -> Corpus:
+    sheet, chosen = choose_columns(sheet, given, labelled)
+    cells = zip(*map(sheet.column, chosen.text or ()), strict=True)
+    texts = [" ".join(filter(None, map(str.strip, row))) for row in cells]
+    labels = sheet.column(chosen.label) if labelled and chosen.label else None
+    return Corpus(sheet.path, texts, labels, sheet.place, chosen, sheet)
+
+
+def _read_json_lines(path: Path) -> Sheet:
+    records, numbers = [], []
+    for number, line in enumerate(read_lines(path), start=1):
+        if line.strip():
+            try:
+                records.append({key.strip().lower(): v for key, v in json.loads(line).items()})
+            except (ValueError, AttributeError, RecursionError):
+                raise UsageError(
+                    f"{path}, line {number}: {quoted(line)} is not a JSON object. Write one a line."
+                ) from None
+            numbers.append(number)
+    names = list(dict.fromkeys(key for record in records for key in record))[:1000]
+    cells = [[name, *(_as_cell(record.get(name)) for record in records)] for name in names]
+    return Sheet(path, cells, lambda row: f"line {numbers[row - 1]}", has_header=True)
+
+
+def _as_cell(value: object) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def _read_marked(path: Path) -> Corpus:
+    texts, labels, numbers = [], [], []
+    for number, line in enumerate(read_lines(path), start=1):
+        if mark := _MARKED.search(line):
+            texts.append(line[mark.end() :].strip())
+            labels.append(mark[1])
+            numbers.append(number)
+        elif line.strip():
+            raise UsageError(f"{path}, line {number}: {quoted(line)} is not <<<label>>>text.")
+    return Corpus(path, texts, labels, lambda row: f"line {numbers[row]}")
+
+
+def _read_paired(path: Path, labels_path: Path | None) -> Corpus:
+    texts = read_lines(path)
+    labels = read_lines(labels_path) if labels_path else [""] * len(texts)
+    lengths = [
+        max((n for n, x in enumerate(lines, 1) if x.strip()), default=0)
+        for lines in (texts, labels)
+    ]
+    if labels_path and lengths[0] != lengths[1]:
+        raise UsageError(
+            f"{path} has {lengths[0]} lines, and {labels_path} has {lengths[1]}. "
+            "They must match, line for line."
+        )
+    rows = [
+        n for n in range(lengths[0]) if not labels_path or texts[n].strip() or labels[n].strip()
+    ]
+    kept = [labels[row] for row in rows] if labels_path else None
+    return Corpus(path, [texts[row] for row in rows], kept, lambda row: f"line {rows[row] + 1}")
+
+
+def _labels_beside(path: Path) -> Path | None:
+    if not _TEXT_WORD.search(stem := _stem(path)):
+        return None
+    wanted = {_TEXT_WORD.sub(word, stem) for word in ("label", "labels")}
+    beside = (path.parent / entry.name for entry in list_folder(path.parent))
+    return next((other for other in beside if _stem(other) in wanted), None)
+
+
+def _stem(path: Path) -> str:
+    return re.sub(r"(\.(txt|csv|tsv|md))?(\.(gz|bz2|xz))?$", "", path.name.lower())

@@ -1,0 +1,135 @@
+"""Fitting the text task to a new run: its columns, classes, tokenizer and architecture."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from looseknit.errors import UsageError, option
+from looseknit.files.paths import locate
+from looseknit.tasks.classes import Classes, in_brief, in_order, read_classes
+from looseknit.tasks.text import models, vocabulary
+from looseknit.tasks.text.corpus import Corpus, find_parts, read_corpus
+from looseknit.tasks.text.examples import label_of
+from looseknit.tasks.text.settings import (
+    DEFAULT_MODEL,
+    FROM_SCRATCH,
+    TextColumns,
+    TextSettings,
+    TextSpec,
+    Truncation,
+)
+from looseknit.tasks.text.task import TOKENIZER, TextTask
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_LENGTH, _DEFAULT_VOCABULARY = 64, 11_682
+_SAMPLED_TEXTS = 200
+
+
+def create_text_task(
+    settings: TextSettings,
+    public: Sequence[str],
+    private: Sequence[str] = (),
+    server_truncation: Truncation | None = None,
+) -> TextTask:
+    columns = TextColumns(**settings.model_dump(include=set(TextColumns.model_fields)))
+    corpora: list[list[Corpus]] = [[], []]
+    for read, data in zip(corpora, (public, private), strict=True):
+        for path in find_parts(data)[0]:
+            read.append(corpus := read_corpus(path, columns, labelled=True))
+            columns = corpus.columns or columns
+    _announce_columns(columns, settings, both := corpora[0] + corpora[1])
+    classes = read_classes(settings.labels) if settings.labels else _find_classes(both)
+    log.info("%d classes: %s.", len(classes.names), in_brief(classes.names))
+    model, id_map = settings.model or DEFAULT_MODEL, None
+    if model == FROM_SCRATCH:
+        architecture, tokenizer, id_map = _from_scratch(settings, *corpora)
+    else:
+        for name in settings.model_dump(include={"vocab", "vocab_size"}, exclude_none=True):
+            raise UsageError(f"{option(name)} is for --model albert: {model} has its own.")
+        architecture, tokenizer = models.fetch(model)
+    files = {TOKENIZER: tokenizer.to_str(), vocabulary.ID_MAP: "\n".join(map(str, id_map or ()))}
+    spec = TextSpec(
+        model=model,
+        classes=classes.names,
+        codes=classes.codes,
+        columns=columns,
+        max_length=_length(settings, architecture),
+        truncation=settings.truncation or "head",
+        server_truncation=server_truncation or "head",
+        maps_ids=id_map is not None,
+        architecture=architecture,
+    )
+    _warn_of_unknown_tokens(tokenizer, both)
+    return TextTask(spec, files.__getitem__)
+
+
+def _announce_columns(columns: TextColumns, given: TextSettings, corpora: list[Corpus]) -> None:
+    if any(corpus.columns for corpus in corpora):
+        log.info("Label: column %s. Text: %s.", columns.label, ", ".join(columns.text or ()))
+    elif corpora:
+        for name in given.model_dump(include=set(TextColumns.model_fields), exclude_none=True):
+            raise UsageError(f"{option(name)} is for tables, and {corpora[0].path} is not one.")
+
+
+def _find_classes(corpora: list[Corpus]) -> Classes:
+    if not corpora:
+        raise UsageError("The server needs the classes. Give --labels FILE, --val or DATA.")
+    labels = in_order(label_of(label) for corpus in corpora for label in set(corpus.labels or ()))
+    spellings = {label.casefold(): label for label in labels if label}
+    rows = sum(len(corpus.texts) for corpus in corpora)
+    if len(spellings) < 2 or len(spellings) > max(rows / 2, 20):
+        raise UsageError(
+            f"{corpora[0].path} has {len(spellings):,} different labels in {rows:,} rows. "
+            "Check --label, or list the classes with --labels FILE."
+        )
+    return Classes(in_order(spellings.values()), [])
+
+
+def _from_scratch(
+    settings: TextSettings, public: list[Corpus], private: list[Corpus]
+) -> tuple[dict[str, Any], Tokenizer, list[int] | None]:
+    size, id_map = settings.vocab_size, None
+    if settings.vocab:
+        tokens, id_map = vocabulary.read_vocabulary(locate(settings.vocab))
+        needed = max(id_map) + 1 if id_map else len(tokens)
+        if (size := size or needed) < needed:
+            raise UsageError(
+                f"{settings.vocab} needs a --vocab-size of {needed}, and it is {size}."
+            )
+    elif public or private:
+        if not public:
+            log.warning(
+                "The vocabulary is built from the clients' text, which a real server never sees. "
+                "To simulate one faithfully, give --vocab, --server-data or --val."
+            )
+        size, texts = size or _DEFAULT_VOCABULARY, (t for c in public or private for t in c.texts)
+        tokens = vocabulary.build_vocabulary(texts, size)
+    else:
+        raise UsageError("albert needs a vocabulary. Give --vocab, or the server text of its own.")
+    return models.SMALL_ALBERT | {"vocab_size": size}, vocabulary.wordpiece(tokens), id_map
+
+
+def _length(settings: TextSettings, architecture: dict[str, Any]) -> int:
+    most = architecture.get("max_position_embeddings") or architecture.get("n_positions") or 1 << 16
+    most -= 2 * ("roberta" in architecture["model_type"])  # its positions start at 2
+    if (settings.max_length or 0) > most:
+        raise UsageError(f"--max-length is {settings.max_length}, and the model takes {most}.")
+    return settings.max_length or min(_DEFAULT_LENGTH, most)
+
+
+def _warn_of_unknown_tokens(tokenizer: Tokenizer, corpora: list[Corpus]) -> None:
+    texts = corpora[-1].texts[:_SAMPLED_TEXTS] if corpora else []
+    sample = " ".join(text[:1000] for text in texts).encode(errors="replace").decode()
+    tokenizer.no_truncation()
+    tokens = tokenizer.encode(sample).tokens
+    if (
+        share := tokens.count(getattr(tokenizer.model, "unk_token", "")) / max(len(tokens), 1)
+    ) > 0.2:
+        log.warning(
+            "The vocabulary lacks %d%% of the tokens in %s. Choose a --model for its language, "
+            "or --model albert.",
+            *(100 * share, corpora[-1].path),
+        )

@@ -1,0 +1,102 @@
+"""Text classification as a `Task`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+from torch.nn.functional import one_hot
+
+from looseknit.errors import UsageError
+from looseknit.tasks.task import FullTask, predicted_classes
+from looseknit.tasks.text import models
+from looseknit.tasks.text.corpus import Corpus, find_parts, read_corpus
+from looseknit.tasks.text.examples import Encoder, TextExamples
+from looseknit.tasks.text.settings import FROM_SCRATCH, TextColumns, TextSpec, Truncation
+from looseknit.tasks.text.vocabulary import ID_MAP, parse_ids
+
+TOKENIZER = "tokenizer.json"
+_RATE_TIMES_WIDTH = 0.0256  # 2e-4 for the smallest BERT, and 3e-5 for BERT-base
+
+
+class TextTask(FullTask):
+    def __init__(self, spec: TextSpec, read: Callable[[str], str]) -> None:
+        self.spec, self._columns = spec, spec.columns
+        self._files = {name: read(name) for name in (TOKENIZER, *[ID_MAP] * spec.maps_ids)}
+        id_map = parse_ids(self._files[ID_MAP].split(), ID_MAP) if spec.maps_ids else None
+        try:
+            self.encoder = Encoder(Tokenizer.from_str(self._files[TOKENIZER]), id_map)
+        except Exception:  # the library raises nothing narrower
+            raise UsageError(f"The task's {TOKENIZER} is damaged.") from None
+
+    def use_columns(self, given: TextColumns) -> None:
+        kept = {"text": None} if given.ignore else {}
+        self._columns = self._columns.model_copy(update=kept | given.model_dump(exclude_none=True))
+
+    def describe(self) -> dict[str, Any]:
+        return self.spec.model_dump(mode="json")
+
+    def files(self) -> dict[str, str]:
+        return self._files
+
+    def defaults(self) -> dict[str, Any]:
+        sizes = (self.spec.architecture.get(k) for k in ("hidden_size", "dim", "n_embd", "d_model"))
+        rate = _RATE_TIMES_WIDTH / next(filter(None, sizes), 768)
+        return dict(optimizer="adamw", lr=rate, clip=1.0, batch_size=16, epochs=3)
+
+    def build_model(self) -> nn.Module:
+        return models.build(self.spec.architecture, len(self.spec.classes))
+
+    def first_model(self) -> nn.Module:
+        if self.spec.model == FROM_SCRATCH:
+            return self.build_model()
+        spec = self.spec
+        return models.load_pretrained(spec.model, spec.architecture, len(spec.classes))
+
+    def read(self, data: Sequence[str], *, labelled: bool) -> TextExamples:
+        parts = (find_parts([name]) for name in data)
+        files = [file for train, held_out in parts for file in held_out or train]
+        return self.examples(self._corpora(files, labelled), "head")
+
+    def read_training(self, data: Sequence[str], *, at_server: bool = False) -> TextExamples:
+        truncation = self.spec.server_truncation if at_server else self.spec.truncation
+        return self.examples(self._corpora(find_parts(data)[0]), truncation)
+
+    def read_held_out(self, data: Sequence[str]) -> TextExamples | None:
+        files = find_parts(data)[1]
+        return self.examples(self._corpora(files), "head") if files else None
+
+    def examples(self, corpora: Sequence[Corpus], truncation: Truncation) -> TextExamples:
+        return TextExamples(corpora, self.spec, self.encoder, truncation)
+
+    def owners(self, data: Sequence[str]) -> list[str]:
+        return list(map(str, find_parts(data)[0]))
+
+    def column(self, data: Sequence[str], name: str) -> list[str]:
+        cells = []
+        for corpus in self._corpora(find_parts(data)[0]):
+            if corpus.sheet is None:
+                raise UsageError(f"{corpus.path} has no columns, so none is {name}.")
+            cells += corpus.sheet.column(name)
+        return cells
+
+    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        said, truth = (one_hot(x, len(self.spec.classes)) for x in (outputs.argmax(dim=1), targets))
+        return super().scores(outputs, targets) | {"hits": said * truth, "mentions": said + truth}
+
+    def conclude(self, means: dict[str, float]) -> dict[str, float]:
+        """Macro F1 is over the classes that occur or are predicted."""
+        counts = [
+            (means.pop(f"hits.{number}", 0), means.pop(f"mentions.{number}", 0))
+            for number in range(len(self.spec.classes))
+        ]
+        each = [2 * hits / mentions for hits, mentions in counts if mentions]
+        return means | {"macro_f1": sum(each) / max(len(each), 1)}
+
+    def predictions(self, outputs: Tensor) -> Iterator[dict[str, Any]]:
+        return predicted_classes(outputs, self.spec.classes)
+
+    def _corpora(self, files: Sequence[Path], labelled: bool = True) -> list[Corpus]:
+        corpora = [read_corpus(path, self._columns, labelled) for path in files]
+        return corpora if labelled else [corpus._replace(labels=None) for corpus in corpora]
