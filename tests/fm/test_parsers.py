@@ -159,6 +159,8 @@ def test_criteo_says_what_is_wrong(tmp_path):
         parsed(tmp_path, line * 2 + "0\t" + line)
     with pytest.raises(UsageError, match=r'"5\.5" is not a whole number'):
         parsed(tmp_path, line.replace("\t5", "\t5.5"))
+    with pytest.raises(UsageError, match='line 2: "#N/A" is not a label'):
+        parsed(tmp_path, line + "#N/A" + line[1:])
     with pytest.raises(UsageError, match="has no labels"):
         parsed(tmp_path, line[2:])
 

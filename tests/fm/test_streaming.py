@@ -53,13 +53,14 @@ def test_a_cache_is_used_again_until_its_input_changes(tmp_path, data, capsys):
     assert (changed == first, reused) == (False, False)
 
 
-def test_input_that_is_lost_in_mid_run_leaves_a_checkpoint(tmp_path, monkeypatch, data, capsys):
+@pytest.mark.parametrize("part", ["train", "held"])
+def test_lost_input_leaves_a_checkpoint(tmp_path, monkeypatch, data, capsys, part):
     options, run, pause = [data, SMALL, "--epochs=3"], tmp_path / "run", Saver.pause
     whole = train(tmp_path / "whole", *options)
 
     def lose_the_cache(saver, epoch=None):
         if epoch == 1:
-            (cached,) = run.glob(".cache/*/train.rows")
+            (cached,) = run.glob(f".cache/*/{part}.rows")
             os.truncate(cached, cached.stat().st_size - 1)
 
     monkeypatch.setattr(Saver, "pause", lose_the_cache)
@@ -74,6 +75,7 @@ def test_input_that_is_lost_in_mid_run_leaves_a_checkpoint(tmp_path, monkeypatch
 def test_bcd_says_that_it_needs_memory(tmp_path, data, capsys):
     train(tmp_path / "run", data, SMALL, "--solver=bcd", code=2)
     assert "Raise --memory" in capsys.readouterr().err
+    train(tmp_path / "run", data, "--solver=bcd", "--epochs=1")
 
 
 def test_predict_holds_no_more_for_a_longer_file(tmp_path, data):

@@ -262,3 +262,41 @@ def test_every_format_predicts_resumes_and_trains_further(tmp_path, monkeypatch,
     np.testing.assert_allclose(predictions(Path("unfinished"), "shop.csv"), then, atol=0.02)
     further = train(tmp_path / "further", "shop.csv", "--init-from=finished", "--epochs=1")
     assert metrics(further, "train_loss")[0] < metrics(Path("finished"), "train_loss")[0]
+
+
+def test_rows_that_were_held_out_count_once_they_are_trained_on(tmp_path, data):
+    (other := tmp_path / "b.svm").write_text("1 100:1\n0 101:1\n" * 20)
+    first = train(tmp_path / "a", data, "--val", other, "--solver=lbfgs", "--epochs=2")
+    second = train(tmp_path / "b", data, other, "--init-from", first, "--val-share=0", "--epochs=5")
+    assert dense_model(second, 102)[1][100] > 0
+
+
+def test_lbfgs_goes_on_exactly_after_more_features_got_factors(tmp_path, data):
+    common = [data, "--solver=lbfgs", "--val-share=0", "--v-l2=3"]
+    first = train(tmp_path / "first", *common, "--v-threshold=170", "--epochs=2")
+    options = [*common, "--init-from", first, "--v-threshold=0"]
+    whole, part = (train(tmp_path / str(n), *options, "--epochs", n) for n in (6, 4))
+    more = train(tmp_path / "more", data, "--init-from", part, "--epochs=2")
+    assert model_bytes(more) == model_bytes(whole)
+
+
+def test_no_output_replaces_an_input(tmp_path, data, capsys):
+    run, text = train(tmp_path / "run", data, "--epochs=1"), data.read_text()
+    command("predict", run, data, "--out", data, code=2)
+    command("export", run, "--to=text", "--out", run / "model.safetensors", code=2)
+    command("difacto", f"task=predict model_in={run} data_in={data} pred_out={data}", code=2)
+    keys = f"task=convert data_in={data} data_format=libsvm data_out={data} data_out_format=rec"
+    command("difacto", keys, code=2)
+    assert capsys.readouterr().err.count("is an input of this command") == 4
+    assert data.read_text() == text
+
+
+def test_data_that_the_model_cannot_know_is_pointed_out(tmp_path, data, capsys):
+    run, other = train(tmp_path / "run", data, "--epochs=1"), tmp_path / "other.txt"
+    other.write_text("1 100:1\n0 101:1\n" * 20)
+    command("evaluate", run, other)
+    other.write_text("\t".join(["1", *["5"] * 13, *["68fd1e64"] * 26]) + "\n")
+    command("evaluate", run, other, code=2)
+    said = capsys.readouterr().err
+    assert "Every prediction is the same" in said
+    assert "is criteo, and the model is for libsvm" in said

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from looseknit.cli.fm import checked, run_fm
 from looseknit.cluster.fault_settings import FaultSettings
-from looseknit.files.paths import locate, replacing
+from looseknit.files.paths import find_files, replacing
 from looseknit.fm.settings import InputSettings, ResourceSettings
 from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
@@ -58,8 +58,10 @@ def _predict(given: "Predict", threads: int) -> None:
 
     out, settings = given.pred_out or given.data_out, InputSettings(format=given.data_format)
     with (
-        opened(RunFolder.at(given.model_in), settings, threads) as model,
-        replacing(locate(out)) if out else nullcontext() as draft,
+        opened(folder := RunFolder.at(given.model_in), settings, threads) as model,
+        replacing(folder.outside(out, find_files([given.data_in])))
+        if out
+        else nullcontext() as draft,
         draft.open("w", encoding="utf-8") if draft else nullcontext(sys.stdout) as file,
     ):
         for (predictions,) in model.predict([given.data_in], keep=[]):

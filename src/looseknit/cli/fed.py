@@ -57,7 +57,7 @@ def simulate(
     pool: PoolOptions = fed.PoolSettings(),
     device: DeviceOptions = fed.DeviceSettings(),
 ) -> None:
-    """Train by federated learning on this machine. The same command on an unfinished run resumes it.
+    """Train a federation on this machine. The same command on an unfinished run resumes it.
 
     Args:
         task: text, image, or file.py:object.
@@ -74,8 +74,8 @@ def simulate(
     from looseknit import federated
 
     options = values_of(split, rounds, of_task, step, privacy, pool, device)
-    named = dict(out=out, val=val, server_data=server_data, config=config, overwrite=overwrite)
-    federated.simulate(task, data, **named | options)
+    options |= dict(val=val, server_data=server_data, config=config, overwrite=overwrite)
+    federated.simulate(task, data, out=out, **options)
     show_result(RunFolder.at(out), json)
 
 
@@ -110,9 +110,7 @@ def serve(
     from looseknit import federated
 
     options = values_of(listen, waits, rounds, of_task, step, privacy, device)
-    federated.serve(
-        task, data, **dict(out=out, val=val, config=config, overwrite=overwrite) | options
-    )
+    federated.serve(task, data, out=out, val=val, config=config, overwrite=overwrite, **options)
     show_result(RunFolder.at(out), json)
 
 
@@ -151,8 +149,8 @@ def join(
         raise UsageError("Name this site's data after the URL.")
     from looseknit import federated
 
-    named = dict(token=token, val=val, task=task, out=out, overwrite=overwrite)
-    show_result(RunFolder.at(federated.join(url, data, **named | values_of(site, columns))), False)
+    options = values_of(site, columns) | dict(val=val, task=task, out=out, overwrite=overwrite)
+    show_result(RunFolder.at(federated.join(url, data, token=token, **options)), json=False)
 
 
 def token(run: str, name: str, /, *, revoke: bool = False, observer: bool = False) -> None:

@@ -67,5 +67,6 @@ def explain(error: CycloptsError) -> str:
     cause = error.__cause__
     if isinstance(cause, ValidationError):
         first = cause.errors()[0]
-        return f"{option(str(first['loc'][0]))} is {first['input']}. {first['msg']}."
+        remedy = first["msg"].removeprefix("Value error, ")
+        return f"{option(str(first['loc'][0]))} is {first['input']}. {remedy}."
     return str(error)

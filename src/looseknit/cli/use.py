@@ -18,7 +18,7 @@ from looseknit.cli.options import (
 )
 from looseknit.cli.workers import launch_again, needs_launcher
 from looseknit.errors import UsageError
-from looseknit.files.paths import locate
+from looseknit.files.paths import find_files, locate
 from looseknit.files.tables import write_csv
 from looseknit.fm.command import is_fm
 from looseknit.fm.settings import InputSettings, ThreadSettings
@@ -98,14 +98,18 @@ def predict(
             raise UsageError(f"--keep has no effect on the kind of run that {run} is.")
         from looseknit.training.trained import Trained
 
-        count = write_csv(locate(out), Trained(folder, machine, task, columns).predict(data))
+        count = write_csv(
+            folder.outside(out, map(locate, data)),
+            Trained(folder, machine, task, columns).predict(data),
+        )
     elif needs_launcher(launching):
         launch_again(arguments, launching, prefix_logs=False)
     else:
         from looseknit.fm import trained
 
         with trained.opened(folder, reading, threads.thread_count()) as model:
-            count = model.write_predictions(data, keep or [], locate(out))
+            inputs = find_files(data) if model.is_leader else []
+            count = model.write_predictions(data, keep or [], folder.outside(out, inputs))
     if count is not None:
         log.info("%s predictions are in %s", f"{count:,}", out)
 
@@ -120,7 +124,7 @@ def export(run: str, /, *, to: Literal["text"], out: str) -> None:
     """
     from looseknit.fm.export import export_text
 
-    export_text(RunFolder.at(run), locate(out))
+    export_text(folder := RunFolder.at(run), folder.outside(out))
     log.info("The model is in %s", out)
 
 

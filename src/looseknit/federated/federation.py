@@ -22,6 +22,10 @@ from looseknit.training.evaluation import in_words
 log = logging.getLogger(__name__)
 
 
+class DivergedError(LooseknitError):
+    pass
+
+
 class Federation:
     def __init__(
         self,
@@ -83,9 +87,9 @@ class Federation:
         if self._own:
             self.learner.train_as_server(self._own, self.round)
         scores = self.learner.score(self._val) if self._val else {}
-        sums = (tensor.sum(dtype=torch.float32) for tensor in self.learner.state.values())
+        sums = (float(tensor.sum(dtype=torch.float32)) for tensor in self.learner.state.values())
         if not all(map(math.isfinite, [*sums, *scores.values()])):
-            raise LooseknitError(
+            raise DivergedError(
                 f"Training diverged in round {self.round}. Lower --lr, --outer-lr or --server-lr, "
                 "and start again with --overwrite."
             )
@@ -119,8 +123,8 @@ class Federation:
             figures = {"epsilon": epsilon(privacy, self._spent + 1), "delta": privacy.delta}
         mean = total.sum.div_(privacy.expected if privacy else total.weight).float()
         self.layout.add(self.learner.state, self._outer.change(mean))
-        for name, _, _ in self.layout.buffers if privacy else ():
-            if name.endswith("running_var"):  # noise must not make a variance negative
+        for name, _, _ in self.layout.buffers:
+            if privacy and name.endswith("running_var"):  # noise must not make a variance negative
                 self.learner.state[name].clamp_(min=privacy.noise * privacy.clip / privacy.expected)
         return figures
 

@@ -61,7 +61,8 @@ class Founding:
     ) -> Iterator[FullTask]:
         """Holds the run folder. `clients` are the paths of a simulation's data."""
         named = self._named if isinstance(self._named, str) else "(from Python)"
-        command = {"fed": self._mode, "task": named, "data": list(clients), "val": paths_in(val)}
+        command: dict[str, Any] = {"fed": self._mode, "task": named}
+        command |= {"data": list(clients), "val": paths_in(val)}
         command |= {"server_data": paths_in(own), "options": self.options.given(of_training=True)}
         with occupying(self.folder.path, uuid.uuid4().hex, rank=0):
             self._journal = Journal(self.folder, command, overwrite)
@@ -132,14 +133,13 @@ class Founding:
             )
 
     def _announce(self, plan: Plan, parameters: int) -> None:
+        given = self.options.given(of_training=True)
+        idle = ", ".join(option(name) for name in given if name[:7] == "server_" and given[name])
         log.info("The model has %s parameters.", f"{parameters:,}")
         if self._own and plan.rounds.server_epochs != 0:
             log.info("After each round the server trains on %s.", in_brief(self._own))
-        elif idle := [n for n in self.options.given(of_training=True) if n.startswith("server_")]:
-            if idle != ["server_epochs"] or not self._own:
-                log.warning(
-                    "The server trains on no data: %s have no effect.", ", ".join(map(option, idle))
-                )
+        elif idle:
+            log.warning("The server trains on no data, so these have no effect: %s.", idle)
         if self.val:
             log.info("Scoring on %s.", in_brief(self.val))
         if privacy := plan.privacy:

@@ -38,7 +38,7 @@ class Layout:
     """The trainable parameters come first, then the buffers."""
 
     def __init__(self, model: nn.Module, private: bool) -> None:
-        """If `private`, integer buffers stay as they are: a count of batches would fill the clip."""
+        """If `private`, integer buffers stay out: a count of batches would fill the clip."""
         state = state_of(model)
         trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
         if not trained:

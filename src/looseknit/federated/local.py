@@ -1,4 +1,4 @@
-"""One party's training in a round. It carries nothing over, so it depends on nothing but its input."""
+"""One party's training in a round. It carries nothing over, so it depends on its input alone."""
 
 import functools
 import math
@@ -72,11 +72,13 @@ class Learner:
         steps, total = math.ceil(len(examples) / size), torch.zeros((), device=self._device)
         for epoch in range(epochs):
             order = np.array_split(random.permutation(len(examples)), steps)  # no batch is tiny
-            for step, batch in reader.read(epoch, enumerate(part.tolist() for part in order)):
+            for step, (inputs, targets) in reader.read(
+                epoch, enumerate(part.tolist() for part in order)
+            ):
                 self.before_step()
                 rate = schedule.rate(round - 1 + (epoch * steps + step + 0.5) / (epochs * steps))
-                loss = functools.partial(self._loss, *batch, anchors, pull)
-                total += stepper.step(loss, rate) * len(batch[1])
+                loss = functools.partial(self._loss, inputs, targets, anchors, pull)
+                total += stepper.step(loss, rate) * len(targets)
         self.model.zero_grad()
         return total.item() / (epochs * len(examples))
 

@@ -39,9 +39,10 @@ class Round:
     def instruction(self, client: str) -> Message:
         return Message({"round": self.number, "phase": self.phase} | self._details(client))
 
-    def accept(self, client: str, answer: Message) -> None:
+    def accept(self, client: str, sent: Message | bytes) -> None:
         """A client whose answer is refused is out of the round, and nothing of it has counted."""
         self.waiting_for.remove(client)
+        answer = Message.decode(sent) if isinstance(sent, bytes) else sent
         if reason := answer.fields.get("withdrawn"):
             raise RefusedError(f"it withdrew, saying {str(reason)[:200]!r}")
         self._take(client, answer)

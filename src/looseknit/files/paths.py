@@ -6,7 +6,7 @@ import os
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -115,6 +115,7 @@ def replacing(path: Path) -> Iterator[Path]:
         elif path.is_char_device() or path.is_fifo():  # such as /dev/stdout
             yield path
         else:
+            path = path.resolve()  # a link stays a link
             draft = path.parent / f".{path.name}.{os.getpid()}.part"
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -123,6 +124,11 @@ def replacing(path: Path) -> Iterator[Path]:
                 draft.replace(path)
             finally:
                 draft.unlink(missing_ok=True)
+
+
+def require_apart(out: Path, inputs: Iterable[Path]) -> None:
+    if out.resolve() in (path.resolve() for path in inputs):
+        raise UsageError(f"{out} is an input of this command. Write to another file.")
 
 
 def append(path: Path, data: bytes) -> None:

@@ -1,13 +1,17 @@
 """Writing tables."""
 
 import csv
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from looseknit.files.paths import replacing
+from looseknit.files.paths import is_compressed, replacing
 
+log = logging.getLogger(__name__)
+
+_NOT_CSV = (".parquet", ".xlsx", ".json", ".jsonl", ".tsv")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -37,6 +41,8 @@ def write_columns(
 
 @contextmanager
 def _writing(path: Path) -> Iterator[Any]:
+    if is_compressed(path) or path.suffix.lower() in _NOT_CSV:
+        log.warning("%s will hold plain CSV, whatever its name says.", path)
     with (
         replacing(path) as draft,
         draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,

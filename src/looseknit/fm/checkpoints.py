@@ -102,12 +102,12 @@ class Shelf:
             contents["best"] = self._pieces(fit.best)
         if fit.best is not model.parameters:  # or the solver's state is that of a later model
             contents["solver"] = ({key: array} for key, array in fit.solver.state().items())
-        with self._together():
+        with self._together(name):
             own = {kind: list(self._write(name, kind, part)) for kind, part in contents.items()}
         manifest = Manifest(
             lineage=lineage, history=history, facts=facts, files=self._team.gather(own)
         )
-        with self._together():
+        with self._together(name):
             if self._team.rank == 0:
                 with replacing(self._path / str(name) / _MANIFEST) as draft:
                     draft.write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
@@ -122,13 +122,15 @@ class Shelf:
                         remove_folder(folder)
 
     @contextmanager
-    def _together(self) -> Iterator[None]:
+    def _together(self, name: Name) -> Iterator[None]:
         fault = ""
         try:
             yield
         except UsageError as error:
             fault = str(error)
         if fault := next(filter(None, self._team.gather(fault)), ""):
+            with suppress(UsageError):  # it may be what fills the disk
+                remove_folder(self._path / str(name))
             raise UnsavedError(f"No checkpoint was saved, and the earlier ones are kept. {fault}")
 
     def _pieces(self, parameters: Parameters) -> Iterator[Piece]:

@@ -64,8 +64,8 @@ def continuing(command: Command, folder: RunFolder) -> Command:
     for name, value in (given | command.columns.model_dump(exclude_none=True)).items():
         if fixed.get(name, value) != value:
             raise UsageError(
-                f"{option(name)} is {value} here, and {fixed[name] or 'not that'} in "
-                f"{folder.path}. A model that is trained further keeps it."
+                f"A model that is trained further keeps the {option(name)} that it had in "
+                f"{folder.path}. Leave it out."
             )
     learning = LearningSettings(**kept | given | {"dim": spec.dim, "loss": spec.loss})
     return command.model_copy(update={"learning": learning, "columns": earlier.columns})

@@ -34,6 +34,8 @@ class History:
     last: Figures | None = None
     best: Figures | None = None
     """Of the model to keep."""
+    unscored: Outcome | None = None
+    """Of an epoch that is trained, and has yet to be validated."""
     over: bool = False
 
 
@@ -53,11 +55,12 @@ class Fit:
         while not history.over:
             if self._keeps_best and history.best and self.best is None:
                 self.best = self._model.snapshot()
-            outcome = self.solver.epoch(history.earlier + history.epoch, pause)
+            outcome = history.unscored or self.solver.epoch(history.earlier + history.epoch, pause)
             is_finite = math.isfinite(outcome.objective) and self._model.is_finite()
             if not all(self._team.gather(is_finite)):
                 raise self._diverged()
-            figures = self._figures(outcome)
+            history.unscored = outcome
+            figures, history.unscored = self._figures(outcome), None
             if not self._keeps_best or not history.best or _loss(figures) < _loss(history.best):
                 history.best, self.best = figures, None
             history.epoch += 1

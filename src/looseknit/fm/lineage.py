@@ -28,12 +28,13 @@ def pose(
     """`facts` are of all workers' rows."""
     objective = choose_objective(recipe, facts.train)
     counted = before.counted if before else frozenset()
-    engine.model.settle(recipe.v_threshold, facts.digest not in counted, recipe.scale_values)
+    is_new = facts.train_digest not in counted
+    engine.model.settle(recipe.v_threshold, is_new, recipe.scale_values)
     if before:
         objective = objective._replace(offset=before.offset, scale=before.scale)
         if recipe.solver == "sgd" and _ftrl_of(recipe) != _ftrl_of(before.recipe):
             adopt(engine.model.parameters, recipe)
-    lineage = Lineage(recipe, objective.offset, objective.scale, counted | {facts.digest})
+    lineage = Lineage(recipe, objective.offset, objective.scale, counted | {facts.train_digest})
     return Problem(engine, data, facts.train, recipe, objective), lineage
 
 

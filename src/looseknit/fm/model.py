@@ -77,6 +77,13 @@ class Model:
         due = (cells["row"] == WAITING) & ((cells["w"] != 0) | even_at_zero)
         give_factors(self.parameters, np.flatnonzero(due), draw)
 
+    def order_factors(self) -> None:
+        """By slot, as they are after a checkpoint is read."""
+        rows, factors = self.parameters.cells["row"], self.parameters.factors
+        holders = np.flatnonzero(rows > 0)
+        factors[1 : 1 + len(holders)] = factors[rows[holders]]
+        rows[holders] = np.arange(1, 1 + len(holders))
+
     def snapshot(self) -> Parameters:
         now = self.parameters
         return now._replace(

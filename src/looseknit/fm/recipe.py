@@ -1,5 +1,6 @@
 """Every number that training uses: the user's options, and defaults that suit the data."""
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from looseknit.fm.data.tally import Tally
 from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.kernels.updates import Draw
 from looseknit.fm.settings import LearningSettings, Loss, Solver
+
+log = logging.getLogger(__name__)
 
 DEFAULT_DIM = 16
 DEFAULT_VAL_SHARE = 0.1
@@ -79,6 +82,14 @@ def dim_of(settings: LearningSettings) -> int:
 
 def choose_recipe(settings: LearningSettings, rows: Tally, workers: int = 1, **fine: Any) -> Recipe:
     loss = settings.loss or ("squared" if rows.other_labels else "logistic")
+    if not settings.loss and 0 < rows.other_labels < rows.rows / 100:
+        log.warning(
+            "All but %d labels are 0, 1 or -1, and those make the loss squared. "
+            "If they are mistakes, mend them or give --loss logistic.",
+            rows.other_labels,
+        )
+    if rows.weight < rows.rows / 100:
+        log.warning("The rows' weights are so small that little is learnt. Give them a mean of 1.")
     if settings.keep_negatives is not None and loss != "logistic":
         raise UsageError("--keep-negatives has no effect without --loss logistic.")
     chosen = _defaults(settings.solver, loss, rows, workers)

@@ -4,7 +4,15 @@ import os
 from collections.abc import Callable
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, TypeAdapter, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    field_validator,
+)
 
 from looseknit.errors import UsageError, option
 
@@ -14,8 +22,15 @@ Format = Literal[
 Solver = Literal["sgd", "lbfgs", "bcd"]
 Loss = Literal["logistic", "squared"]
 
-Rate = Annotated[float, Field(ge=1e-30, le=1e30)]
-Amount = Annotated[float, Field(ge=0, le=1e30)]
+
+def _fits_float32(number: float) -> float:
+    if number and not 1e-30 <= number <= 1e30:
+        raise ValueError("Give a number from 1e-30 to 1e30")
+    return number
+
+
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), AfterValidator(_fits_float32)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), AfterValidator(_fits_float32)]
 
 _LEAST_MEMORY = 100_000
 _SOLVERS_OF = {
@@ -139,7 +154,7 @@ class ResourceSettings(ThreadSettings):
                 return text
         except ValueError:
             pass
-        raise ValueError("give a size of 100KB or more with its unit, such as 500MB")
+        raise ValueError("Give a size of 100KB or more with its unit, such as 500MB")
 
     def budget(self) -> int:
         return _bytes_in(self.memory)

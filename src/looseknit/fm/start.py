@@ -48,6 +48,8 @@ def continue_from(folder: RunFolder, engine: Engine) -> Start:
     def read(saved: Saved) -> Start:
         before, is_last = saved.manifest.history, not saved.has("best")
         engine.model.parameters = saved.parameters("model" if is_last else "best")
+        if not before.over:
+            log.warning("%s has no checkpoint of its end. Taking its last.", folder.path)
         history = History(before.earlier + int(before.best["epoch"] if before.best else 0))
         history.best = before.best and before.best | {"epoch": 0}
         state = saved.solver_state() if is_last and before.over else None

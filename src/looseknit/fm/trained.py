@@ -29,6 +29,8 @@ from looseknit.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+_FEW_ROWS = 10
+
 
 def finished_spec(folder: RunFolder) -> Spec:
     spec = read_run(folder)[1]
@@ -70,8 +72,6 @@ class Trained:
 
     def write_predictions(self, data: Sequence[str], keep: Sequence[str], out: Path) -> int | None:
         """Returns how many, on the leader."""
-        if any(out.resolve() == path.resolve() for path in find_files(data) if self.is_leader):
-            raise UsageError(f"--out {out} is the data itself. Name another file.")
         keep = [name for names in keep for name in names.split(",")]
         parts = self.predict(data, keep)
         if self.is_leader:
@@ -107,7 +107,13 @@ class Trained:
 
     def _scored(self, reader: Reader, files: list[Path]) -> Iterator[tuple[Block, Array]]:
         blocks = (block for _, block in reader.blocks(files))
+        size, extremes = 0, set[float]()
         for block in self._team.in_step(blocks, Block(no_rows(), 0)):
-            yield block, self._engine.margins(self._engine.with_keys(block.rows))
+            yield block, (margins := self._engine.margins(self._engine.with_keys(block.rows)))
+            size += len(margins)
+            if len(margins) and len(extremes) < 2:
+                extremes |= {margins.min(), margins.max()}
+        if size > _FEW_ROWS and len(extremes) == 1:
+            log.warning("Every prediction is the same. Check that the model knows these features.")
         bad, firsts = zip(*self._team.gather([reader.bad, reader.first_bad]), strict=True)
         report_bad_rows(sum(bad), next(filter(None, firsts), ""), self._settings.max_bad_rows)

@@ -181,12 +181,14 @@ class Training:
                 raise LooseknitError(f"{error} {self.folder.advice}") from None
         engine.team.gather(None)
         log.info(
-            "Kept epoch %d, with %s weights and factors for %s features: %s%s.",
-            *(summary["epoch"], f"{weights:,}", f"{factors:,}", in_words(scores)),
+            "Kept epoch %d, with %s weights, and factors for %s features: %s%s.",
+            *(summary["epoch"], f"{weights:,}", f"{factors:,}", in_words(summary)),
             "" if facts.held.rows else " of the training data",
         )
+        if not summary["epoch"]:
+            log.warning("No epoch improved on the model of --init-from, so it is unchanged.")
         if not weights:
-            log.warning("Every weight is zero. Lower --l1 or --min-count, or train for longer.")
+            log.warning("Every weight is zero. Lower --l1, or train for longer.")
 
 
 def _penalties(recipe: Recipe) -> tuple[float, ...]:
@@ -197,7 +199,7 @@ def _check_labels(recipe: Recipe, facts: Facts, first_training: bool) -> None:
     rows = facts.train
     if recipe.loss != "logistic":
         return
-    if first_training and rows.positive_rows in (0, rows.rows):
+    if (first_training or rows.other_labels) and rows.positive_rows in (0, rows.rows):
         kind = "positive, over 0" if rows.positive_rows else "negative, 0 or less"
         raise UsageError(
             f"Every label is {kind}. Logistic loss needs both classes, as 1 and 0. "

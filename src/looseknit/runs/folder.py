@@ -11,7 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from looseknit.errors import UsageError
-from looseknit.files.paths import append, explained, locate, reading, remove_folder, replacing
+from looseknit.files.paths import (
+    append,
+    explained,
+    locate,
+    reading,
+    remove_folder,
+    replacing,
+    require_apart,
+)
 from looseknit.files.texts import read_lines
 from looseknit.runs.checkpoints import Checkpoints
 
@@ -59,6 +67,11 @@ class RunFolder:
     def require_model(self) -> None:
         if not self.model.is_file():
             raise UsageError(f"{self.model} is missing: the run failed, or is still training.")
+
+    def outside(self, name: str, data: Iterable[Path] = ()) -> Path:
+        """The path of an output, which must replace neither the run's files nor that data."""
+        require_apart(out := locate(name), [*self._files(), *data])
+        return out
 
     def require_free(self, command: dict[str, Any]) -> None:
         """Refuse to replace anything but an unfinished run of the same command, or an empty one."""

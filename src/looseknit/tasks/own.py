@@ -13,7 +13,7 @@ from looseknit.errors import UsageError, unknown_name
 from looseknit.tasks.task import Examples, FullTask, Task
 
 
-@dataclass(frozen=True)
+@dataclass
 class OwnExamples:
     dataset: Any
     source: str

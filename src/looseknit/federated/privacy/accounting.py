@@ -1,7 +1,9 @@
 """The privacy that rounds spend: Rényi accounting of the Poisson-sampled Gaussian, by opacus."""
 
+import bisect
 import functools
 import warnings
+from typing import Any
 
 from opacus.accountants import RDPAccountant
 from opacus.accountants.analysis import rdp
@@ -43,8 +45,12 @@ def affords(privacy: Privacy, rounds: int) -> bool:
     return privacy.budget is None or epsilon(privacy, rounds) <= privacy.budget
 
 
+def affordable_rounds(privacy: Privacy, most: int) -> int:
+    return bisect.bisect(range(1, most + 1), False, key=lambda rounds: not affords(privacy, rounds))
+
+
 @functools.cache
-def _one_round(rate: float, noise: float) -> object:
+def _one_round(rate: float, noise: float) -> Any:
     return rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=_ORDERS)
 
 

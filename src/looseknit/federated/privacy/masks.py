@@ -39,7 +39,7 @@ class Residues(NamedTuple):
 
     @staticmethod
     def of(change: Tensor, share: float, layout: Layout) -> "Residues":
-        """Shares add up to 1 at most, so no sum overflows. Rounding is towards 0, as a clip needs."""
+        """Shares add up to 1, so no sum overflows. Rounding is towards 0, as a clip needs."""
         require_finite(layout.parts(change))
         for entries, most in (
             (layout.trained, _LARGEST_PARAMETER),

@@ -23,7 +23,7 @@ class SecureClient:
         self._layout, self._weight, self._last = layout, weight, ""
 
     def answer(self, instruction: Message, train: Callable[[], Tensor]) -> Message:
-        """Each phase is answered once and in order: a second answer could give both secrets away."""
+        """Each phase is answered once, in order: a second answer could give both secrets away."""
         phase, last, self._last = str(instruction.fields.get("phase")), self._last, ""
         if phase != KEYS and _FOLLOWS.get(phase) != last:
             raise RefusedError("it has no keys for this phase")
@@ -73,7 +73,7 @@ class SecureClient:
         return residues.message()
 
     def _unmask(self, instruction: Message) -> Message:
-        """Of a peer in the sum, the share of its own mask; of one that is not, of its pairs' key."""
+        """For a peer in the sum, the share of its own mask; for another, of its pairs' key."""
         summed = by_seat(instruction.fields.get("summed"), 0).keys()
         if len(summed) < self._threshold or not {self._seat} <= summed <= self._held.keys():
             raise RefusedError("too few peers are in the sum")

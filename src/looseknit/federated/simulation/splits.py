@@ -1,6 +1,5 @@
 """Making clients out of data."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,14 +13,12 @@ from looseknit.errors import UsageError
 from looseknit.federated.settings import SplitSettings
 from looseknit.tasks.task import Examples, FullTask
 
-log = logging.getLogger(__name__)
-
 _DEFAULT_CLIENTS = 10
 
 Indices = NDArray[np.int64]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Share:
     whole: Examples
     indices: Indices

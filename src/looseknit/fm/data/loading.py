@@ -43,7 +43,8 @@ class Facts:
     train: Tally = field(default_factory=Tally)
     held: Tally = field(default_factory=Tally)
     digests: dict[int, int] = field(default_factory=dict)
-    """By file."""
+    """By file. They change if a row does, or if it is set aside where it was not."""
+    train_digest: int = 0
     bad: int = 0
     first_bad: str = ""
 
@@ -59,6 +60,7 @@ class Facts:
         for part in map(_FACTS.validate_python, team.gather(_FACTS.dump_python(self))):
             whole.train, whole.held = whole.train + part.train, whole.held + part.held
             whole.bad, whole.first_bad = whole.bad + part.bad, whole.first_bad or part.first_bad
+            whole.train_digest = (whole.train_digest + part.train_digest) % 2**64
             for file, digest in part.digests.items():
                 whole.note(file, digest)
         return whole
@@ -124,5 +126,6 @@ def _parted(blocks: Blocks, split: Split, facts: Facts) -> Iterator[tuple[Rows, 
         good, aside = usable(rows), (draws < split.share) | (file >= split.first_held_file)
         train, held = (rows.where(good & side) for side in (~aside, aside))
         facts.train, facts.held = facts.train + Tally.of(train), facts.held + Tally.of(held)
-        facts.note(file, train.digest() + held.digest())
+        facts.note(file, (digest := train.digest()) + 3 * held.digest())
+        facts.train_digest = (facts.train_digest + digest) % 2**64
         yield train, held

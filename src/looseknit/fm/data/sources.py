@@ -1,8 +1,11 @@
 """A run's input files, and loading this worker's part of them."""
 
 import hashlib
+import itertools
+import logging
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -21,6 +24,8 @@ from looseknit.fm.reading.schema import Schema
 from looseknit.fm.recipe import DEFAULT_VAL_SHARE
 from looseknit.runs.folder import RunFolder
 
+log = logging.getLogger(__name__)
+
 _MOST_BYTES_ASIDE = 256 << 20
 
 
@@ -38,6 +43,9 @@ class Sources:
         train, val = (find_files(names, directory) for names in (command.data, command.val))
         if len(set(engine.team.gather(f"{len(train)} {len(val)}"))) > 1:
             raise UsageError("The workers see different input files. Every host needs them all.")
+        path, times = Counter(train).most_common(1)[0]
+        if times > 1:
+            log.warning("%s is named more than once, and is read each time.", path)
         if spec:
             schema = spec.input
         else:
@@ -58,13 +66,15 @@ class Sources:
         """The facts are of all workers' rows. `folder` takes those that exceed the budget."""
         engine, team, settings = self.engine, self.engine.team, self.command.input
         stamps = [stamp(path) for path in self.files]
-        source = [stamps, self.split, self.schema.model_dump(), settings.model_dump()]
+        source = [stamps, self.split, self.schema.model_dump(), settings.model_dump(), budget]
         with closing(Cache(folder, source)) as cache:
             data = Dataset(engine, cache, budget)
             reader = Reader(
                 self.schema, settings, engine.threads, rank=team.rank, workers=team.size
             )
-            blocks = reader.blocks(self.files)
+            held = self.split.first_held_file  # each part is shared out by itself
+            parts = reader.blocks(self.files[:held]), reader.blocks(self.files[held:], held)
+            blocks = itertools.chain(*parts)
             facts = fill_or_reuse(data, cache, reader, blocks, self.split, engine).over(team)
             report_bad_rows(facts.bad, facts.first_bad, settings.max_bad_rows)
             if not facts.train.rows or (self.command.val and not facts.held.rows):

@@ -37,4 +37,5 @@ class Tally:
 
     @property
     def variance(self) -> float:
-        return max(self.label_squares / self.weight - self.mean**2, 0.0)
+        variance = self.label_squares / self.weight - self.mean**2
+        return variance if variance > 1e-12 * self.mean**2 else 0.0  # or it is only rounding

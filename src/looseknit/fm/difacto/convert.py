@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 
 from looseknit.errors import UsageError
-from looseknit.files.paths import find_files, locate, replacing
+from looseknit.files.paths import find_files, locate, replacing, require_apart
 from looseknit.fm.difacto.keys import Convert
 from looseknit.fm.reading import rec
 from looseknit.fm.reading.reader import Reader
@@ -22,12 +22,14 @@ log = logging.getLogger(__name__)
 def convert(keys: Convert, threads: int) -> None:
     settings = InputSettings(format=keys.data_format)
     reader = Reader(Schema(format=keys.data_format), settings, threads, labelled=False)
-    blocks = (b.rows for _, b in reader.blocks(find_files([keys.data_in])) if b.rows.size)
+    files = find_files([keys.data_in])
+    blocks = (block.rows for _, block in reader.blocks(files) if block.rows.size)
     write = rec.write_record if keys.data_out_format == "rec" else _write_libsvm
     part_bytes = keys.part_size * 2**20 if keys.part_size > 0 else math.inf
     part = None
     for part, first in enumerate(blocks):
         path = locate(f"{keys.data_out}-part_{part}" if keys.part_size > 0 else keys.data_out)
+        require_apart(path, files)
         with replacing(path) as draft, draft.open("wb") as file:
             for rows in itertools.chain([first], blocks):
                 write(file, rows)

@@ -75,6 +75,8 @@ def parse_criteo(
     while position < len(text):
         blanks = _past_blanks(text, position)
         has_every_tab = not labelled and _tabs(text, position, blanks) == CRITEO_FIELDS - 1
+        if text[at(blanks)] == HASH:  # a spreadsheet's #N/A is no comment
+            has_every_tab = _tabs(text, blanks, _next_line(text, blanks)) >= CRITEO_FIELDS - 1
         if _is_line_end(text, blanks) and not has_every_tab:
             position = _next_line(text, blanks)
             continue

@@ -58,6 +58,10 @@ def _cause(text: bytes, fault: int, position: int, format: str) -> str:
         return f"{quoted(word)} is not a whole number, as Criteo's first 13 features are."
     if fault == parsers.BAD_LABEL and format == "adfea":
         return f"{quoted(line)} does not begin with three numbers: line id, count and label."
+    if fault == parsers.BAD_LABEL and position == 0 and b"\t" in line and word.isalpha():
+        return f"{quoted(word)} is not a label. If this is a header, give --format tsv."
+    if fault == parsers.BAD_LABEL and format == "criteo" and b"\t" not in line:
+        return "it has no tabs, and so is not in Criteo's format."
     if fault == parsers.BAD_LABEL:
         wanted_label = "one number" if format == "criteo" else "a number, or number:weight"
         return f"{quoted(word)} is not a label. {_hint(word) or f'Write {wanted_label}.'}"

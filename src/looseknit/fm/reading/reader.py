@@ -58,11 +58,11 @@ class Reader:
     bad: int = field(default=0, init=False)
     first_bad: str = field(default="", init=False)
 
-    def blocks(self, files: Sequence[Path]) -> Iterator[tuple[int, Block]]:
-        """In order, each with the number of its file."""
+    def blocks(self, files: Sequence[Path], first: int = 0) -> Iterator[tuple[int, Block]]:
+        """In order, each with the number of its file, from `first`."""
         jobs = (
             lambda number=number, job=job: (number, job())
-            for number, path in enumerate(files)
+            for number, path in enumerate(files, first)
             for job in self._own_jobs(path, (self.rank - number) % self.workers, len(files))
         )
         for number, block in in_order(jobs, self.threads):
@@ -112,7 +112,8 @@ class Reader:
         given, schema = self.settings.format, self.schema
         format: str = given or formats.detect(path, trained_on=schema.format)
         in_table, in_criteo = format in formats.TABLES, format in formats.CRITEO
-        if in_table != bool(schema.columns) or (schema.binned and not in_criteo):
+        other_ids = in_criteo and not given and schema.format not in (*formats.CRITEO, "rec")
+        if in_table != bool(schema.columns) or (schema.binned and not in_criteo) or other_ids:
             raise UsageError(f"{path} is {format}, and the model is for {schema.format}.")
         if in_criteo:
             format = formats.criteo_variant(path) if format == "criteo" else format

@@ -76,7 +76,8 @@ class TableRows:
             return True, [plain(name) for name in first]
         if len(first) == len(columns.names):
             label = first[columns.names.index(columns.label)]
-            return bool(label) and not is_label(label, self._table.decimal_comma), columns.names
+            could_be_label = plain(label) in _MISSING or is_label(label, self._table.decimal_comma)
+            return not could_be_label, columns.names
         if len(first) == len(columns.names) - 1:
             return False, [name for name in columns.names if name != columns.label]
         raise UsageError(

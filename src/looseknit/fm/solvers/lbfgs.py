@@ -32,6 +32,7 @@ class Lbfgs(Solver):
         cells = self._model.parameters.cells
         cells["row"][self._rare & (cells["row"] < 0)] = 0
         self._model.give_factors(self._recipe.draw, even_at_zero=True)
+        self._model.order_factors()
         self._pairs: deque[tuple[Array, Array]] = deque(maxlen=self._recipe.pairs)
         self._point: Point | None = None
 

@@ -34,7 +34,7 @@ class Corpus(NamedTuple):
 
 def find_parts(data: Sequence[str]) -> tuple[list[Path], list[Path]]:
     """The files to train on, and those that folders set aside by their names."""
-    train, held_out = [], []
+    train, held_out = list[Path](), list[Path]()
     for name in data:
         files = find_files([name])
         if files != [locate(name)]:

@@ -1,0 +1,43 @@
+"""Keeps a client present while it trains, and learns if its work is no longer wanted."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from looseknit.errors import LooseknitError
+from looseknit.federated.joining.connection import Connection
+
+
+class SupersededError(Exception):
+    """The round has gone on without this client."""
+
+
+class Heartbeat:
+    def __init__(self, connection: Connection) -> None:
+        self.step = ""
+        """That of the work in hand."""
+        self._connection, self._unwanted, self._stop = connection, "none", threading.Event()
+
+    @contextlib.contextmanager
+    def beating(self) -> Iterator[None]:
+        (thread := threading.Thread(target=self._beat, daemon=True)).start()
+        try:
+            yield
+        finally:
+            self._stop.set()
+            thread.join(1)
+
+    def check(self) -> None:
+        if self.step == self._unwanted:
+            raise SupersededError
+
+    def _beat(self) -> None:
+        pause = 0.0
+        while not self._stop.wait(pause):
+            step, pause = self.step, max(pause, 0.25)
+            with contextlib.suppress(
+                LooseknitError, KeyError, TypeError
+            ):  # the main thread says why
+                answer = self._connection.ask("step", step=step)
+                pause = min(max(answer["again"], 0.1), 60)
+                self._unwanted = self._unwanted if answer["wanted"] else step

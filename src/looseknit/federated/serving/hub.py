@@ -1,0 +1,168 @@
+"""Where the thread that runs the rounds meets the requests of clients."""
+
+import logging
+import math
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from looseknit.errors import LooseknitError
+from looseknit.federated.messages import RefusedError
+from looseknit.federated.plan import Plan
+from looseknit.federated.round import UPDATE, Round
+from looseknit.federated.serving.tokens import Tokens
+from looseknit.federated.settings import WaitSettings
+
+log = logging.getLogger(__name__)
+
+_OFTEN_MISSED = 3
+_LOOK_AGAIN_SECONDS = 0.25
+_SECONDS_BETWEEN_NOTES = 60.0
+
+
+class StaleError(RefusedError):
+    """An answer that is no longer wanted, or has been counted already."""
+
+
+class Hub:
+    def __init__(self, plan: Plan, tokens: Tokens, waits: WaitSettings) -> None:
+        self.plan, self.tokens, self.waits = plan, tokens, waits
+        self.model: tuple[int, bytes] = (0, b"")
+        """After how many rounds, and its message."""
+        self.step = ""
+        """Names the phase that is open. None comes twice, even after a restart."""
+        self.on_news: Callable[[], None] = lambda: None
+        self._round: Round | None = None
+        self._figures: dict[str, Any] = {}
+        self._ending: dict[str, Any] = {}
+        self._heard: dict[str, float] = {}
+        self._missed, self._gone = Counter[str](), set[str]()
+        self._changed = threading.Condition()
+
+    # For requests.
+
+    def hear(self, client: str) -> None:
+        self._heard[client] = time.monotonic()
+
+    def notice_for(self, client: str) -> dict[str, Any]:
+        """With the instruction, if there is work for it."""
+        with self._changed:
+            notice = {"run": self.plan.run, "model": self.model[0]} | self._ending
+            if self._round and client in self._round.waiting_for:
+                return notice | {"step": self.step} | self._round.instruction(client).fields
+            return notice
+
+    def wants(self, client: str, step: str) -> bool:
+        round = self._round
+        return round is not None and step == self.step and client in round.waiting_for
+
+    def require_wanted(self, client: str, number: str, step: str) -> None:
+        if not self.wants(client, step):
+            now = self._round.number if self._round else self.model[0] + 1
+            why = f"it is for round {number[:9]!r}, and this is {now}"
+            why = "it was answered already, or its phase has closed" if number == str(now) else why
+            log.warning("Round %d: %s is refused: %s.", now, client, why)
+            raise StaleError(why)
+
+    def submit(self, client: str, number: str, step: str, body: bytes) -> None:
+        with self._changed:
+            self.require_wanted(client, number, step)
+            assert self._round
+            try:
+                self._round.accept(client, body)
+            except RefusedError as error:
+                log.warning("Round %d: %s is refused: %s.", self._round.number, client, error)
+                raise
+            finally:
+                self._changed.notify_all()
+
+    def let_go(self, client: str) -> None:
+        with self._changed:
+            self._gone |= {client} if self._ending else set()
+            self._changed.notify_all()
+
+    def status(self) -> dict[str, Any]:
+        enrolled, present, round = self.tokens.clients(), self.present(), self._round
+        sites = {n: {"connected": n in present, "missed": self._missed[n]} for n in enrolled}
+        return {
+            "state": "ended" if self._ending else "training" if round else "waiting",
+            "round": self.model[0],
+            "rounds": self.plan.rounds.rounds,
+            "last": self._figures,
+            "sites": sites,
+            "keep_missing": [name for name in enrolled if self._missed[name] >= _OFTEN_MISSED],
+        }
+
+    # For the thread that runs the rounds.
+
+    def present(self) -> set[str]:
+        since = time.monotonic() - self.waits.timeout
+        return {name for name, heard in list(self._heard.items()) if heard > since} - self._gone
+
+    def publish(self, rounds_done: int, model: bytes, figures: dict[str, Any]) -> None:
+        self.model, self._figures = (rounds_done, model), figures
+        self.on_news()
+
+    def gather(self, everyone: bool) -> tuple[list[str], list[str]]:
+        """Waits until a round can start. Returns the enrolled, and those of them that are here."""
+        waits, began = self.waits, time.monotonic()
+        needed, noted_at, enough_at = (
+            waits.min_clients or 1 + self.plan.secure,
+            began - 55,
+            math.inf,
+        )
+        while True:
+            enrolled, now = self.tokens.clients(), time.monotonic()
+            here = sorted(self.present() & set(enrolled))
+            enough_at = min(enough_at, now) if len(here) >= needed else math.inf
+            hopeful = everyone and not waits.min_clients and here != enrolled
+            if now - enough_at >= waits.deadline * hopeful:
+                return enrolled, here
+            if now - began > waits.patience:
+                raise LooseknitError(
+                    f"{len(here)} clients are connected, and a round needs {needed}."
+                )
+            if now - noted_at >= _SECONDS_BETWEEN_NOTES:
+                absent = ", ".join(sorted(set(enrolled) - set(here))[:20])
+                log.info("Waiting for %s.", absent or "clients, which need tokens from `fed token`")
+                noted_at = now
+            time.sleep(_LOOK_AGAIN_SECONDS)
+
+    def run(self, round: Round, enrolled: list[str]) -> None:
+        with self._changed:
+            self._round = round
+            while round.phase:
+                self.step = uuid.uuid4().hex
+                self.on_news()
+                self._wait(lambda: self._may_close(round))
+                round.close_phase()
+            self._round, self.step = None, ""
+        # Under differential privacy, who was chosen is a secret.
+        late = set() if self.plan.privacy else set(round.chosen) - round.accepted
+        for name in (missing := late | (set(enrolled) - self.present())):
+            self._missed[name] += 1
+            if self._missed[name] == _OFTEN_MISSED:
+                log.warning("%s has missed %d rounds in a row.", name, _OFTEN_MISSED)
+        for name in set(enrolled if self.plan.privacy else round.chosen) - missing:
+            del self._missed[name]
+
+    def end(self, failure: str, may_return: list[str]) -> None:
+        """Tells the clients, and waits until those that are connected have left."""
+        with self._changed:
+            self._ending, self._round = {"ended": True, "failure": failure}, None
+            self._heard = dict.fromkeys(may_return, time.monotonic()) | self._heard
+            self.on_news()
+            self._wait(lambda: not self.present())
+
+    def _may_close(self, round: Round) -> bool:
+        wanted = math.ceil(self.waits.close_share * len(round.chosen) - 1e-9)
+        has_share = round.phase == UPDATE and len(round.accepted) >= max(wanted, round.quorum)
+        return has_share or not round.waiting_for & self.present()
+
+    def _wait(self, is_done: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + self.waits.deadline
+        while not is_done() and (left := deadline - time.monotonic()) > 0:
+            self._changed.wait(min(left, _LOOK_AGAIN_SECONDS))

@@ -1,0 +1,79 @@
+"""Clients' tokens: a file each in the run folder, with the token's hash alone. Imports no torch."""
+
+import hashlib
+import hmac
+import json
+import os
+import re
+import secrets
+from pathlib import Path
+from typing import NamedTuple
+
+from looseknit.errors import UsageError, quoted
+from looseknit.files.paths import replacing
+from looseknit.files.remote import is_remote
+from looseknit.runs.folder import RunFolder
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+
+
+class Holder(NamedTuple):
+    name: str
+    observer: bool
+
+
+def create_token(run: str | os.PathLike[str], name: str, *, observer: bool = False) -> str:
+    """A new token for that client, in place of any that it had. An observer's reads the status."""
+    token = f"{name}.{secrets.token_urlsafe(32)}"
+    with replacing(Tokens(run).file_of(name)) as draft:
+        draft.write_text(json.dumps({"sha256": _hash(token), "observer": observer}) + "\n")
+    return token
+
+
+def revoke_token(run: str | os.PathLike[str], name: str) -> None:
+    """It takes effect with the client's next request."""
+    if not (file := Tokens(run).file_of(name)).is_file():
+        raise UsageError(f"{name} has no token in {run}.")
+    file.unlink()
+
+
+def name_in(token: str) -> str | None:
+    name, _, secret = token.partition(".")
+    return name if _NAME.fullmatch(name) and re.fullmatch(r"[\w-]+", secret, re.ASCII) else None
+
+
+class Tokens:
+    """Reads the files each time, so that tokens may come and go while the server runs."""
+
+    def __init__(self, run: str | os.PathLike[str]) -> None:
+        self._folder = RunFolder.at(run).path / "tokens"
+        if is_remote(self._folder):
+            raise UsageError(f"A server's run folder must be on its own disk, and {run} is a URL.")
+
+    def file_of(self, name: str) -> Path:
+        if not _NAME.fullmatch(name):
+            raise UsageError(
+                f"{quoted(name)} is not a client's name. Use up to 64 letters, digits, - and _."
+            )
+        return self._folder / f"{name}.json"
+
+    def holder(self, token: str) -> Holder | None:
+        stored = self._read(name) if (name := name_in(token)) else {}
+        if name and hmac.compare_digest(str(stored.get("sha256")).encode(), _hash(token).encode()):
+            return Holder(name, bool(stored.get("observer")))
+        return None
+
+    def clients(self) -> list[str]:
+        names = (file.stem for file in self._folder.glob("*.json") if _NAME.fullmatch(file.stem))
+        return sorted(name for name in names if self._read(name).get("observer") is False)
+
+    def _read(self, name: str) -> dict[str, object]:
+        try:
+            return dict(json.loads(self.file_of(name).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+
+def _hash(token: str) -> str:
+    """A token has 256 random bits, so it needs no salt and no slow hash."""
+    return hashlib.sha256(token.encode()).hexdigest()
