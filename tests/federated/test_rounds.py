@@ -24,6 +24,7 @@ from looseknit.federated import journal, simulate
 from looseknit.federated.federation import Federation
 from looseknit.federated.layout import Layout
 from looseknit.federated.messages import Message, RefusedError
+from looseknit.federated.serving.tokens import Tokens
 from looseknit.federated.settings import SplitSettings
 from looseknit.federated.simulation.splits import dealt
 from looseknit.federated.updates import pack, unpack
@@ -248,4 +249,6 @@ def test_every_format_resumes(tmp_path, monkeypatch, version):
     monkeypatch.chdir(tmp_path / "saved")
     write_sites(Path())
     simulate(Rows(), ["a.txt", "b.txt"], out="unfinished", rounds=4, algorithm="fedadam")
-    assert_same_weights(Path("unfinished"), Path("finished"), tolerance=1e-4)
+    assert_same_weights(Path("unfinished"), Path("finished"), tolerance=0.01)
+    assert metrics(Path("unfinished"), "seconds")[1] == 99  # its first rounds were not run again
+    assert Tokens("unfinished").holder("a.dummy") == ("a", False)

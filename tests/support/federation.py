@@ -26,8 +26,8 @@ class Hooked(Rows):
     steps = 0
 
     def loss(self, outputs, targets):
-        self.steps += 1
-        if self.steps == int(os.environ.get("PAUSE_AT", 0)):
+        self.steps += outputs.requires_grad
+        if outputs.requires_grad and self.steps == int(os.environ.get("PAUSE_AT", 0)):
             (flag := Path(os.environ["PAUSE"])).touch()
             while flag.exists():
                 time.sleep(0.02)

@@ -93,7 +93,7 @@ def test_parquet_and_paired_files(tmp_path):
 
 
 def test_columns_by_name_or_position_are_joined(tmp_path):
-    (path := tmp_path / "a.csv").write_text("3,Title one,Body one\n4,Title two,Body two\n" * 2)
+    (path := tmp_path / "a.csv").write_text("3,Title one,Body one\n4,a,b\n3,c,d\n4,e,f\n")
     assert read(path)[0] == ("3", "Title one Body one")
     assert read(path, label="1", text=["3"])[0] == read(path, ignore=["2"])[0] == ("3", "Body one")
     path.write_text("Mood,Head,Body\nup,Title one,Body one\n")
