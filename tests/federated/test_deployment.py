@@ -148,6 +148,15 @@ def test_a_client_that_lags_stalls_no_round_and_gets_the_final_model(deployment,
     assert_same_weights(deployment.run, deployment.folder / "c", tolerance=0)
 
 
+def test_a_round_that_fails_draws_other_clients(deployment):
+    server = deployment.serve("--rounds=6", "--clients-per-round=1")
+    clients = [deployment.join(n, LOSS_TIMES=1 if n == "b" else "nan") for n in "abc"]
+    assert "begins again" in server.ends()
+    for client in clients:
+        client.ends()
+    assert len(deployment.sent("b")) == 6
+
+
 def test_answers_that_are_repeated_old_or_wrong_do_not_count(deployment):
     server = deployment.serve("--rounds=2", "--min-clients=3")
     with contextlib.ExitStack() as stack:

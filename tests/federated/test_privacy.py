@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -82,7 +84,7 @@ def test_the_secure_sum_is_the_plain_sum_with_30_percent_dropouts(phases):
     run.assert_sum_of([name for name in run.sites if leaves.get(name, "unmask") == "unmask"])
 
 
-@pytest.mark.parametrize("phase", PHASES[1:])
+@pytest.mark.parametrize("phase", PHASES)
 def test_below_the_threshold_it_fails_and_reveals_nothing(phase):
     round = (run := SecureRun()).run(dict.fromkeys("01234", phase))
     assert round.failure == "5 clients answered, and it needs 6"
@@ -167,7 +169,7 @@ def test_parameters_and_buffers_get_the_noise_that_is_accounted_for(tmp_path, se
     for name in ("weight", "statistics"):
         assert weights(tmp_path)[name].std() == pytest.approx(9**0.5 * 2 * 3 / 2, rel=0.05)
     assert result["epsilon"] == epsilon(privacy(rate=0.05, noise=2), 9)
-    assert not {"clients", "train_loss", "accuracy"} & result.keys()
+    assert not {"clients", "train_loss", "accuracy", "train_examples"} & result.keys()
 
 
 def test_a_budget_alone_chooses_the_noise(tmp_path):
@@ -175,7 +177,7 @@ def test_a_budget_alone_chooses_the_noise(tmp_path):
     assert (result["round"], 7.9 < result["epsilon"] <= 8) == (3, True)
 
 
-@pytest.mark.parametrize("damaged", [False, True])
+@pytest.mark.parametrize("damaged", [None, Path.unlink, lambda file: file.write_bytes(b"")])
 def test_the_budget_stops_the_run_and_survives_a_resume(tmp_path, monkeypatch, damaged):
     options = dict(out=tmp_path / "run", rounds=99, dp_noise=4, dp_epsilon=3.1, clients_per_round=2)
     sites, open_round = write_sites(tmp_path), Federation.open_round
@@ -189,8 +191,8 @@ def test_the_budget_stops_the_run_and_survives_a_resume(tmp_path, monkeypatch, d
         patch.setattr(Federation, "open_round", die_in_the_fourth)
         simulate(TASK, sites, **options)
     if damaged:
-        max(tmp_path.glob("run/checkpoints/*/*")).write_bytes(b"")
+        damaged(max(tmp_path.glob("run/checkpoints/*/*")))
     result, terms = simulate(TASK, sites, **options), privacy(rate=2 / 3, noise=4)
-    spent = result["round"] + damaged
+    spent = result["round"] + bool(damaged)
     assert result["epsilon"] == epsilon(terms, spent) <= 3.1 < epsilon(terms, spent + 1)
     assert metrics(tmp_path / "run", "round") == list(range(1, result["round"] + 1))

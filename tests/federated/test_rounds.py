@@ -135,6 +135,11 @@ def test_an_own_task_trains_centrally_and_runs_only_when_named(tmp_path, sites, 
     assert "--task file.py:object" in capsys.readouterr().err
     command("evaluate", run, *sites, "--task", TASK, "--json")
     assert json.loads(capsys.readouterr().out)["accuracy"] == summary(run)["accuracy"] > 0.8
+    config = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(json.dumps(config | {"task": {"name": "text"}}))
+    (run / "model.safetensors").unlink()
+    command("resume", run, code=2)
+    assert "run the same command again" in capsys.readouterr().err
 
 
 def test_a_task_from_python_with_tied_frozen_and_half_tensors(tmp_path):
@@ -144,7 +149,7 @@ def test_a_task_from_python_with_tied_frozen_and_half_tensors(tmp_path):
             model[1].weight = model[0].weight
             model[2].requires_grad_(False)
             model.register_buffer("flags", torch.tensor([True, False]))
-            model.register_buffer("coarse", torch.ones(2, dtype=torch.bfloat16))
+            model.register_buffer("coarse", torch.tensor([1, -np.inf], dtype=torch.bfloat16))
             return model
 
         def loss(self, outputs, targets):
@@ -230,6 +235,7 @@ def test_splits_deal_every_example_once(alpha, least, most):
         (["--mu=1"], "--mu has no effect"),
         (["--secure", "--sparse=0.1"], "cannot be sparse"),
         (["--secure", "--clients=101"], "2 to 100"),
+        (["--secure", "--dp-noise=1", "--clients=101", "--clients-per-round=41"], "2 to 40"),
         (["--dp-clip=1"], "--dp-clip has no effect"),
         (["--dp-noise=0.3", "--dp-epsilon=1"], "One round spends"),
         (["--clients=999"], "Lower --clients"),

@@ -87,6 +87,8 @@ def test_parquet_and_paired_files(tmp_path):
     (folder / "mapping.txt").write_text("0\tbad\n1\tgood")
     assert read(tmp_path / "a.parquet") == read(folder / "train_text.txt") == ROWS
     assert find_parts([str(folder)]) == ([folder / "train_text.txt"], [folder / "val_text.txt"])
+    (tmp_path / "biology_class.parquet").touch()
+    assert len(find_parts([str(tmp_path / "*.parquet")])[0]) == 2
     (folder / "val_labels.txt").write_text("0\n1\n")
     with pytest.raises(UsageError, match=r"has 4 lines, and .* has 2"):
         read(folder / "val_text.txt")

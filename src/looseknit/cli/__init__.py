@@ -44,7 +44,7 @@ def _run(arguments: list[str]) -> None:
 def _app() -> App:
     app = App(
         name="looseknit",
-        help="Train one model on machines that are slow to reach, unreliable, or may not share data.",
+        help="Train one model on machines that are slow to reach, unreliable or private.",
         default_parameter=Parameter(negative=()),
     )
     training = App(name="train", help="Train a model for a task, and write a run folder.")

@@ -36,7 +36,6 @@ log = logging.getLogger(__name__)
 Paths = Annotated[list[str] | None, Parameter(consume_multiple=True)]
 
 _TOKEN_VARIABLE = "LOOSEKNIT_TOKEN"
-_SETTLED = ("run", "checksum", "population", "directory")
 
 
 def simulate(
@@ -149,7 +148,8 @@ def join(
         raise UsageError("Name this site's data after the URL.")
     from looseknit import federated
 
-    options = values_of(site, columns) | dict(val=val, task=task, out=out, overwrite=overwrite)
+    options = values_of(site, columns)
+    options |= dict(val=val, task=task, out=out, overwrite=overwrite)
     show_result(RunFolder.at(federated.join(url, data, token=token, **options)), json=False)
 
 
@@ -183,8 +183,8 @@ def resume(folder: RunFolder, config: dict[str, Any], changed: dict[str, Any], j
     folder = RunFolder(folder.path.absolute())
     if Path(machine["directory"]).is_dir():
         os.chdir(machine["directory"])
-    options = {name: value for name, value in machine.items() if name not in _SETTLED} | changed
-    options |= command["options"] | {"out": folder.path, "val": command["val"]}
+    options = machine["options"] | changed | command["options"]
+    options |= {"out": folder.path, "val": command["val"]}
     if command["fed"] == "serve":
         federated.serve(command["task"], command["server_data"], **options)
     else:

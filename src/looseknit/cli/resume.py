@@ -33,6 +33,8 @@ from looseknit.training.settings import LoopSettings, MachineSettings, StrategyS
 
 log = logging.getLogger(__name__)
 
+_BUILT_IN = ("image", "text", "fm")
+
 
 def resume(
     run: str,
@@ -60,7 +62,7 @@ def resume(
         log.info("This run has finished.")
         show_result(folder, json)
         return
-    if config["task"].get("name") == "own":  # a folder must not choose what code runs
+    if config["command"].get("task", "image") not in _BUILT_IN:  # a folder must not run code
         raise UsageError(f"{run} is of your own task. To resume it, run the same command again.")
     if "fed" in config["command"]:
         fed.resume(folder, config, values_of(launching, faults, machine), json)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from looseknit.errors import LooseknitError
 from looseknit.federated.aggregation import OuterOptimizer, Total
@@ -37,23 +36,20 @@ class Federation:
     ) -> None:
         """`learner` has the global model, and `own` is the server's data to train on."""
         self.learner, self.plan, self.layout = learner, learner.plan, learner.layout
-        self.round = self._spent = 0
+        self.round = self.spent = 0
         """Rounds that are in the model, and that count against the privacy budget."""
         self.figures: dict[str, Any] = {}
         self._journal, self._own, self._val, self._threshold = journal, own, val, secure_threshold
         self._outer = OuterOptimizer(self.plan.rounds, self.layout.parameters)
         self._total, self._began = Total(self.layout), time.monotonic()
 
-    def restore(self, saved: Message, lost_rounds: int) -> None:
+    def restore(self, saved: Message) -> None:
         load_state(self.learner.state, saved.tensors)
         load_state(
             self._outer.state, {name: saved.tensors[f"({name})"] for name in self._outer.state}
         )
         self.round, self.figures = saved.fields["round"], saved.fields["figures"]
-        self._spent, self._began = (
-            saved.fields["spent"] + lost_rounds,
-            self._began - self.figures["seconds"],
-        )
+        self._began -= self.figures["seconds"]
 
     @property
     def is_over(self) -> bool:
@@ -61,7 +57,7 @@ class Federation:
             return self.round >= self.plan.rounds.rounds
         from looseknit.federated.privacy.accounting import affords
 
-        return not affords(privacy, self._spent + 1)
+        return not affords(privacy, self.spent + 1)
 
     def open_round(self, enrolled: Sequence[str], present: Sequence[str]) -> Round:
         plan, number = self.plan, self.round + 1
@@ -83,11 +79,11 @@ class Federation:
         if round.failure and not self.plan.privacy:
             return False
         figures = self._apply(round.total)
-        self.round, self._spent = self.round + 1, self._spent + 1
+        self.round, self.spent = self.round + 1, self.spent + 1
         if self._own:
             self.learner.train_as_server(self._own, self.round)
         scores = self.learner.score(self._val) if self._val else {}
-        sums = (float(tensor.sum(dtype=torch.float32)) for tensor in self.learner.state.values())
+        sums = (float(self.learner.state[name].sum()) for name, _, _ in self.layout.trained)
         if not all(map(math.isfinite, [*sums, *scores.values()])):
             raise DivergedError(
                 f"Training diverged in round {self.round}. Lower --lr, --outer-lr or --server-lr, "
@@ -107,7 +103,9 @@ class Federation:
         """Writes the model, and returns the summary."""
         if self.round < self.plan.rounds.rounds:
             log.warning("Stopped after round %d: another would exceed --dp-epsilon.", self.round)
-        summary = self.figures | {"held_out": bool(self._val)} | about
+        summary = (
+            self.figures | {"held_out": bool(self._val)} | about | self._privacy_spent(self.spent)
+        )
         write_model(self._journal.folder, self.learner.model, summary)
         return summary
 
@@ -116,11 +114,10 @@ class Federation:
         if total.loss is not None:
             figures["train_loss"] = total.loss / total.weight
         if privacy := self.plan.privacy:
-            from looseknit.federated.privacy.accounting import epsilon
             from looseknit.federated.privacy.randomness import gaussian
 
             total.sum.add_(gaussian(self.layout.size), alpha=privacy.noise * privacy.clip)
-            figures = {"epsilon": epsilon(privacy, self._spent + 1), "delta": privacy.delta}
+            figures = self._privacy_spent(self.spent + 1)
         mean = total.sum.div_(privacy.expected if privacy else total.weight).float()
         self.layout.add(self.learner.state, self._outer.change(mean))
         for name, _, _ in self.layout.buffers:
@@ -128,9 +125,16 @@ class Federation:
                 self.learner.state[name].clamp_(min=privacy.noise * privacy.clip / privacy.expected)
         return figures
 
+    def _privacy_spent(self, rounds: int) -> dict[str, Any]:
+        if not (privacy := self.plan.privacy):
+            return {}
+        from looseknit.federated.privacy.accounting import epsilon
+
+        return {"epsilon": epsilon(privacy, rounds), "delta": privacy.delta}
+
     def _save(self) -> None:
         outer = {f"({name})": tensor for name, tensor in self._outer.state.items()}
-        fields = {"round": self.round, "spent": self._spent, "figures": self.figures}
+        fields = {"round": self.round, "spent": self.spent, "figures": self.figures}
         self._journal.save(fields, self.learner.state | outer)
 
     def _announce(self, scores: dict[str, float]) -> None:

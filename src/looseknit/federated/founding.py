@@ -71,7 +71,8 @@ class Founding:
             self._task = task = create_task(self._named, settings, public, clients)
             self._own = as_examples(own, "Python", lambda p: task.read_training(p, at_server=True))
             self.val = as_examples(val, "Python", lambda paths: task.read(paths, labelled=True))
-            self.val = self.val or task.read_held_out([*clients, *paths_in(own)])
+            seen = [] if self.options[PrivacySettings].is_differential else clients
+            self.val = self.val or task.read_held_out([*seen, *paths_in(own)])
             yield task
 
     def federation(self, population: int, checksum: int = 0) -> Federation:
@@ -82,8 +83,7 @@ class Founding:
         privacy = self._privacy(journal.facts.get("population", population))
         torch.manual_seed(step.seed)
         model = task.first_model().to(self.device)
-        settled = options.given(of_training=False) | {"population": population}
-        journal.begin(task, settled | {"directory": str(Path.cwd())}, checksum)
+        journal.begin(task, options.given(of_training=False), population, checksum)
         plan = Plan(
             run=journal.facts["run"],
             task=task.describe(),
@@ -96,11 +96,11 @@ class Founding:
         )
         threshold = options[PrivacySettings].secure_threshold
         federation = Federation(Learner(task, model, plan), journal, self._own, self.val, threshold)
-        saved, lost_rounds = journal.restore()
+        saved, federation.spent = journal.restore()
         if saved:
             if shapes_of({n: t for n, t in saved.tensors.items() if n[0] != "("}) != plan.shapes:
                 raise UsageError(f"{self.folder.path} is of another model. Choose another --out.")
-            federation.restore(saved, lost_rounds)
+            federation.restore(saved)
         self._announce(plan, sum(parameter.numel() for parameter in model.parameters()))
         return federation
 
@@ -109,11 +109,16 @@ class Founding:
         if settings.secure or settings.is_differential:
             require_extra("federated", "cryptography", "Crypto", "opacus")
         if settings.secure:
-            from looseknit.federated.privacy.masks import MOST_CLIENTS
+            from looseknit.federated.privacy.masks import MOST_CLIENTS, MOST_EXPECTED
 
             count = rounds.clients_per_round or population
-            if count > MOST_CLIENTS or 1 in (count, population):
-                raise UsageError(f"--secure takes 2 to {MOST_CLIENTS} --clients-per-round.")
+            most = (
+                MOST_EXPECTED
+                if settings.is_differential and population > MOST_CLIENTS
+                else MOST_CLIENTS
+            )
+            if count > most or 1 in (count, population):
+                raise UsageError(f"Here --secure takes 2 to {most} --clients-per-round.")
         if not settings.is_differential:
             return None
         if not population:

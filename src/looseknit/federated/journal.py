@@ -3,6 +3,7 @@
 import logging
 import time
 import uuid
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -32,23 +33,32 @@ class Journal:
         self._checkpoints, self._generation = Checkpoints(folder.checkpoints), 1
         self._saved_at, self._saving_took = time.monotonic(), 0.1
 
-    def begin(self, task: FullTask, settled: dict[str, Any], checksum: int) -> None:
+    def begin(
+        self, task: FullTask, options: dict[str, Any], population: int, checksum: int
+    ) -> None:
+        """`options` are those that may change, which `resume` takes from the last start."""
+        settled = {"run": uuid.uuid4().hex, "population": population, "checksum": checksum}
+        self.facts = settled | self.facts | {"options": options, "directory": str(Path.cwd())}
         if not self.resumes:
-            self.facts = settled | {"run": uuid.uuid4().hex, "checksum": checksum}
             self.folder.begin(self._command, task.describe(), self.facts, task.files())
-        elif (self.folder.read_config()["task"], self.facts["checksum"]) != (
-            task.describe(),
-            checksum,
+        elif (
+            self.folder.read_config()["task"] == task.describe()
+            and self.facts["checksum"] == checksum
         ):
+            self.folder.write_config(self._command, task.describe(), self.facts)
+        else:
             raise UsageError(
                 f"The data or the model has changed since {self.folder.path} began. "
                 "Restore it, or start again with --overwrite."
             )
 
     def restore(self) -> tuple[Message | None, int]:
-        """The last sound checkpoint, and how many rounds were done after it and are lost."""
+        """The last sound checkpoint, and how many rounds there is any trace of."""
         shards = sorted(self._checkpoints.shards(), reverse=True)
-        self._generation = 1 + max((name.generation for name, _ in shards), default=0)
+        names, metrics = self._checkpoints.folders(), self.folder.metrics
+        self._generation = 1 + max((name.generation for name in names), default=0)
+        shown = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+        spent = max([shown, *(name.number for name in names)])
         for name, shard in shards:
             try:
                 saved = Message.decode(self._checkpoints.read(name, shard))
@@ -61,11 +71,11 @@ class Journal:
                 )
             self.folder.rewind(saved.fields["round"])
             log.info("Resuming after round %d.", saved.fields["round"])
-            return saved, shards[0][0].number - name.number
+            return saved, spent
         if shards:
             raise LooseknitError(f"Every checkpoint in {self.folder.checkpoints} is damaged.")
         self.folder.rewind(0)
-        return None, 0
+        return None, spent
 
     def is_worth_saving(self) -> bool:
         """Whether a checkpoint now would take a twentieth of the time at most."""

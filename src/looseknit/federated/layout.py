@@ -66,6 +66,8 @@ class Layout:
             if new.dtype != torch.float32:
                 new, old = new.double(), old.double()
             torch.sub(new, old, out=part)
+        for name, _, span in self.buffers:  # a mask may be infinite, and stay so
+            out[span].masked_fill_((after[name].cpu() == before[name].cpu()).flatten(), 0)
 
     def add(self, state: State, change: Tensor) -> None:
         """Each tensor keeps its dtype."""

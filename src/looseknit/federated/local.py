@@ -65,7 +65,9 @@ class Learner:
             Stepper(self.model, settings, self._device),
             create_schedule(settings, 1),
         )
-        anchors = [(w, w.detach().clone()) for w in self.model.parameters() if pull]
+        anchors: list[tuple[Tensor, Tensor]] = [
+            (w, w.detach().clone()) for w in self.model.parameters() if pull
+        ]
         torch.manual_seed(seed)
         self.model.train()
         random, reader = np.random.default_rng(seed), IndexedBatches(examples, seed)

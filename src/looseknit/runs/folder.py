@@ -113,6 +113,11 @@ class RunFolder:
         for name, text in (files or {}).items():
             with replacing(self.path / name) as draft:
                 draft.write_text(text, encoding="utf-8")
+        self.write_config(command, task, machine)
+
+    def write_config(
+        self, command: dict[str, Any], task: dict[str, Any], machine: dict[str, Any]
+    ) -> None:
         facts = {"command": command, "task": task, "machine": machine}
         _write_json(self.config, {"format_version": FORMAT_VERSION} | facts)
 

@@ -133,6 +133,8 @@ class _Client:
             raise LooseknitError(f"The server cannot be followed: {error}.") from None
         except SupersededError:
             log.warning("Round %d went on without this site.", done + 1)
+        finally:
+            self.heartbeat.step = ""
         self._seen = done
         return notice if notice.get("ended") else None
 

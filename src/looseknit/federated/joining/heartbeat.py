@@ -16,7 +16,7 @@ class Heartbeat:
     def __init__(self, connection: Connection) -> None:
         self.step = ""
         """That of the work in hand."""
-        self._connection, self._unwanted, self._stop = connection, "none", threading.Event()
+        self._connection, self._unwanted, self._stop = connection, "", threading.Event()
 
     @contextlib.contextmanager
     def beating(self) -> Iterator[None]:
@@ -28,7 +28,7 @@ class Heartbeat:
             thread.join(1)
 
     def check(self) -> None:
-        if self.step == self._unwanted:
+        if self.step and self.step == self._unwanted:
             raise SupersededError
 
     def _beat(self) -> None:
@@ -40,4 +40,4 @@ class Heartbeat:
             ):  # the main thread says why
                 answer = self._connection.ask("step", step=step)
                 pause = min(max(answer["again"], 0.1), 60)
-                self._unwanted = self._unwanted if answer["wanted"] else step
+                self._unwanted = "" if answer["wanted"] else step

@@ -20,6 +20,8 @@ from looseknit.federated.updates import require_finite
 KEYS, SHARES, UNMASK = "keys", "shares", "unmask"
 MOST_CLIENTS = 100
 """In a round. The server's work grows with their cube."""
+MOST_EXPECTED = 40
+"""Of a Poisson draw, which then exceeds `MOST_CLIENTS` with a chance below 1e-15."""
 
 PARAMETER_STEP, BUFFER_STEP = 2.0**-27, 2.0**-32
 _LARGEST_PARAMETER, _LARGEST_BUFFER = 15.0, 2.0**30

@@ -32,7 +32,8 @@ class SecureRound(Round):
         threshold: float | None,
     ) -> None:
         super().__init__(number, clients, plan, layout, total)
-        self._share_needed, self._threshold = threshold or DEFAULT_THRESHOLD, 2
+        needed = (threshold or DEFAULT_THRESHOLD) * len(self.chosen)
+        self._threshold = max(2, math.ceil(round(needed, 9)))
         self._keys: dict[str, bytes] = {}
         self._weights: dict[str, int] = {}
         self._seats: dict[str, int] = {}
@@ -87,7 +88,6 @@ class SecureRound(Round):
             self._seats = {
                 c: n for n, c in enumerate(sorted(self._keys, key=self._keys.__getitem__))
             }
-            self._threshold = max(2, math.ceil(round(self._share_needed * len(self._seats), 9)))
             return SHARES
         if self.phase == SHARES:
             self._whole_weight = sum(self._weights[client] for client in self.accepted)

@@ -44,8 +44,9 @@ class Hub:
 
     # For requests.
 
-    def hear(self, client: str) -> None:
-        self._heard[client] = time.monotonic()
+    def hear(self, client: str, is_working: bool = False) -> None:
+        if not (is_working and self._ending):  # one that hangs must not hold up the end
+            self._heard[client] = time.monotonic()
 
     def notice_for(self, client: str) -> dict[str, Any]:
         """With the instruction, if there is work for it."""
@@ -91,7 +92,8 @@ class Hub:
             "state": "ended" if self._ending else "training" if round else "waiting",
             "round": self.model[0],
             "rounds": self.plan.rounds.rounds,
-            "last": self._figures,
+            # A round's length would tell whether a slow site was drawn.
+            "last": {name: x for name, x in self._figures.items() if name != "seconds"},
             "sites": sites,
             "keep_missing": [name for name in enrolled if self._missed[name] >= _OFTEN_MISSED],
         }
@@ -119,9 +121,9 @@ class Hub:
             here = sorted(self.present() & set(enrolled))
             enough_at = min(enough_at, now) if len(here) >= needed else math.inf
             hopeful = everyone and not waits.min_clients and here != enrolled
-            if now - enough_at >= waits.deadline * hopeful:
+            if now - enough_at >= min(waits.deadline, waits.patience) * hopeful:
                 return enrolled, here
-            if now - began > waits.patience:
+            if now - began > waits.patience and len(here) < needed:
                 raise LooseknitError(
                     f"{len(here)} clients are connected, and a round needs {needed}."
                 )

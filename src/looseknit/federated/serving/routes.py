@@ -84,8 +84,6 @@ class Routes:
                 raise HTTPException(401, "The token is not valid.", {"WWW-Authenticate": "Bearer"})
             if for_clients and holder.observer:
                 raise HTTPException(403, "An observer's token only reads /status.")
-            if for_clients:
-                self._hub.hear(holder.name)
             response = await handler(request, holder.name)
             response.headers["Cache-Control"] = "no-store"
             return response
@@ -97,6 +95,7 @@ class Routes:
 
     async def _work(self, request: Request, client: str) -> Response:
         """Waits a while for work, for the end, or for a model after the one that was `seen`."""
+        self._hub.hear(client)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LONGEST_POLL_SECONDS):
                 while True:
@@ -110,10 +109,12 @@ class Routes:
 
     async def _step(self, request: Request, client: str) -> Response:
         """A heartbeat. It says whether the work in hand is still wanted."""
-        wanted = self._hub.wants(client, request.query_params.get("step", ""))
+        wanted = self._hub.wants(client, step := request.query_params.get("step", ""))
+        self._hub.hear(client, is_working=bool(step))
         return JSONResponse({"wanted": wanted, "again": min(self._hub.waits.timeout / 4, 5)})
 
     async def _model(self, request: Request, client: str) -> Response:
+        self._hub.hear(client)
         model = memoryview(self._hub.model[1])
 
         async def pieces() -> AsyncIterator[

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _MOST_FAILURES = 5
 """In a row."""
+_ADVICE = "To go on, start the server again."
 
 
 def serve(
@@ -57,7 +58,7 @@ def serve(
             # A server that was killed as it ended has clients that are about to try again.
             may_return = tokens.clients() if federation.is_over else []
             try:
-                _run(federation, hub, founding.folder.advice)
+                _run(federation, hub)
             except DivergedError as error:
                 hub.end(str(error), [])
                 raise
@@ -65,24 +66,27 @@ def serve(
         return federation.finish({})
 
 
-def _run(federation: Federation, hub: Hub, advice: str) -> None:
-    failures, first = 0, True
+def _run(federation: Federation, hub: Hub) -> None:
+    failures, first, failed = 0, True, set[str]()
     while not federation.is_over:
         try:
             enrolled, present = hub.gather(everyone=first)
         except LooseknitError as error:
-            raise LooseknitError(f"{error} {advice}") from None
+            raise LooseknitError(f"{error} {_ADVICE}") from None
+        others = [name for name in present if name not in failed]
+        present = others if len(others) > hub.plan.secure else present
         round, first = federation.open_round(enrolled, present), False
         hub.run(round, enrolled)
         if federation.conclude(round, must_save=True):
-            failures = 0
+            failures, failed = 0, set()
             _publish(federation, hub)
         elif (failures := failures + 1) < _MOST_FAILURES:
+            failed |= set(round.chosen) - round.accepted  # or the same would be drawn again
             log.warning("Round %d begins again: %s.", round.number, round.failure)
         else:
             raise LooseknitError(
                 f"Round {round.number} failed {failures} times: {round.failure}. If clients were "
-                f"late, raise --deadline; if they diverged, lower --lr. {advice}"
+                f"late, raise --deadline; if they diverged, lower --lr. {_ADVICE}"
             )
 
 

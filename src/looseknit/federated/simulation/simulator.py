@@ -67,8 +67,10 @@ def simulate(
             *map("{:,}".format, (len(sizes), fewest, most)),
         )
         _run(federation, clients, founding.options[PoolSettings].workers)
+        if federation.plan.privacy:  # nothing exact may be said of the clients' data
+            return federation.finish({})
         about: dict[str, Any] = {"train_examples": sum(sizes.values())}
-        if not founding.val and not federation.plan.privacy:
+        if not founding.val:
             paths = paths_in(data)
             pooled = OwnExamples(ConcatDataset(clients.values()), "the clients")  # type: ignore[arg-type]
             scores = federation.learner.score(full.read(paths, labelled=True) if paths else pooled)

@@ -15,7 +15,7 @@ from looseknit.tasks.text.columns import Sheet, choose_columns, read_table
 from looseknit.tasks.text.settings import TextColumns
 
 _MARKED = re.compile(r"<<<([^<>]*)>>>")
-_BESIDE_TEXT = re.compile(r"(.*[-_. ])?(labels?|mapping|class(es)?|readme|vocab\w*)", re.IGNORECASE)
+_LISTS = re.compile(r"labels?|mapping|class(es)?|readme|vocab(_map_ids)?")
 _TEXT_WORD = re.compile(r"(?<![a-z])texts?(?![a-z])")
 
 
@@ -38,7 +38,8 @@ def find_parts(data: Sequence[str]) -> tuple[list[Path], list[Path]]:
     for name in data:
         files = find_files([name])
         if files != [locate(name)]:
-            files = [file for file in files if not _BESIDE_TEXT.fullmatch(_stem(file))]
+            paired = {stem for file in files for stem in _stems_of_labels(file)}
+            files = [f for f in files if _stem(f) not in paired and not _LISTS.fullmatch(_stem(f))]
             if not files:
                 raise UsageError(f"{name} has lists of labels or classes, and no text.")
         parts = train_and_held_out(files) if locate(name).is_dir() else []
@@ -86,7 +87,8 @@ def _read_json_lines(path: Path) -> Sheet:
 
 
 def _as_cell(value: object) -> str:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    text = "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
 
 
 def _read_marked(path: Path) -> Corpus:
@@ -121,11 +123,14 @@ def _read_paired(path: Path, labels_path: Path | None) -> Corpus:
 
 
 def _labels_beside(path: Path) -> Path | None:
-    if not _TEXT_WORD.search(stem := _stem(path)):
+    if not (wanted := _stems_of_labels(path)):
         return None
-    wanted = {_TEXT_WORD.sub(word, stem) for word in ("label", "labels")}
     beside = (path.parent / entry.name for entry in list_folder(path.parent))
     return next((other for other in beside if _stem(other) in wanted), None)
+
+
+def _stems_of_labels(path: Path) -> set[str]:
+    return {_TEXT_WORD.sub(word, _stem(path)) for word in ("label", "labels")} - {_stem(path)}
 
 
 def _stem(path: Path) -> str:

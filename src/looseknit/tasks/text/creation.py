@@ -122,7 +122,7 @@ def _length(settings: TextSettings, architecture: dict[str, Any]) -> int:
 
 def _warn_of_unknown_tokens(tokenizer: Tokenizer, corpora: list[Corpus]) -> None:
     texts = corpora[-1].texts[:_SAMPLED_TEXTS] if corpora else []
-    sample = " ".join(text[:1000] for text in texts).encode(errors="replace").decode()
+    sample = " ".join(text[:1000] for text in texts)
     tokenizer.no_truncation()
     tokens = tokenizer.encode(sample).tokens
     if (

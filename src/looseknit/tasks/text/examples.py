@@ -32,10 +32,7 @@ class Encoder:
     def encode(self, texts: Sequence[str], most: int | None) -> list[np.ndarray]:
         ids = []
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
-            # JSON can hold half of a surrogate pair, which the tokenizer refuses.
-            part = [
-                t.encode(errors="replace").decode() for t in texts[first : first + _TEXTS_AT_ONCE]
-            ]
+            part = texts[first : first + _TEXTS_AT_ONCE]
             encoded = self._tokenizer.encode_batch_fast(part, add_special_tokens=False)
             ids += [self._mapped(one.ids[:most]) for one in encoded]
         return ids

@@ -90,8 +90,10 @@ def _config(architecture: dict[str, Any], classes: int) -> Any:
 def _without_code(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    harmless = (k for k in value if str(k)[:1] != "_" and not any(w in str(k) for w in _NAMES_CODE))
-    return {key: _without_code(value[key]) for key in harmless}
+    suspect = {key for key in value if any(word in str(key) for word in _NAMES_CODE)}
+    suspect -= {key for key in suspect if type(value[key]) is int}  # such as conv_kernel_size
+    kept = (key for key in value if key not in suspect and not str(key).startswith("_"))
+    return {key: _without_code(value[key]) for key in kept}
 
 
 @contextlib.contextmanager
