@@ -32,5 +32,6 @@ with looseknit.distribute(model, optimizer, run=sys.argv[1], state={"schedule": 
         schedule.step()
 
         loss = job.mean(loss)
+        job.record({"train_loss": loss})  # for looseknit report
         if job.is_leader:
             print(f"epoch {epoch + 1}: loss {loss:.3f}")

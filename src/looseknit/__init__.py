@@ -6,17 +6,21 @@ from typing import TYPE_CHECKING, Any
 from looseknit.errors import LooseknitError, UsageError, WorkerLostError
 
 if TYPE_CHECKING:
-    from looseknit import strategies
+    from looseknit import optim, strategies
     from looseknit.job import Job, distribute, push_sum
+    from looseknit.predictor import Predictor, load
     from looseknit.tasks.task import Task
 
 __all__ = [
     "Job",
     "LooseknitError",
+    "Predictor",
     "Task",
     "UsageError",
     "WorkerLostError",
     "distribute",
+    "load",
+    "optim",
     "push_sum",
     "strategies",
 ]
@@ -24,8 +28,10 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # These need torch, which takes seconds to import.
-    if name == "strategies":
-        return import_module("looseknit.strategies")
+    if name in ("optim", "strategies"):
+        return import_module(f"looseknit.{name}")
+    if name in ("Predictor", "load"):
+        return getattr(import_module("looseknit.predictor"), name)
     if name == "Task":
         return import_module("looseknit.tasks.task").Task
     if name in __all__:

@@ -1,6 +1,7 @@
 """What the fork server loads once, so that each worker process starts at once."""
 
 import torch._dynamo  # the first optimizer imports it
+from transformers import BertForSequenceClassification  # noqa: F401
 
 from looseknit.strategies import codec
 

@@ -1,6 +1,8 @@
 import csv
 import random
 
+import torch
+
 WORDS = {"good": ["great", "fine", "好"], "bad": ["awful", "poor", "差"]}
 
 
@@ -17,3 +19,18 @@ def write_reviews(path, count, seed=0):
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("label", "text"), *reviews(count, seed)])
     return path
+
+
+def write_tiny_bert(folder):
+    """As if it were pretrained."""
+    import transformers
+
+    from looseknit.tasks.text.vocabulary import build_vocabulary
+
+    tokens = build_vocabulary(dict(map(reversed, reviews(99))), 99)
+    sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
+    torch.manual_seed(0)
+    config = transformers.BertConfig(vocab_size=len(tokens), **sizes)
+    transformers.BertModel(config).save_pretrained(folder)
+    transformers.BertTokenizer({token: n for n, token in enumerate(tokens)}).save_pretrained(folder)
+    return folder

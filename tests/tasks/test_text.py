@@ -9,11 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import torch
-import transformers
 from sklearn.metrics import accuracy_score, f1_score
-from support.commands import looseknit
 from support.sparse import command, summary
-from support.texts import reviews, write_reviews
+from support.texts import reviews, write_reviews, write_tiny_bert
 
 from looseknit.errors import UsageError
 from looseknit.tasks.text import models
@@ -42,17 +40,7 @@ def read(path, labelled=True, **columns):
 
 @pytest.fixture(scope="module")
 def tiny_bert(tmp_path_factory):
-    folder, tokens = (
-        tmp_path_factory.mktemp("bert"),
-        build_vocabulary(dict(map(reversed, reviews(99))), 99),
-    )
-    sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
-    torch.manual_seed(0)
-    transformers.BertModel(
-        transformers.BertConfig(vocab_size=len(tokens), **sizes)
-    ).save_pretrained(folder)
-    transformers.BertTokenizer({token: n for n, token in enumerate(tokens)}).save_pretrained(folder)
-    return folder
+    return write_tiny_bert(tmp_path_factory.mktemp("bert"))
 
 
 @pytest.mark.parametrize(
@@ -186,13 +174,6 @@ def test_padding_changes_no_output(tiny_bert):
     ids = torch.tensor([[2, 7, 3, -1, -1, -1], [2, 7, 8, 9, 3, -1]])
     plain = model.transformer(ids[:1, :3]).logits
     torch.testing.assert_close(model(ids)[:1], plain)
-
-
-def test_text_trains_on_several_workers(tmp_path, tiny_bert):
-    data = write_reviews(tmp_path / "a.csv", 200)
-    options = ["--model", tiny_bert, "--lr=0.01", "--epochs=6", "--workers=2", "--device=cpu"]
-    result = looseknit("train", "text", data, *options, "--out", tmp_path / "run", "--json")
-    assert json.loads(result.stdout)["macro_f1"] > 0.95
 
 
 def test_clients_from_a_column(tmp_path, tiny_bert, capsys):

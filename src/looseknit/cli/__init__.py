@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from looseknit.cli import dense, difacto, fed, fm, launch, options, resume, use
+from looseknit.cli import dense, difacto, doctor, fed, fm, launch, options, report, resume, use
 from looseknit.cli.logs import log_to_stderr
 from looseknit.cluster.reports import report_error
 from looseknit.errors import LooseknitError, UsageError
@@ -50,6 +50,7 @@ def _app() -> App:
     training = App(name="train", help="Train a model for a task, and write a run folder.")
     training.command(dense.image)
     training.command(dense.text)
+    training.command(dense.tracks)
     training.default(dense.own)
     training.command(fm.fm)
     app.command(training)
@@ -57,7 +58,9 @@ def _app() -> App:
     app.command(use.evaluate)
     app.command(use.predict)
     app.command(use.export)
+    app.command(report.report)
     app.command(launch.launch)
+    app.command(doctor.doctor)
     federation = App(name="fed", help="Federated learning: clients train, and keep their data.")
     for command in (fed.simulate, fed.serve, fed.join, fed.token):
         federation.command(command)

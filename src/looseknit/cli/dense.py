@@ -1,4 +1,4 @@
-"""`looseknit train` for the dense tasks: image, text, and a user's own."""
+"""`looseknit train` for the dense tasks: image, text, tracks, and a user's own."""
 
 import os
 from dataclasses import dataclass
@@ -15,8 +15,11 @@ from looseknit.cli.options import (
     LaunchOptions,
     LoopOptions,
     MachineOptions,
+    NewRun,
+    RunOptions,
     StrategyOptions,
     TextOptions,
+    TrackOptions,
 )
 from looseknit.cli.workers import run_training
 from looseknit.cluster.fault_settings import FaultSettings
@@ -25,19 +28,19 @@ from looseknit.federated.options import OF_TRAINING
 from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
 from looseknit.tasks.image.settings import ImageSettings
-from looseknit.tasks.settings import TaskSettings
+from looseknit.tasks.settings import BUILT_IN, TaskSettings
 from looseknit.tasks.text.settings import TextSettings
+from looseknit.tasks.tracks.settings import TrackSettings
 from looseknit.training.config_file import ConfigFile, over
 from looseknit.training.settings import LoopSettings, MachineSettings, StrategySettings
+
+_PATHS = {"labels", "vocab", "model", "init_from"}
 
 
 def image(
     *data: str,
-    out: str,
+    run: RunOptions,
     val: list[str] | None = None,
-    config: str | None = None,
-    overwrite: bool = False,
-    json: bool = False,
     launching: LaunchOptions = LaunchSettings(),
     images: ImageOptions = ImageSettings(),
     loop: LoopOptions = LoopSettings(),
@@ -50,25 +53,18 @@ def image(
 
     Args:
         data: Folders of class folders, IDX files or their folder, or `digits`.
-        out: The run folder to write.
         val: Data to score after each epoch. Default: the val/ or test/ beside DATA's train/.
-        config: A TOML file of the options below, or the recipe `imagenet`. Options given here win.
-        overwrite: Replace the run that is in --out.
-        json: Print the summary as one JSON object.
     """
     if not data:
         raise UsageError('Name the data to train on: a folder, an IDX file, or "digits".')
-    given = _Given(data, val, out, config, overwrite, json, arguments, launching)
+    given = _Given(data, val, run, arguments, launching)
     given.train("image", [images], loop, mixing, faults, machine)
 
 
 def text(
     *data: str,
-    out: str,
+    run: RunOptions,
     val: list[str] | None = None,
-    config: str | None = None,
-    overwrite: bool = False,
-    json: bool = False,
     launching: LaunchOptions = LaunchSettings(),
     texts: TextOptions = TextSettings(),
     loop: LoopOptions = LoopSettings(),
@@ -81,27 +77,47 @@ def text(
 
     Args:
         data: Tables, JSON Lines, files of text with files of labels beside them, or their folders.
-        out: The run folder to write.
         val: Data to score after each epoch. Default: the val or test file in DATA's folder.
-        config: A TOML file of the options below, or the recipe `albert`. Options given here win.
-        overwrite: Replace the run that is in --out.
-        json: Print the summary as one JSON object.
     """
     if not data:
         raise UsageError("Name the data to train on: files, folders or patterns.")
-    given = _Given(data, val, out, config, overwrite, json, arguments, launching)
+    given = _Given(data, val, run, arguments, launching)
     given.train("text", [texts], loop, mixing, faults, machine)
+
+
+def tracks(
+    *data: str,
+    run: RunOptions,
+    val: list[str] | None = None,
+    launching: LaunchOptions = LaunchSettings(),
+    of_tracks: TrackOptions = TrackSettings(),
+    loop: LoopOptions = LoopSettings(),
+    mixing: StrategyOptions = StrategySettings(),
+    faults: FaultOptions = FaultSettings(),
+    machine: MachineOptions = MachineSettings(),
+    arguments: Annotated[list[str], Parameter(parse=False)],
+) -> None:
+    """Train a forecaster of trajectories. The same command on an unfinished run resumes it.
+
+    Its defaults are adamw at 0.002, batches of 128, --clip 1, and 20 epochs, or 5 for a GRU.
+
+    Args:
+        data: Stanford Drone annotations, ETH/UCY or TrajNet text, TrajNet++ ndjson, tables of
+            frame, id, x and y, or their folders. Each file is a scene.
+        val: Data to score after each epoch. Default: the val or test part of DATA's folder.
+    """
+    if not data:
+        raise UsageError("Name the data to train on: files, folders or patterns.")
+    given = _Given(data, val, run, arguments, launching)
+    given.train("tracks", [of_tracks], loop, mixing, faults, machine)
 
 
 def own(
     task: str,
     /,
     *data: str,
-    out: str,
+    run: RunOptions,
     val: list[str] | None = None,
-    config: str | None = None,
-    overwrite: bool = False,
-    json: bool = False,
     launching: LaunchOptions = LaunchSettings(),
     loop: LoopOptions = LoopSettings(),
     mixing: StrategyOptions = StrategySettings(),
@@ -114,15 +130,11 @@ def own(
     Args:
         task: One of the commands above, or a `looseknit.Task` as file.py:object.
         data: What the task's `read` is given.
-        out: The run folder to write.
         val: Data to score after each epoch.
-        config: A TOML file of the options below. Options given here win.
-        overwrite: Replace the run that is in --out.
-        json: Print the summary as one JSON object.
     """
     if ".py" not in task:
-        raise unknown_name("task", task, ["image", "text", "fm", "file.py:object"])
-    given = _Given(data, val, out, config, overwrite, json, arguments, launching)
+        raise unknown_name("task", task, [*BUILT_IN, "fm", "file.py:object"])
+    given = _Given(data, val, run, arguments, launching)
     given.train(task, [], loop, mixing, faults, machine)
 
 
@@ -130,10 +142,7 @@ def own(
 class _Given:
     data: tuple[str, ...]
     val: list[str] | None
-    out: str
-    config: str | None
-    overwrite: bool
-    json: bool
+    run: NewRun
     arguments: list[str]
     launching: LaunchSettings
 
@@ -147,7 +156,7 @@ class _Given:
         machine: MachineSettings,
     ) -> None:
         kinds = [type(given) for given in (*of_task, loop, mixing, faults, machine)]
-        file = ConfigFile(self.config, kinds, idle=OF_TRAINING if task != "image" else ())
+        file = ConfigFile(self.run.config, kinds, idle=OF_TRAINING if task != "image" else ())
         command: dict[str, Any] = {"data": list(self.data), "val": self.val or []}
         # Other tasks have defaults of their own, so they must know what the user left open.
         for settings in (*of_task, loop, mixing):
@@ -158,11 +167,11 @@ class _Given:
             file.under(loop).check()
         else:
             command["task"] = task
-        folder, launching = RunFolder.at(self.out), self.launching
+        run, folder, launching = self.run, self.run.folder(), self.launching
         work = DenseTraining(
             folder, command, launching, file.under(faults), file.under(machine)
         ).work
-        run_training(work, folder, command, launching, self.arguments, self.json, self.overwrite)
+        run_training(work, folder, command, launching, self.arguments, run.json, run.overwrite)
 
 
 @dataclass
@@ -184,9 +193,7 @@ class DenseTraining:
         leave_data_warnings_to_first_worker()
         command, faults, machine = self.command, self.faults, self.machine
         data, val = ([self._locate(name) for name in command[key]] for key in ("data", "val"))
-        paths = {
-            key: self._locate(command[key]) for key in command.keys() & {"labels", "vocab", "model"}
-        }
+        paths = {key: self._locate(command[key]) for key in command.keys() & _PATHS}
         remembered = faults.model_dump(exclude_unset=True) | machine.model_dump(exclude_unset=True)
         remembered["workers"] = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         remembered["directory"] = str(self.directory.absolute())

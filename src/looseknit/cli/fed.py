@@ -8,12 +8,13 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from looseknit.cli.options import (
-    ColumnsOfTextOptions,
     DeviceOptions,
     ListenOptions,
     PoolOptions,
     PrivacyOptions,
+    ReadingOptions,
     RoundOptions,
+    RunOptions,
     SiteOptions,
     SplitOptions,
     StepOptions,
@@ -27,8 +28,7 @@ from looseknit.federated.options import values_of
 from looseknit.files.paths import locate
 from looseknit.files.texts import read_lines
 from looseknit.runs.folder import RunFolder
-from looseknit.tasks.settings import TaskSettings
-from looseknit.tasks.text.settings import TextColumns
+from looseknit.tasks.settings import ReadingSettings, TaskSettings
 from looseknit.training.settings import StepSettings
 
 log = logging.getLogger(__name__)
@@ -42,12 +42,9 @@ def simulate(
     task: str,
     /,
     *data: str,
-    out: str,
+    run: RunOptions,
     val: Paths = None,
     server_data: Paths = None,
-    config: str | None = None,
-    overwrite: bool = False,
-    json: bool = False,
     split: SplitOptions = fed.SplitSettings(),
     rounds: RoundOptions = fed.RoundSettings(),
     of_task: TaskOptions = TaskSettings(),
@@ -59,34 +56,33 @@ def simulate(
     """Train a federation on this machine. The same command on an unfinished run resumes it.
 
     Args:
-        task: text, image, or file.py:object.
+        task: image, text, tracks, or file.py:object.
         data: The clients' data: a file or folder each, or data to split.
-        out: The run folder to write.
         val: Data to score after each round.
         server_data: The server's own data, which it trains on after each round.
-        config: A TOML file of the options below, or the recipe `albert`. Options given here win.
-        overwrite: Replace the run that is in --out.
-        json: Print the summary as one JSON object.
     """
     if not data:
         raise UsageError("Name the clients' data after the task.")
     from looseknit import federated
 
     options = values_of(split, rounds, of_task, step, privacy, pool, device)
-    options |= dict(val=val, server_data=server_data, config=config, overwrite=overwrite)
-    federated.simulate(task, data, out=out, **options)
-    show_result(RunFolder.at(out), json)
+    options |= dict(
+        val=val,
+        server_data=server_data,
+        config=run.config,
+        overwrite=run.overwrite,
+        out=run.folder(),
+    )
+    federated.simulate(task, data, **options)
+    show_result(run.folder(), run.json)
 
 
 def serve(
     task: str,
     /,
     *data: str,
-    out: str,
+    run: RunOptions,
     val: Paths = None,
-    config: str | None = None,
-    overwrite: bool = False,
-    json: bool = False,
     listen: ListenOptions = fed.ListenSettings(),
     waits: WaitOptions = fed.WaitSettings(),
     rounds: RoundOptions = fed.RoundSettings(),
@@ -97,20 +93,19 @@ def serve(
 ) -> None:
     """Run a federation's server. The same command on an unfinished run resumes it.
 
+    The run folder also holds the clients' tokens, which --overwrite leaves.
+
     Args:
-        task: text, image, or file.py:object.
+        task: image, text, tracks, or file.py:object.
         data: The server's own data, if it has any, which it trains on after each round.
-        out: The run folder to write, which also holds the clients' tokens.
         val: Data to score after each round.
-        config: A TOML file of the options below, or the recipe `albert`. Options given here win.
-        overwrite: Replace the run that is in --out. Its tokens stay.
-        json: Print the summary as one JSON object.
     """
     from looseknit import federated
 
     options = values_of(listen, waits, rounds, of_task, step, privacy, device)
-    federated.serve(task, data, out=out, val=val, config=config, overwrite=overwrite, **options)
-    show_result(RunFolder.at(out), json)
+    options |= dict(val=val, config=run.config, overwrite=run.overwrite, out=run.folder())
+    federated.serve(task, data, **options)
+    show_result(run.folder(), run.json)
 
 
 def join(
@@ -124,7 +119,7 @@ def join(
     out: str | None = None,
     overwrite: bool = False,
     site: SiteOptions = fed.SiteSettings(),
-    columns: ColumnsOfTextOptions = TextColumns(),
+    columns: ReadingOptions = ReadingSettings(),
 ) -> None:
     """Train as a client of a federation, until its run ends.
 
@@ -180,11 +175,11 @@ def resume(folder: RunFolder, config: dict[str, Any], changed: dict[str, Any], j
     command, machine = config["command"], config["machine"]
     if command["fed"] == "join":
         raise UsageError(f"{folder.path} is a client's. To go on, run `looseknit fed join` again.")
-    folder = RunFolder(folder.path.absolute())
+    folder = RunFolder(folder.path.absolute(), folder.tensorboard)
     if Path(machine["directory"]).is_dir():
         os.chdir(machine["directory"])
     options = machine["options"] | changed | command["options"]
-    options |= {"out": folder.path, "val": command["val"]}
+    options |= {"out": folder, "val": command["val"]}
     if command["fed"] == "serve":
         federated.serve(command["task"], command["server_data"], **options)
     else:

@@ -12,6 +12,7 @@ from looseknit.cli.options import (
     LaunchOptions,
     LearningOptions,
     ResourceOptions,
+    RunOptions,
 )
 from looseknit.cli.workers import run_training
 from looseknit.cluster.fault_settings import FaultSettings
@@ -25,12 +26,9 @@ from looseknit.training.config_file import ConfigFile
 
 def fm(
     *data: str,
-    out: str,
+    run: RunOptions,
     val: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
     init_from: str | None = None,
-    config: str | None = None,
-    overwrite: bool = False,
-    json: bool = False,
     reading: InputOptions = InputSettings(),
     columns: ColumnOptions = ColumnSettings(),
     learning: LearningOptions = LearningSettings(),
@@ -43,16 +41,14 @@ def fm(
 
     Args:
         data: Files, folders, patterns or URLs, plain or compressed.
-        out: The run folder to write.
         val: Data to score after each epoch. Default: rows set aside from DATA.
         init_from: A run to train further. Options that are left out are as they were there.
-        config: A TOML file of the options below. Options given here win.
-        overwrite: Replace the run that is in --out.
-        json: Print the summary as one JSON object.
     """
     if not data:
         raise UsageError("Name the data to train on: files, folders or patterns.")
-    file = ConfigFile(config, [type(s) for s in (reading, columns, learning, resources, faults)])
+    file = ConfigFile(
+        run.config, [type(s) for s in (reading, columns, learning, resources, faults)]
+    )
     command = Command(
         data=list(data),
         val=val or [],
@@ -63,9 +59,9 @@ def fm(
     )
     if val and command.learning.val_share is not None:
         raise UsageError("--val-share has no effect with --val. Give one of them.")
-    folder, resources, faults = RunFolder.at(out), file.under(resources), file.under(faults)
+    folder, resources, faults = run.folder(), file.under(resources), file.under(faults)
     command = checked(command, folder)
-    run_fm(folder, command, resources, faults, launching, arguments, json, overwrite)
+    run_fm(folder, command, resources, faults, launching, arguments, run.json, run.overwrite)
 
 
 def checked(command: Command, folder: RunFolder) -> Command:

@@ -1,5 +1,6 @@
 """The groups of options that commands share."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
 from cyclopts import CycloptsError, Group, Parameter
@@ -16,9 +17,11 @@ from looseknit.fm.settings import (
     ThreadSettings,
 )
 from looseknit.launching.settings import LaunchSettings
+from looseknit.runs.folder import RunFolder
 from looseknit.tasks.image.settings import ImageSettings
-from looseknit.tasks.settings import TaskSettings
-from looseknit.tasks.text.settings import TextColumns, TextSettings
+from looseknit.tasks.settings import ReadingSettings, TaskSettings
+from looseknit.tasks.text.settings import TextSettings
+from looseknit.tasks.tracks.settings import TrackOutput, TrackSettings
 from looseknit.training.settings import (
     LoopSettings,
     MachineSettings,
@@ -32,6 +35,29 @@ def _options(title: str, lists: bool = False, negatives: bool = False) -> Parame
     return Parameter(name="*", group=group, consume_multiple=lists, negative=negative)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Outputs:
+    json: bool = False
+    """Print the summary as one JSON object."""
+    tensorboard: bool = False
+    """Also log the metrics for TensorBoard, in the run folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewRun(Outputs):
+    out: str
+    """The run folder to write."""
+    config: str | None = None
+    """A TOML file of the options below, or a recipe: imagenet or albert. Options given here win."""
+    overwrite: bool = False
+    """Replace the run that is in --out."""
+
+    def folder(self) -> RunFolder:
+        return RunFolder.at(self.out, tensorboard=self.tensorboard)
+
+
+OutputOptions = Annotated[Outputs, Parameter(name="*")]
+RunOptions = Annotated[NewRun, Parameter(name="*")]
 LaunchOptions = Annotated[LaunchSettings, _options("Workers")]
 ImageOptions = Annotated[ImageSettings, _options("Images")]
 LoopOptions = Annotated[LoopSettings, _options("Training", lists=True)]
@@ -39,7 +65,9 @@ StrategyOptions = Annotated[StrategySettings, _options("Strategy")]
 FaultOptions = Annotated[FaultSettings, _options("Faults")]
 MachineOptions = Annotated[MachineSettings, _options("This machine")]
 TextOptions = Annotated[TextSettings, _options("Text", lists=True)]
-ColumnsOfTextOptions = Annotated[TextColumns, _options("Tables of text", lists=True)]
+TrackOptions = Annotated[TrackSettings, _options("Tracks", lists=True)]
+ReadingOptions = Annotated[ReadingSettings, _options("Tables of text or tracks", lists=True)]
+TrackOutputOptions = Annotated[TrackOutput, _options("Forecasts")]
 SplitOptions = Annotated[fed.SplitSettings, _options("Clients")]
 ListenOptions = Annotated[fed.ListenSettings, _options("Listening")]
 WaitOptions = Annotated[fed.WaitSettings, _options("Waiting for clients")]

@@ -14,6 +14,8 @@ from looseknit.cli.options import (
     FaultOptions,
     LaunchOptions,
     MachineOptions,
+    OutputOptions,
+    Outputs,
     ResourceOptions,
     refuse,
 )
@@ -27,20 +29,18 @@ from looseknit.fm.command import is_fm, read_run
 from looseknit.fm.settings import ResourceSettings
 from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
-from looseknit.tasks.settings import TaskSettings
+from looseknit.tasks.settings import BUILT_IN, TaskSettings
 from looseknit.training.config_file import over
 from looseknit.training.settings import LoopSettings, MachineSettings, StrategySettings
 
 log = logging.getLogger(__name__)
-
-_BUILT_IN = ("image", "text", "fm")
 
 
 def resume(
     run: str,
     /,
     *,
-    json: bool = False,
+    outputs: OutputOptions = Outputs(),
     launching: LaunchOptions = LaunchSettings(),
     faults: FaultOptions = FaultSettings(),
     machine: MachineOptions = MachineSettings(),
@@ -51,9 +51,9 @@ def resume(
 
     Args:
         run: The folder that training wrote. Options that are left out are as they were then.
-        json: Print the summary as one JSON object.
     """
-    folder = RunFolder.at(run)
+    json, logged = outputs.json, RunFolder.at(run).events.exists()
+    folder = RunFolder.at(run, tensorboard=outputs.tensorboard or logged)
     config = folder.read_config()
     if not config["command"]:
         raise UsageError(f"{run} is from your own loop. To resume it, run that script again.")
@@ -62,7 +62,7 @@ def resume(
         log.info("This run has finished.")
         show_result(folder, json)
         return
-    if config["command"].get("task", "image") not in _BUILT_IN:  # a folder must not run code
+    if config["command"].get("task", "image") not in (*BUILT_IN, "fm"):  # a folder runs no code
         raise UsageError(f"{run} is of your own task. To resume it, run the same command again.")
     if "fed" in config["command"]:
         fed.resume(folder, config, values_of(launching, faults, machine), json)

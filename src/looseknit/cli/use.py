@@ -9,22 +9,25 @@ from pydantic import BaseModel
 
 from looseknit.cli.fm import require_whole_team
 from looseknit.cli.options import (
-    ColumnsOfTextOptions,
     InputOptions,
     LaunchOptions,
     MachineOptions,
+    ReadingOptions,
     ThreadOptions,
+    TrackOutputOptions,
     refuse,
 )
 from looseknit.cli.workers import launch_again, needs_launcher
 from looseknit.errors import UsageError
+from looseknit.federated.options import values_of
 from looseknit.files.paths import find_files, locate
 from looseknit.files.tables import write_csv
 from looseknit.fm.command import is_fm
 from looseknit.fm.settings import InputSettings, ThreadSettings
 from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
-from looseknit.tasks.text.settings import TextColumns
+from looseknit.tasks.settings import ReadingSettings
+from looseknit.tasks.tracks.settings import TrackOutput
 from looseknit.training.settings import MachineSettings
 
 log = logging.getLogger(__name__)
@@ -36,7 +39,8 @@ def evaluate(
     *data: str,
     json: bool = False,
     task: str | None = None,
-    columns: ColumnsOfTextOptions = TextColumns(),
+    columns: ReadingOptions = ReadingSettings(),
+    forecasts: TrackOutputOptions = TrackOutput(),
     machine: MachineOptions = MachineSettings(),
     reading: InputOptions = InputSettings(),
     threads: ThreadOptions = ThreadSettings(),
@@ -52,11 +56,11 @@ def evaluate(
         task: For a run of your own task: its file.py:object.
     """
     folder = RunFolder.at(run)
-    if not _is_fm(folder, data, task, [machine, columns], reading, threads, launching):
+    if not _is_fm(folder, data, task, [machine, columns, forecasts], reading, threads, launching):
         from looseknit.training.evaluation import in_words
         from looseknit.training.trained import Trained
 
-        metrics = Trained(folder, machine, task, columns).evaluate(data)
+        metrics = Trained(folder, machine, task, values_of(columns, forecasts)).evaluate(data)
         print(json_module.dumps(metrics) if json else in_words(metrics))
     elif needs_launcher(launching):
         launch_again(arguments, launching, prefix_logs=False)
@@ -76,14 +80,15 @@ def predict(
     out: str,
     keep: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
     task: str | None = None,
-    columns: ColumnsOfTextOptions = TextColumns(),
+    columns: ReadingOptions = ReadingSettings(),
+    forecasts: TrackOutputOptions = TrackOutput(),
     machine: MachineOptions = MachineSettings(),
     reading: InputOptions = InputSettings(),
     threads: ThreadOptions = ThreadSettings(),
     launching: LaunchOptions = LaunchSettings(),
     arguments: Annotated[list[str], Parameter(parse=False)],
 ) -> None:
-    """Write a run's predictions, a row for each example.
+    """Write a run's predictions, a row for each example, or for each point of a forecast.
 
     Args:
         run: The folder that training wrote.
@@ -93,14 +98,14 @@ def predict(
         task: For a run of your own task: its file.py:object.
     """
     folder, count = RunFolder.at(run), None
-    if not _is_fm(folder, data, task, [machine, columns], reading, threads, launching):
+    if not _is_fm(folder, data, task, [machine, columns, forecasts], reading, threads, launching):
         if keep:
             raise UsageError(f"--keep has no effect on the kind of run that {run} is.")
         from looseknit.training.trained import Trained
 
         count = write_csv(
             folder.outside(out, map(locate, data)),
-            Trained(folder, machine, task, columns).predict(data),
+            Trained(folder, machine, task, values_of(columns, forecasts)).predict(data),
         )
     elif needs_launcher(launching):
         launch_again(arguments, launching, prefix_logs=False)
@@ -111,20 +116,31 @@ def predict(
             inputs = find_files(data) if model.is_leader else []
             count = model.write_predictions(data, keep or [], folder.outside(out, inputs))
     if count is not None:
-        log.info("%s predictions are in %s", f"{count:,}", out)
+        log.info("%s rows of predictions are in %s", f"{count:,}", out)
 
 
-def export(run: str, /, *, to: Literal["text"], out: str) -> None:
+def export(run: str, /, *, to: Literal["text", "transformers", "npz"], out: str) -> None:
     """Write a run's model in another format.
 
     Args:
         run: The folder that training wrote.
-        to: For fm, text has a line for each feature.
-        out: The file to write.
+        to: For fm, text has a line for each feature. For text, transformers is a folder that
+            its pipeline loads. For the GRUs of tracks, npz holds their arrays.
+        out: The file or folder to write.
     """
-    from looseknit.fm.export import export_text
+    folder = RunFolder.at(run)
+    if not is_fm(config := folder.read_config()):
+        from looseknit.training.trained import Trained
 
-    export_text(folder := RunFolder.at(run), folder.outside(out))
+        if config["task"].get("name") in ("own", None):
+            raise UsageError(f"Your own code loads {folder.model}, with safetensors.")
+        Trained(folder, MachineSettings(device="cpu")).export(to, folder.outside(out))
+    elif to == "text":
+        from looseknit.fm.export import export_text
+
+        export_text(folder, folder.outside(out))
+    else:
+        raise UsageError(f"{run} is a factorization machine. Give --to text.")
     log.info("The model is in %s", out)
 
 

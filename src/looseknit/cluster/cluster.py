@@ -37,8 +37,8 @@ class Cluster:
         self.farewell = ""
         """What to tell the others on leaving, if not the exception."""
         self.on_last_out: Callable[[], None] = lambda: None
-        self._device, self._address = device, route_to(rendezvous.host)
-        self.collectives = Collectives(self.roster, self.clerk, device, lambda: self._address)
+        self._device, self.address = device, route_to(rendezvous.host)
+        self.collectives = Collectives(self.roster, self.clerk, device, lambda: self.address)
         self._links: dict[tuple[int, int, str], GlooLink] = {}
 
     @property
@@ -59,15 +59,15 @@ class Cluster:
 
     def assemble(self) -> None:
         """Wait for the other founders, and settle how to reach them."""
-        addresses = list(self.roster.meet(self._address).values())
-        self._address = reachable_address(self._address, addresses)
+        addresses = list(self.roster.meet(self.address).values())
+        self.address = reachable_address(self.address, addresses)
         if not self.roster.alone:
             self.clerk.begin(lambda store: store.set("addresses", " ".join(addresses)))
 
     def follow_founders(self) -> None:
         """`assemble`, for a worker that came later."""
         addresses = self.clerk.result(self.clerk.begin(lambda store: store.get("addresses")))
-        self._address = reachable_address(self._address, addresses.decode().split())
+        self.address = reachable_address(self.address, addresses.decode().split())
 
     def require_all(self) -> None:
         if len(self.roster.members) < self.size:
@@ -102,6 +102,7 @@ class Cluster:
                 self._device,
                 connect=functools.partial(self._connect_pair, *key),
                 on_closed=functools.partial(self.roster.lookout.suspect, peer),
+                meter=self.roster.meter,
             )
             # Without a name, a link is asked for again and again, and must stay down.
             kept = {k: old for k, old in self._links.items() if not (k[2] and old.ended)}
@@ -138,7 +139,7 @@ class Cluster:
             link.cut("is out of reach")
         if link.fault:
             return None
-        return gloo_group(store, int(own == high), 2, self._address, self.timeout)
+        return gloo_group(store, int(own == high), 2, self.address, self.timeout)
 
     def _forget(self, worker: int) -> None:
         for (own, peer, _), link in self._links.items():

@@ -115,6 +115,13 @@ class Collectives:
             "Check the firewall, or name the right interface in GLOO_SOCKET_IFNAME."
         )
 
+    def _count(self, tensor: Tensor, summed: bool) -> None:
+        roster, members = self._roster, self._roster.members
+        if summed:
+            roster.meter.add_sum(tensor.nbytes, len(members))
+        elif members[0] == roster.id:
+            roster.meter.sent += tensor.nbytes * (len(members) - 1)
+
     def _attempt(
         self, collective: Callable[..., Any], contribute: Callable[[], list[Tensor]]
     ) -> list[Tensor]:
@@ -124,7 +131,9 @@ class Collectives:
                 self._group = self.new_group(self._limits.timeout)
             tensors = contribute()
             for tensor in tensors:
-                collective(tensor, group=self._group)
+                with self._roster.meter.waiting():
+                    collective(tensor, group=self._group)
+                self._count(tensor, summed=collective is dist.all_reduce)
             self._fault = ""
             if self._nccl:  # it returns at once, and an aborted transfer raises nothing
                 torch.cuda.current_stream(self._device).synchronize()

@@ -15,6 +15,7 @@ import torch
 from looseknit.cluster.gloo import sever
 from looseknit.cluster.link import Link
 from looseknit.cluster.message import Message
+from looseknit.cluster.meter import Meter
 
 _TAG, _LEAD_TAG = 0, 1
 # A wait that times out closes the link, and a link may idle for hours. Those who wait for a
@@ -33,11 +34,12 @@ class GlooLink(Link):
         device: torch.device,
         connect: Callable[[Link], Any],
         on_closed: Callable[[], None],
+        meter: Meter,
     ) -> None:
         """`connect` returns the group, or None if the link is cut before its other end comes."""
         super().__init__(peer, patience)
         self._capacity, self._device = capacity, device
-        self._connect, self._on_closed = connect, on_closed
+        self._connect, self._on_closed, self._meter = connect, on_closed, meter
         self._group: Any = None
         self._other = 0
         self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
@@ -50,7 +52,12 @@ class GlooLink(Link):
         if len(message.body) > self._capacity:  # gloo would abort the receiver's process
             raise ValueError(f"{len(message.body)} bytes do not fit a link of {self._capacity}.")
         if not self.fault:
+            self._meter.sent += len(message.data)
             self._outbox.put(message)
+
+    def receive(self, timeout: float | None = None) -> Message:
+        with self._meter.waiting():
+            return super().receive(timeout)
 
     def cut(self, fault: str) -> None:
         super().cut(fault)

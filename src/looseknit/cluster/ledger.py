@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_args
 
 import torch.distributed as dist
@@ -35,6 +35,7 @@ class Status:
     """How many `Save` events it has served."""
     saved: Sequence[int] = ()
     """The last checkpoint that it wrote."""
+    meter: dict[str, float] = field(default_factory=dict)
 
 
 class Reading(NamedTuple):

@@ -10,7 +10,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from looseknit.cluster.clock import WakingClock
 from looseknit.cluster.ledger import Ledger, Status
@@ -25,6 +25,7 @@ from looseknit.cluster.membership import (
     Lose,
     Membership,
 )
+from looseknit.cluster.meter import Meter
 from looseknit.cluster.reports import own_life
 from looseknit.cluster.store import Rendezvous, own_client
 from looseknit.errors import WorkerLostError
@@ -40,6 +41,14 @@ COORDINATOR_GONE = "The coordinator is gone: the launcher or worker 0, which hel
 
 class NotAMemberError(WorkerLostError):
     """The job goes on, but not with this worker, unless it asks to be let in."""
+
+
+class Change(NamedTuple):
+    time: float
+    worker: int
+    """Its rank."""
+    event: str
+    """How it was lost, or that it joined."""
 
 
 class Roster:
@@ -59,7 +68,7 @@ class Roster:
         """How the coordinator was lost, if it was."""
         self.on_loss: Callable[[int], None] = lambda worker: None
         self.on_failure: Callable[[], None] = lambda: None
-        self.clock = WakingClock()
+        self.clock, self.meter, self.changes = WakingClock(), Meter(), list[Change]()
         self._rendezvous = rendezvous
         self._events: deque[Event] = deque()
         self._value: str | None = None
@@ -148,7 +157,7 @@ class Roster:
         self._wake.set()
         try:
             while True:
-                with self._changed:
+                with self.meter.waiting(), self._changed:
                     if condition() or (self._changed.wait(_IDLE_POLL) and condition()):
                         return True
                 self.check_coordinator()
@@ -253,7 +262,7 @@ class Roster:
             ledger.bring(self.meetings + 1, self.id, value)
             self.own.meeting = self.meetings + 1
         if self.id in self.membership.present:
-            self.own.beat += 1
+            self.own.beat, self.own.meter = self.own.beat + 1, self.meter.reading()
             ledger.publish(self.id, self.own)
 
     def _listen(self, ledger: Ledger) -> None:
@@ -283,6 +292,9 @@ class Roster:
             for worker in self.membership.members
         )
 
+    def _note(self, worker: int, event: str) -> None:
+        self.changes.append(Change(round(time.time(), 3), self.membership.ranks[worker], event))
+
     def _apply(self, event: Event | None) -> None:
         assert event is not None
         membership, before = self.membership, self.membership.members
@@ -293,8 +305,11 @@ class Roster:
                 self.version, self.members = membership.version, membership.members
         for worker in set(before) - set(membership.members):
             self.on_loss(worker)
+            self._note(worker, membership.lost[worker])
             if self.is_leader and membership.lost[worker] not in (FINISHED, STOPPED):
                 log.warning("%s", membership.fate(worker))
+        if isinstance(event, Admit):
+            self._note(event.worker, "joined")
         if isinstance(event, Admit) and self.is_leader:
             log.warning("Worker %d has joined.", membership.ranks[event.worker])
         if isinstance(event, Knock) and event.process == self.own.process:

@@ -80,6 +80,8 @@ class Founding:
         journal, task, options = self._journal, self._task, self.options
         step = options[StepSettings].with_defaults(task.defaults() | _IN_A_FEDERATION)
         step.check()
+        if step.schedule == "plateau":
+            raise UsageError("Clients remember no earlier round. Choose another --schedule.")
         privacy = self._privacy(journal.facts.get("population", population))
         torch.manual_seed(step.seed)
         model = task.first_model().to(self.device)
@@ -130,8 +132,11 @@ class Founding:
         return choose_privacy(settings, rounds, population)
 
     def _require_no_peeking(self, settings: TaskSettings, has_public: bool) -> None:
-        builds_vocabulary = settings.model == "albert" and not settings.vocab
-        if builds_vocabulary and not has_public and self.options[PrivacySettings].is_differential:
+        if has_public or not self.options[PrivacySettings].is_differential:
+            return
+        if self._named == "tracks" and not (settings.scale or settings.init_from):
+            raise UsageError("A scale from the clients' tracks would not be private. Give --scale.")
+        if settings.model == "albert" and not settings.vocab:
             raise UsageError(
                 "A vocabulary from the clients' text would not be private. "
                 "Give --vocab, or the server text of its own."

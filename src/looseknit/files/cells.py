@@ -28,5 +28,6 @@ class Table(Protocol):
     """The header, if there is one."""
     decimal_comma: bool
     """Whether 0,5 is a number here."""
+    always_has_header: bool
 
     def parts(self, header: bool) -> Iterator[Part]: ...

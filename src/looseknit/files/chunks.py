@@ -31,6 +31,8 @@ class Chunk(NamedTuple):
     def line_at(self, position: int) -> int:
         """Reads the file again, so it is for messages only."""
         line, left = 1 + self.text.count(b"\n", 0, position), self.offset
+        if not left:
+            return line
         with reading(self.path) as file:
             while left and (text := file.read(min(left, CHUNK_BYTES))):
                 line, left = line + text.count(b"\n"), left - len(text)

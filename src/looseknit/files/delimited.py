@@ -4,6 +4,7 @@ import csv
 import functools
 import io
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -25,8 +26,10 @@ _BLANK = ' \t\r\n"'
 
 
 class Delimited:
+    always_has_header = False
+
     def __init__(self, path: Path) -> None:
-        self.path, text = path, decoded(first_chunk(path, quoted=True))
+        self.path, text = path, decoded(self._separated(first_chunk(path, quoted=True)))
         self._separator, width = _find_separator(text)
         self.decimal_comma = self._separator == ";"
         self.first_row: list[str] = []
@@ -43,12 +46,16 @@ class Delimited:
             raise UsageError(f"{path} has no row that could be a header. Name each column in one.")
 
     def parts(self, header: bool) -> Iterator[Part]:
-        for chunk in read_chunks(self.path, quoted=True) if self.first_row else ():
+        chunks = read_chunks(self.path, quoted=True) if self.first_row else ()
+        for chunk in map(self._separated, chunks):
             if chunk.number == 0:
                 lines = chunk.text.splitlines(keepends=True)
                 above = self._header_lines if header else self._title_lines
                 chunk = chunk._replace(text=b"\n" * above + b"".join(lines[above:]) + b"\n")
             yield Part(chunk.number << 32, functools.partial(self._read, chunk))
+
+    def _separated(self, chunk: Chunk) -> Chunk:
+        return chunk
 
     def _read(self, chunk: Chunk, wanted: Sequence[int]) -> Cells:
         if not chunk.text.isascii():
@@ -108,6 +115,16 @@ class Delimited:
                 break
             start = end
         return start
+
+
+class Spaced(Delimited):
+    """Any run of spaces and tabs separates two cells."""
+
+    def _separated(self, chunk: Chunk) -> Chunk:
+        text = (
+            chunk.text if chunk.number else re.sub(rb"\A#(?= *[A-Za-z])", b"", chunk.text)
+        )  # NumPy
+        return chunk._replace(text=b"\n".join(b"\t".join(x.split()) for x in text.split(b"\n")))
 
 
 _OPEN_QUOTE = 'a cell opens with a quote (") that does not close before the next row'

@@ -11,13 +11,18 @@ import pyarrow.parquet
 
 from looseknit.errors import UsageError
 from looseknit.files.cells import Cells, Part
-from looseknit.files.paths import reading
+from looseknit.files.paths import plain_suffix, reading
 
 _ROWS = 8192
 
 
+def is_parquet(path: Path) -> bool:
+    with reading(path) as file:
+        return file.read(4) == b"PAR1" or plain_suffix(path) == ".parquet"
+
+
 class Parquet:
-    decimal_comma = False
+    decimal_comma, always_has_header = False, True
 
     def __init__(self, path: Path) -> None:
         self.path = path

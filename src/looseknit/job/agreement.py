@@ -17,7 +17,7 @@ from looseknit.strategies.weights import dense_strides
 
 log = logging.getLogger(__name__)
 
-_PROTOCOL = 1  # raise it when messages change
+PROTOCOL = 2  # raise it when messages change
 _MOST_SHOWN = 8
 _LONGEST_SHOWN = 200
 
@@ -46,7 +46,7 @@ def describe(
     state: Iterable[str],
 ) -> dict[str, str]:
     """All that workers must have in common."""
-    facts = {"looseknit's protocol": str(_PROTOCOL)}
+    facts = {"looseknit's protocol": str(PROTOCOL)}
     facts["the strategy"] = f"{strategy.name} {vars(strategy) or ''}".strip()
     facts |= {f"setting {name}": str(value) for name, value in settings.items()}
     facts |= {f"state {name}": "present" for name in state}

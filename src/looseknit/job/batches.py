@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +18,13 @@ from looseknit.job.shares import Steps
 Collate = Callable[[list[Any]], Any]
 Batch = tuple[int, Any]
 """With the number of examples that come before its step."""
+
+
+class WholeBatches:
+    """A dataset that draws no random numbers, and makes a batch faster than its examples."""
+
+    def batch(self, indices: Sequence[int]) -> Any:
+        raise NotImplementedError
 
 
 class IndexedBatches:
@@ -84,6 +91,8 @@ class _Indexed(Dataset[Any]):
 
     def __getitem__(self, key: tuple[int, int, list[int]]) -> Batch:
         epoch, done, indices = key
+        if isinstance(self.dataset, WholeBatches):
+            return done, self.dataset.batch(indices)
         examples = []
         try:
             with _own_random_states():

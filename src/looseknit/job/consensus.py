@@ -33,6 +33,7 @@ class Consensus:
         x, w = contribute()
         if not self._cluster.roster.alone and self._differs(x, w):
             self._cluster.collectives.mean(contribute)
+            self._cluster.roster.meter.distance = float(f"{self.weights.distance():.4g}")
         else:
             x.div_(w)
 

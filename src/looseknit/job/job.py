@@ -1,7 +1,8 @@
 """What a training loop sees of the other workers."""
 
 import math
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +16,7 @@ from looseknit.job.course import Course
 from looseknit.job.loader import Loader
 from looseknit.job.meetings import Meetings
 from looseknit.job.metrics import combine, to_plain
+from looseknit.job.run import Run
 from looseknit.job.worker import Worker
 from looseknit.strategies.base import require_at_least
 
@@ -23,13 +25,18 @@ class Job:
     """One worker's view of a running job. `distribute` makes it."""
 
     def __init__(
-        self, worker: Worker, consensus: Consensus, meetings: Meetings, course: Course
+        self,
+        worker: Worker,
+        consensus: Consensus,
+        meetings: Meetings,
+        course: Course,
+        run: Run | None,
     ) -> None:
         self.model = worker.mixer.wrap(worker.model)
         """The module to call: the one given to `distribute`, except under `allreduce`."""
         self.rank = worker.roster.rank
         self._worker, self._roster, self._consensus = worker, worker.roster, consensus
-        self._meetings, self._course = meetings, course
+        self._meetings, self._course, self._run = meetings, course, run
         self._over = False
 
     @property
@@ -138,6 +145,23 @@ class Job:
         """As `mean`, but the total."""
         self._require_running()
         return combine(self._meetings.gather((to_plain(values), 1.0)), like=values, divide=False)
+
+    def record(self, figures: Mapping[str, Any]) -> None:
+        """Add numbers by name to the run's metrics, for `looseknit report`. It waits for nobody.
+
+        Call it on every worker. The leader's are kept, with the epoch, the step and the time.
+        """
+        self._require_running()
+        if not self._run:
+            raise UsageError("job.record needs a folder to write in. Give `distribute` a `run`.")
+        try:
+            numbers = {str(k): v if type(v) is int else float(v) for k, v in figures.items()}
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            raise UsageError('job.record takes numbers by name, as in {"loss": 0.3}.') from None
+        position = self._worker.position
+        place = {"epoch": position.epoch + position.in_epochs, "step": self.step}
+        if self._run.is_keeper():
+            self._run.folder.record(place | numbers | {"time": round(time.time(), 3)})
 
     def _require_running(self) -> None:
         if self._over:

@@ -15,6 +15,7 @@ from looseknit.job.agreement import describe_optimizer, require_agreement, warn_
 from looseknit.job.consensus import Consensus
 from looseknit.job.course import Course
 from looseknit.job.job import Job
+from looseknit.job.logbook import Logbook
 from looseknit.job.meetings import Meetings
 from looseknit.job.resuming import Resumption
 from looseknit.job.run import Run
@@ -38,16 +39,22 @@ class Lifetime:
         self._meetings = Meetings(worker, self._consensus, interrupt)
         self._course = Course(worker, self._meetings, self._saver)
         self._occupied = self._training = False
+        self._logbook: Logbook | None = None
 
     @contextmanager
     def job(self) -> Iterator[Job]:
         with self._held:
             try:
                 self._enter()
-                job = Job(self._worker, self._consensus, self._meetings, self._course)
+                job = Job(self._worker, self._consensus, self._meetings, self._course, self._run)
                 if self._saver:
                     self._held.callback(self._saver.flush)
                     self._held.enter_context(self._saver.signals.caught())
+                self._roster.meter.start()
+                if self._run:
+                    self._logbook = Logbook(self._worker, self._run)
+                    self._logbook.write()
+                    self._held.callback(self._logbook.write)
                 self._training = True
                 yield job
                 self._finish()
@@ -66,6 +73,8 @@ class Lifetime:
         if self._meetings.holding_mean:
             raise UsageError("optimizer.step() was called inside job.averaged(). Move it out.")
         self._course.after_step()
+        if self._logbook:
+            self._logbook.write_if_due()
 
     def _enter(self) -> None:
         worker, strategy = self._worker, self._worker.strategy

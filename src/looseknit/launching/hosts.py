@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from looseknit.cluster.addresses import is_own_address, listen
-from looseknit.cluster.limits import SILENCE_SECONDS, START_SECONDS
+from looseknit.cluster.limits import SILENCE_SECONDS
 from looseknit.cluster.reports import DEATHS_KEY, Death
 from looseknit.errors import UsageError, WorkerLostError
 from looseknit.launching.settings import LaunchSettings
@@ -45,10 +45,11 @@ class Standing:
 
 
 class Hosts:
-    def __init__(self, settings: LaunchSettings) -> None:
+    def __init__(self, settings: LaunchSettings, start_seconds: float) -> None:
         """Waits for the other hosts that start the job."""
         self.own, self._lost, self._heard_at = Standing(), False, time.monotonic()
         self._settings, self._workers = settings, settings.workers or 1
+        self._start_seconds = start_seconds
         self._others: dict[int, Standing] = {}
         self._silence: dict[int, float] = {}
         self._deaths: queue.SimpleQueue[tuple[int, Death]] = queue.SimpleQueue()
@@ -121,7 +122,7 @@ class Hosts:
     def _connect(self) -> "Store":
         from looseknit.cluster import store
 
-        seconds = _JOINING_SECONDS if self._settings.join else START_SECONDS
+        seconds = _JOINING_SECONDS if self._settings.join else self._start_seconds
         whole = store.serve(self._listener) if self._listener else None
         self._whole = whole or store.reach(self.host, self.port, seconds)
         self._store = store.of_attempt(self._whole, "launchers")
@@ -169,11 +170,11 @@ class Hosts:
 
     def _await(self, keys: list[str]) -> None:
         assert self._store is not None
-        deadline = time.monotonic() + START_SECONDS
+        deadline = time.monotonic() + (seconds := self._start_seconds)
         while not self._store.check(keys):
             if time.monotonic() > deadline:
                 raise WorkerLostError(
-                    f"Not all hosts came to {self._settings.coordinator} in {START_SECONDS:g} s. "
+                    f"Not all hosts came to {self._settings.coordinator} in {seconds:g} s. "
                     "Run the command on each, and check that HOST is one of them."
                 )
             time.sleep(_POLL)

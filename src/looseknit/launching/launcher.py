@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 
 from looseknit.cluster import slurm
-from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS
+from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS, START_SECONDS
 from looseknit.cluster.reports import Briefing, Death
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.launching.crew import Crew, Process
@@ -26,7 +26,12 @@ _FAILING_SECONDS = 60.0  # once the job has failed, for the workers to save and 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
-def launch(command: Sequence[str], settings: LaunchSettings, prefix_logs: bool = True) -> None:
+def launch(
+    command: Sequence[str],
+    settings: LaunchSettings,
+    prefix_logs: bool = True,
+    start_seconds: float = START_SECONDS,
+) -> None:
     """Run `command` in each worker. Returns if the job finished, and otherwise raises why not."""
     settings.check()
     if (
@@ -35,7 +40,7 @@ def launch(command: Sequence[str], settings: LaunchSettings, prefix_logs: bool =
         and (settings.min_workers or 1) > (settings.workers or 1)
     ):
         raise UsageError(f"--min-workers is {settings.min_workers}. Lower it, or raise --workers.")
-    with contextlib.closing(Hosts(settings)) as hosts:
+    with contextlib.closing(Hosts(settings, start_seconds)) as hosts:
         with contextlib.closing(Crew(command, prefix_logs)) as crew:
             launcher = _Launcher(settings, hosts, crew)
             with launcher.catching_signals():

@@ -1,1 +1,5 @@
 """Optimizers and schedules."""
+
+from looseknit.optim.momentum_rmsprop import MomentumRMSprop
+
+__all__ = ["MomentumRMSprop"]

@@ -9,7 +9,7 @@ from typing import Literal
 class Schedule:
     """A straight rise from `start` to `peak`, then a fall of that shape, or no change."""
 
-    shape: Literal["cosine", "step", "constant", "polynomial"]
+    shape: Literal["cosine", "step", "constant", "polynomial", "plateau"]
     peak: float
     epochs: int
     start: float = 0.0
@@ -19,7 +19,8 @@ class Schedule:
     power: float = 1.0
     end: float = 0.0
 
-    def rate(self, epoch: float) -> float:
+    def rate(self, epoch: float, rises: int = 0) -> float:
+        """`rises` counts the epochs so far whose loss was above that of the one before."""
         if epoch < self.warmup_epochs:
             return self.start + (self.peak - self.start) * epoch / self.warmup_epochs
         done = (epoch - self.warmup_epochs) / (self.epochs - self.warmup_epochs)
@@ -29,4 +30,4 @@ class Schedule:
             return self.peak * (1 + math.cos(math.pi * done)) / 2
         if self.shape == "step":
             return self.peak * self.decay ** sum(epoch >= mark for mark in self.milestones)
-        return self.peak
+        return self.peak * 0.5**rises if self.shape == "plateau" else self.peak

@@ -5,12 +5,13 @@ import logging
 import math
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from looseknit.errors import UsageError
+from looseknit.errors import UsageError, require_extra
 from looseknit.files.paths import (
     append,
     explained,
@@ -31,12 +32,22 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    tensorboard: bool = False
+    """Whether metrics also go to a TensorBoard log."""
 
     @staticmethod
-    def at(name: str | os.PathLike[str], directory: Path = Path()) -> "RunFolder":
+    def at(
+        name: "str | os.PathLike[str] | RunFolder",
+        directory: Path = Path(),
+        tensorboard: bool = False,
+    ) -> "RunFolder":
         """A store that is out of reach, or that refuses us, is found out here."""
+        if isinstance(name, RunFolder):
+            return name
+        if tensorboard:
+            require_extra("tensorboard", "tensorboard")
         with explained(str(name), "reached"):
-            folder = RunFolder(locate(name, directory))
+            folder = RunFolder(locate(name, directory), tensorboard)
             folder.config.exists()
         return folder
 
@@ -51,6 +62,14 @@ class RunFolder:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def activity(self) -> Path:
+        return self.path / "activity.jsonl"
+
+    @property
+    def events(self) -> Path:
+        return self.path / "tensorboard" / "events.out.tfevents.0.looseknit"
 
     @property
     def summary(self) -> Path:
@@ -122,10 +141,16 @@ class RunFolder:
         _write_json(self.config, {"format_version": FORMAT_VERSION} | facts)
 
     def record(self, metrics: dict[str, Any]) -> None:
-        try:
-            append(self.metrics, f"{json.dumps(metrics)}\n".encode())
-        except UsageError as error:  # a full disk may have room again by the end
-            log.warning("%s", error)
+        with _logging():
+            append(self.metrics, _as_lines(metrics))
+            if self.tensorboard:
+                from looseknit.runs.tensorboard import add_scalars
+
+                add_scalars(self.events, metrics)
+
+    def note(self, *entries: dict[str, Any]) -> None:
+        with _logging():
+            append(self.activity, _as_lines(*entries))
 
     def rewind(self, epoch: int) -> None:
         """Keep the metrics up to that epoch or round: the later ones are to be trained again."""
@@ -168,7 +193,7 @@ class RunFolder:
         return config
 
     def _files(self) -> tuple[Path, ...]:
-        return self.model, self.summary, self.metrics, self.config
+        return self.model, self.summary, self.metrics, self.activity, self.events, self.config
 
     def _saved(self) -> list[Path]:
         return list(Checkpoints(self.checkpoints).folders().values())
@@ -176,6 +201,18 @@ class RunFolder:
     def _is_empty_run(self) -> bool:
         worked = self.model.exists() or self.metrics.exists() or self._saved()
         return not worked and self.command() is not None
+
+
+@contextmanager
+def _logging() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:  # a full disk may have room again by the end
+        log.warning("%s", error)
+
+
+def _as_lines(*entries: dict[str, Any]) -> bytes:
+    return "".join(f"{json.dumps(entry)}\n" for entry in entries).encode()
 
 
 def _epoch_of(line: bytes) -> float:

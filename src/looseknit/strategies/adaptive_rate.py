@@ -12,7 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-_ADAPTIVE = (optim.Adam, optim.NAdam, optim.RAdam, optim.Adamax, optim.RMSprop, optim.Adagrad)
+from looseknit.optim import MomentumRMSprop
+
+_ADAMS = (optim.Adam, optim.NAdam, optim.RAdam, optim.Adamax)
+_ADAPTIVE = (*_ADAMS, optim.RMSprop, optim.Adagrad, MomentumRMSprop)
 _MEASURED_EVERY = 8  # steps
 _TENSORS, _NUMBERS = 16, 2048  # the sample: so many of each of so many
 _SMOOTHING = 0.25

@@ -1,6 +1,7 @@
 """torch's DistributedDataParallel, with its compression hooks."""
 
 import logging
+import time
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -106,15 +107,24 @@ class AllReduceMixer(Mixer):
         if bucket.index() == 0:
             self.rounds += 1
             self._roster.report_rounds(self.rounds)
+        meter, size, hook = self._roster.meter, bucket.buffer().nbytes, default_hooks.allreduce_hook
         if self._compression == "powersgd":
-            return self._reduce_low_rank(bucket)
+            with meter.waiting():
+                return self._reduce_low_rank(bucket)
         if self._compression == "fp16":
-            return default_hooks.fp16_compress_hook(self._group, bucket)
-        return default_hooks.allreduce_hook(self._group, bucket)
+            size, hook = 2 * bucket.buffer().numel(), default_hooks.fp16_compress_hook
+        meter.add_sum(size, self._roster.founders)
+        future, began = hook(self._group, bucket), time.monotonic()
+        if bucket.is_last():  # from here on, the backward pass only waits
+            future.add_done_callback(lambda _: meter.add_wait(time.monotonic() - began))
+        return future
 
     def _reduce_low_rank(self, bucket: dist.GradBucket) -> Future[Tensor]:
         state, index = self._powersgd, bucket.index()
+        before, whole = state.total_numel_after_compression, bucket.buffer()
         future = powerSGD_hook.powerSGD_hook(state, bucket)
+        numbers = state.total_numel_after_compression - before or whole.numel()
+        self._roster.meter.add_sum(numbers * whole.element_size(), self._roster.founders)
         # The hook starts collectives from callbacks, and two buckets' would interleave.
         gradient = future.wait()
         if index in state.error_dict and not gradient.sum().isfinite():

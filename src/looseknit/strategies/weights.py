@@ -1,7 +1,7 @@
 """A model's trainable parameters, seen as one vector."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -50,15 +50,24 @@ class Weights:
         sums = [tensor.sum(dtype=self.scratch.dtype) for tensor in self._current()]
         return bool(torch.stack([each.to(self.scratch.device) for each in sums]).sum().isfinite())
 
+    def distance(self) -> float:
+        """From the parameters to `scratch`, over its length."""
+        gaps = [torch.dist(ours.to(theirs), theirs) for ours, theirs in self._pieces()]
+        return float(torch.stack(gaps).norm() / self.scratch.norm().clamp(min=1e-30))
+
     def swap(self) -> None:
-        """Exchange the parameters with `scratch`, in pieces so as to need no third copy."""
+        """Exchange the parameters with `scratch`."""
+        for ours, theirs in self._pieces():
+            held = ours.clone()
+            ours.copy_(theirs)
+            theirs.copy_(held)
+
+    def _pieces(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Of the parameters and of `scratch`, small enough to need no third copy of the whole."""
         for tensor, view in zip(self._current(), self._views, strict=True):
             rows = max(1, _SWAP_PIECE // max(1, math.prod(tensor.shape[1:])))
             pieces = (torch.atleast_1d(whole).split(rows) for whole in (tensor, view))
-            for ours, theirs in zip(*pieces, strict=True):
-                held = ours.clone()
-                ours.copy_(theirs)
-                theirs.copy_(held)
+            yield from zip(*pieces, strict=True)
 
     def _current(self) -> list[Tensor]:
         # Some optimizers and loops assign to `.data`, which moves a parameter's storage.

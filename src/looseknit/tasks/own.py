@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from looseknit.errors import UsageError, unknown_name
@@ -45,6 +46,9 @@ class OwnTask(FullTask):
 
     def read(self, data: Sequence[str], *, labelled: bool) -> Examples:
         return OwnExamples(self.task.read(list(data), labelled=labelled), ", ".join(data))
+
+    def examples_of(self, inputs: Any) -> Examples:
+        return OwnExamples([(torch.as_tensor(one), 0) for one in inputs], "Python")
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.task.loss(outputs, targets)

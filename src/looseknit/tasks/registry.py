@@ -9,6 +9,7 @@ from looseknit.tasks.own import own_task
 from looseknit.tasks.settings import TaskSettings, kind_of
 from looseknit.tasks.task import FullTask, Prepared, Task
 from looseknit.tasks.text.settings import TextSettings, TextSpec
+from looseknit.tasks.tracks.settings import TrackSettings, TrackSpec
 
 
 def prepare(task: str, settings: TaskSettings, data: Sequence[str], val: Sequence[str]) -> Prepared:
@@ -42,6 +43,10 @@ def create_task(
 
         at_server = given.pop("server_truncation", None)
         return create_text_task(TextSettings(**given), public, private, at_server)
+    if kind == "tracks":
+        from looseknit.tasks.tracks.creation import create_tracks_task
+
+        return create_tracks_task(TrackSettings(**given), public, private)
     return own_task(task)
 
 
@@ -63,6 +68,10 @@ def restore_task(
         from looseknit.tasks.text.task import TextTask
 
         return TextTask(TextSpec.model_validate(description), read)
+    if kind == "tracks":
+        from looseknit.tasks.tracks.task import TracksTask
+
+        return TracksTask(TrackSpec.model_validate(description))
     from looseknit.tasks.image.task import ImageTask
 
     return ImageTask(ImageSpec.model_validate(description))

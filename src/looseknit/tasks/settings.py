@@ -6,14 +6,26 @@ from pydantic import Field, ValidationError
 
 from looseknit.errors import UsageError, option, unknown_name
 from looseknit.tasks.image.settings import Augment, ImageSettings
-from looseknit.tasks.text.settings import TextSettings, Truncation
+from looseknit.tasks.text.settings import TextColumns, TextSettings, Truncation
+from looseknit.tasks.tracks.settings import TrackReading, TrackSettings
 
-_OPTIONS = {"image": {*ImageSettings.model_fields, "labels"}, "own": set()}
+BUILT_IN = ("image", "text", "tracks")
+
+_OPTIONS = {
+    "image": {*ImageSettings.model_fields, "labels"},
+    "text": {*TextSettings.model_fields, "server_truncation"},
+    "tracks": set(TrackSettings.model_fields),
+    "own": set(),
+}
 
 
-class TaskSettings(TextSettings):
+class ReadingSettings(TextColumns, TrackReading):
+    """For files that are laid out otherwise than the run's first were."""
+
+
+class TaskSettings(TextSettings, TrackSettings):
     model: str | None = None
-    """As for `train text` or `train image`."""
+    """As for `train image`, `train text` or `train tracks`."""
     server_truncation: Truncation | None = None
     """For the server's own text. Default: head."""
     image_size: int | None = Field(None, ge=4, le=2048)
@@ -24,8 +36,7 @@ class TaskSettings(TextSettings):
     def only_for(self, kind: str) -> dict[str, Any]:
         """Those that were given. Another task's are refused."""
         given = self.model_dump(exclude_none=True)
-        foreign = given.keys() - _OPTIONS.get(kind, given.keys() - {"image_size", "augment"})
-        for name in sorted(foreign):
+        for name in sorted(given.keys() - _OPTIONS[kind]):
             raise UsageError(f"{option(name)} has no effect on this task.")
         if kind == "image":
             try:
@@ -38,6 +49,6 @@ class TaskSettings(TextSettings):
 def kind_of(task: object) -> str:
     if not isinstance(task, str) or ".py" in task:
         return "own"
-    if task not in ("image", "text"):
-        raise unknown_name("task", task, ["image", "text", "file.py:object"])
+    if task not in BUILT_IN:
+        raise unknown_name("task", task, [*BUILT_IN, "file.py:object"])
     return task

@@ -1,14 +1,14 @@
 """All that the loop, and a federation, know of a task."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from looseknit.errors import UsageError, option
-from looseknit.tasks.text.settings import TextColumns
 
 
 class Examples(Protocol):
@@ -70,6 +70,8 @@ class Task:
 class FullTask(Task):
     """What looseknit's own tasks add, and what a user's is given by `OwnTask`."""
 
+    exports_to: tuple[str, ...] = ()
+
     def read(self, data: Sequence[str], *, labelled: bool) -> Examples:
         """To score or to predict. Of data with a held-out part, that part."""
         raise NotImplementedError
@@ -90,9 +92,9 @@ class FullTask(Task):
         """To train from. Only here may weights be fetched."""
         return self.build_model()
 
-    def use_columns(self, given: TextColumns) -> None:
-        """For files that are laid out otherwise than the run's first were."""
-        for name in given.model_dump(exclude_none=True):
+    def use_options(self, given: dict[str, Any]) -> None:
+        """Those that a finished model or a client takes, such as the columns of other files."""
+        for name in sorted(given):
             raise UsageError(f"{option(name)} has no effect on this task.")
 
     def read_training(self, data: Sequence[str], *, at_server: bool = False) -> Examples:
@@ -101,6 +103,10 @@ class FullTask(Task):
     def read_held_out(self, data: Sequence[str]) -> Examples | None:
         """The part of training data that it sets aside itself, such as a val/ folder."""
         return None
+
+    def examples_of(self, inputs: Any) -> Examples:
+        """To predict, from what is in memory."""
+        raise NotImplementedError
 
     def owners(self, data: Sequence[str]) -> list[str]:
         """The files or folders in `data` that could each be a client's."""
@@ -113,6 +119,19 @@ class FullTask(Task):
     def conclude(self, means: dict[str, float]) -> dict[str, float]:
         """The figures to report. A score with k numbers an example has the means name.0 to k-1."""
         return means
+
+    def report(self, examples: Examples, outputs: Iterable[Tensor]) -> dict[str, float] | None:
+        """For `evaluate`, if the task has more to say than its `scores`."""
+        return None
+
+    def rows(self, examples: Examples, outputs: Iterable[Tensor]) -> Iterator[dict[str, Any]]:
+        """For `predict`, in the order of the input."""
+        rows = (row for batch in outputs for row in self.predictions(batch))
+        return ({"input": examples.name(index)} | row for index, row in enumerate(rows))
+
+    def export(self, model: nn.Module, to: str, out: Path) -> None:
+        """In one of `exports_to`."""
+        raise NotImplementedError
 
 
 def predicted_classes(outputs: Tensor, classes: Sequence[str]) -> Iterator[dict[str, Any]]:

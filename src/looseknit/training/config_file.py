@@ -18,7 +18,7 @@ Settings = TypeVar("Settings", bound=BaseModel)
 
 _MOST_BYTES = 1 << 20
 _COMMAND_LINE_ONLY = (
-    *("out", "val", "init_from", "overwrite", "json"),
+    *("out", "val", "init_from", "overwrite", "json", "tensorboard"),
     *("workers", "coordinator", "hosts", "join", "max_restarts", "min_workers"),
 )
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from looseknit.errors import quoted
 from looseknit.job import Job
 from looseknit.job.batches import IndexedBatches
 from looseknit.tasks.task import Examples, FullTask
@@ -47,6 +48,17 @@ def score(
 
 
 def in_words(metrics: dict[str, Any]) -> str:
-    shown = (name for name in metrics if name not in ("examples", "train_loss"))
+    """Figures named KIND/GROUP/NAME follow as a table, with a row for each group."""
+    shown = [name for name in metrics if name not in ("examples", "train_loss") and "/" not in name]
     scores = ", ".join(f"{name} {metrics[name]:.4f}" for name in shown)
-    return f"{scores} on {metrics['examples']:,} examples"
+    words = f"{scores} on {metrics['examples']:,} examples"
+    groups = [name.removesuffix("/examples") for name in metrics if name.endswith("/examples")]
+    if not groups:
+        return words
+    rows = [["", "examples", *shown]]
+    for group in groups:
+        title, count = quoted(group.replace("/", " ", 1))[1:-1], metrics[f"{group}/examples"]
+        rows.append([title, f"{count:,}", *(f"{metrics[f'{group}/{n}']:.3f}" for n in shown)])
+    first, *widths = (max(map(len, column)) + 2 for column in zip(*rows, strict=True))
+    lines = (row[0].ljust(first) + "".join(map(str.rjust, row[1:], widths)) for row in rows)
+    return "\n".join([words, "", *lines])

@@ -4,7 +4,6 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,15 +32,18 @@ class Tally:
     """Of the last epoch that was completed."""
     loss: Tensor = field(default_factory=lambda: torch.zeros(()))
     examples: int = 0
+    rises: int = 0
+    """Epochs whose loss was above that of the one before."""
     began: float = field(default_factory=time.monotonic)
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"figures": self.figures, "loss": self.loss, "examples": self.examples}
-        return counts | {"seconds": time.monotonic() - self.began}
+        return counts | {"rises": self.rises, "seconds": time.monotonic() - self.began}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.figures, self.loss, self.examples = state["figures"], state["loss"], state["examples"]
         self.began = time.monotonic() - state["seconds"]
+        self.rises = state.get("rises", 0)
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._device = next(self.model.parameters()).device
 
-    def run(self, record: Callable[[dict[str, Any]], None]) -> None:
+    def run(self) -> None:
         job, epochs = self.job, self.settings.epochs
         batches = self._loader(self.prepared.train, shuffle=True, balance=True)
         to_score = self._loader(self.prepared.scored, shuffle=False)
@@ -67,7 +69,7 @@ class Loop:
                 if self.prepared.held_out or epoch + 1 == epochs:
                     figures |= self._score(to_score)
                 if job.is_live:
-                    record(self._conclude(epoch, figures))
+                    job.record(self._conclude(epoch, figures))
 
     def _train_epoch(self, epoch: int, batches: Any, show: Show) -> float:
         """Returns the mean loss over all workers."""
@@ -75,7 +77,7 @@ class Loop:
         tally, schedule = self.tally, create_schedule(self.settings, self.job.world_size)
         for inputs, targets in batches:
             # Rounded, so that a milestone is not missed by the last bit.
-            rate = schedule.rate(round(self.job.progress * self.settings.epochs, 9))
+            rate = schedule.rate(round(self.job.progress * self.settings.epochs, 9), tally.rises)
             loss = self.stepper.step(functools.partial(self._loss, inputs, targets), rate)
             tally.loss = tally.loss + loss * len(targets)
             tally.examples += len(targets)
@@ -98,6 +100,7 @@ class Loop:
                 f"Training diverged in epoch {epoch + 1}. Lower --lr or set a small --clip, "
                 "and start again with --overwrite."
             )
+        self.tally.rises += figures["train_loss"] > self.tally.figures.get("train_loss", math.inf)
         seconds = round(time.monotonic() - self.tally.began, 3)
         self.tally.figures = {
             "epoch": epoch + 1,

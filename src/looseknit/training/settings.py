@@ -11,6 +11,8 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _ONLY_WITH = (
     ("momentum", "optimizer", "sgd"),
+    ("momentum_decay", "optimizer", "momentum-rmsprop"),
+    ("update_decay", "optimizer", "momentum-rmsprop"),
     ("milestones", "schedule", "step"),
     ("decay", "schedule", "step"),
     ("power", "schedule", "polynomial"),
@@ -27,18 +29,24 @@ class StepSettings(_Settings):
     """For one worker or client. For text the default is 16."""
     seed: int = Field(0, ge=0, lt=2**32)
     """For the first weights, the order of examples and augmentation."""
-    optimizer: Literal["sgd", "adamw", "adam-weight-decay"] = "sgd"
-    """SGD has Nesterov momentum, and adam-weight-decay no bias correction. For text: adamw."""
+    optimizer: Literal["sgd", "adamw", "adam-weight-decay", "momentum-rmsprop"] = "sgd"
+    """SGD has Nesterov momentum, and adam-weight-decay no bias correction.
+    For text and tracks the default is adamw."""
     lr: Rate | None = None
     """The peak learning rate. Default: 0.03 for sgd, else 0.001; for text, by the model's width."""
     momentum: float | None = Field(None, ge=0, lt=1)
     """For sgd. Default: 0.9."""
+    momentum_decay: float | None = Field(None, gt=0, le=1)
+    """For momentum-rmsprop: a new gradient's share of the mean, such as 0.1. Default: 1."""
+    update_decay: float | None = Field(None, gt=0, le=1)
+    """For momentum-rmsprop: its share of the mean square, such as 0.01. Default: 1."""
     weight_decay: Amount | None = None
-    """Default: 0.01 for adamw, else 0.0001."""
+    """Default: 0.01 for adamw, 0 for momentum-rmsprop, else 0.0001."""
     no_decay: list[str] | None = None
     """No weight decay on parameters whose names contain one of these, in any case."""
-    schedule: Literal["cosine", "step", "constant", "polynomial"] = "cosine"
-    """How the rate falls after the warm-up. In a federation the default is constant."""
+    schedule: Literal["cosine", "step", "constant", "polynomial", "plateau"] = "cosine"
+    """How the rate falls after the warm-up. plateau halves it whenever an epoch's loss rises.
+    In a federation the default is constant."""
     warmup_share: float | None = Field(None, ge=0, lt=1)
     """Of the run. Default: 0.05, and in a federation 0."""
     power: Rate | None = None

@@ -6,12 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from looseknit.optim import MomentumRMSprop
 from looseknit.optim.adam_weight_decay import AdamWeightDecay
 from looseknit.optim.schedules import Schedule
 from looseknit.training.settings import LoopSettings, StepSettings
 
-_DEFAULT_RATE = {"sgd": 0.03, "adamw": 1e-3, "adam-weight-decay": 1e-3}
-_DEFAULT_WEIGHT_DECAY = {"sgd": 1e-4, "adamw": 1e-2, "adam-weight-decay": 1e-4}
+_DEFAULT_WEIGHT_DECAY = {
+    "sgd": 1e-4,
+    "adamw": 1e-2,
+    "adam-weight-decay": 1e-4,
+    "momentum-rmsprop": 0,
+}
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -54,7 +59,7 @@ class Stepper:
 
 
 def create_schedule(settings: LoopSettings, workers: int) -> Schedule:
-    rate, epochs = settings.lr or _DEFAULT_RATE[settings.optimizer], settings.epochs
+    rate, epochs = settings.lr or (0.03 if settings.optimizer == "sgd" else 1e-3), settings.epochs
     scale = settings.batch_size * workers / settings.lr_batch if settings.lr_batch else 1
     thirds = [epochs / 3, epochs * 2 / 3, epochs * 8 / 9]
     start = rate if scale > 1 else rate * scale / 10  # Goyal et al. rise from the unscaled rate
@@ -81,6 +86,9 @@ def _optimizer(model: nn.Module, settings: StepSettings) -> torch.optim.Optimize
         return torch.optim.AdamW(groups, weight_decay=decay, fused=True)
     if settings.optimizer == "adam-weight-decay":
         return AdamWeightDecay(groups, weight_decay=decay)
+    if settings.optimizer == "momentum-rmsprop":
+        shares = settings.model_dump(include={"momentum_decay", "update_decay"}, exclude_none=True)
+        return MomentumRMSprop(groups, weight_decay=decay, **shares)
     momentum = 0.9 if settings.momentum is None else settings.momentum
     # Not fused: after a GradScaler skips its first step, fused SGD's momentum is uninitialised.
     return torch.optim.SGD(groups, momentum=momentum, nesterov=momentum > 0, weight_decay=decay)

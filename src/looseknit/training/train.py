@@ -1,7 +1,6 @@
 """One worker's part in `looseknit train`: from prepared data to a finished run folder."""
 
 import logging
-from typing import Any
 
 import torch
 
@@ -42,10 +41,6 @@ def train(
     run.task, run.summary = prepared.task.describe(), lambda: tally.figures | about
     run.machine["checksums"], run.files = prepared.checksums, prepared.task.files()
 
-    def record(figures: dict[str, Any]) -> None:
-        if run.is_keeper():
-            run.folder.record(figures)
-
     with distribute(
         model,
         stepper.optimizer,
@@ -67,7 +62,7 @@ def train(
         torch.manual_seed(settings.seed + 1 + job.rank + job.step * job.world_size)  # for dropout
         if job.is_leader:
             _announce(prepared, f"{job.world_size} x {device.type}, by {strategy.name}")
-        Loop(job, model, stepper, tally, prepared, settings, machine).run(record)
+        Loop(job, model, stepper, tally, prepared, settings, machine).run()
     return job.is_leader
 
 

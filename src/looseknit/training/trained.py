@@ -1,20 +1,20 @@
-"""A finished run, opened to evaluate or to predict."""
+"""A finished run, opened to evaluate, to predict or to export."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 from pydantic import ValidationError
+from torch import Tensor
+from torch.utils.data import default_collate
 
 from looseknit.errors import UsageError
-from looseknit.files.paths import reading
 from looseknit.progress import showing_progress
 from looseknit.runs.folder import RunFolder
 from looseknit.tasks.registry import restore_task
-from looseknit.tasks.task import Examples, in_brief
-from looseknit.tasks.text.settings import TextColumns
+from looseknit.tasks.task import Examples, Task, in_brief
+from looseknit.tasks.weights import read_weights
 from looseknit.training.devices import choose_device, loader_options
 from looseknit.training.evaluation import batches_in_order, outputs_of, score
 from looseknit.training.settings import MachineSettings
@@ -29,32 +29,50 @@ class Trained:
         self,
         folder: RunFolder,
         machine: MachineSettings,
-        own: str | None = None,
-        columns: TextColumns | None = None,
+        own: str | Task | None = None,
+        options: dict[str, Any] | None = None,
     ) -> None:
         self._machine, self._device = machine, choose_device(machine.device)
+        if not (description := folder.read_config()["task"]):
+            raise UsageError(f"{folder.path} is from your own loop, so only your code can use it.")
         try:
-            self._task = restore_task(folder.read_config()["task"], folder.read_text, own)
+            self._task = restore_task(description, folder.read_text, own)
         except ValidationError as error:
             raise UsageError(f"{folder.config} is damaged at {error.errors()[0]['loc']}.") from None
-        self._task.use_columns(columns or TextColumns())
-        folder.require_model()
-        self._model = self._task.build_model().to(self._device)
+        self._task.use_options(options or {})
+        weights, self._model = read_weights(folder), self._task.build_model().to(self._device)
         try:
-            with reading(folder.model) as file:
-                self._model.load_state_dict(safetensors.torch.load(file.read()))
-        except (safetensors.SafetensorError, RuntimeError):
+            self._model.load_state_dict(weights)
+        except RuntimeError:
             raise UsageError(f"{folder.model} is damaged, or is another run's.") from None
 
     def evaluate(self, data: Sequence[str]) -> dict[str, float]:
-        return score(self._task, self._model, self._batches(self._task.read(data, labelled=True)))
+        examples = self._task.read(data, labelled=True)
+        report = self._task.report(examples, self._outputs(self._batches(examples)))
+        return report or score(self._task, self._model, self._batches(examples))
 
     def predict(self, data: Sequence[str]) -> Iterator[dict[str, Any]]:
         """Rows in the order of the input."""
         examples = self._task.read(data, labelled=False)
-        outputs = outputs_of(self._model, self._batches(examples))
-        rows = (row for batch, _ in outputs for row in self._task.predictions(batch))
-        return ({"input": examples.name(index)} | row for index, row in enumerate(rows))
+        return self._task.rows(examples, self._outputs(self._batches(examples)))
+
+    def predict_in_memory(self, inputs: Sequence[Any]) -> Iterator[dict[str, Any]]:
+        examples = self._task.examples_of(inputs)
+        # Not through a loader, which seeds the process's random numbers.
+        parts = (
+            range(n, len(examples))[:_BATCH_SIZE] for n in range(0, len(examples), _BATCH_SIZE)
+        )
+        batches = (default_collate([examples[index] for index in part]) for part in parts)
+        return self._task.rows(examples, self._outputs(batches))
+
+    def export(self, to: str, out: Path) -> None:
+        if to not in (formats := self._task.exports_to):
+            remedy = f"Give --to {formats[0]}" if formats else "Use its model.safetensors"
+            raise UsageError(f"--to {to} is for another task. {remedy}.")
+        self._task.export(self._model, to, out)
+
+    def _outputs(self, batches: Iterable[Any]) -> Iterator[Tensor]:
+        return (outputs.cpu() for outputs, _ in outputs_of(self._model, batches))
 
     def _batches(self, examples: Examples) -> Iterator[Any]:
         log.info("Reading %s.", in_brief(examples))

@@ -30,8 +30,8 @@ from looseknit.files.paths import append
 from looseknit.runs.folder import RunFolder
 from looseknit.runs.lock import occupying
 from looseknit.tasks.registry import restore_task
+from looseknit.tasks.settings import ReadingSettings
 from looseknit.tasks.task import Examples, Task, in_brief
-from looseknit.tasks.text.settings import TextColumns
 from looseknit.training.devices import choose_device
 from looseknit.training.evaluation import in_words
 
@@ -61,7 +61,7 @@ def join(
         overwrite: replace another run that is in `out`.
         options: those of `looseknit fed join`, such as `ca_file="ca.pem"`.
     """
-    chosen = Options(options, [SiteSettings, TextColumns])
+    chosen = Options(options, [SiteSettings, ReadingSettings])
     if not (name := name_in(token)):
         raise UsageError("That is not a token. Give the whole line that `fed token` printed.")
     terms, folder = chosen[SiteSettings], RunFolder.at(out or f"site-{name}")
@@ -71,7 +71,7 @@ def join(
             full = restore_task(plan.task, plan.files.__getitem__, task)
         except (ValidationError, KeyError):
             raise UsageError("The server's task is not understood. Install its version.") from None
-        full.use_columns(chosen[TextColumns])
+        full.use_options(chosen[ReadingSettings].model_dump(exclude_none=True))
         heartbeat, device = Heartbeat(connection), choose_device(terms.device)
         learner = Learner(full, full.build_model().to(device), plan, heartbeat.check)
         require_same_shapes(shapes_of(learner.state), plan.shapes)

@@ -1,5 +1,7 @@
 """Columns of text as numbers, or as the ids of features."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,25 @@ def as_ids(column: Any, name: str) -> tuple[Array, Array]:
     return ids, filled
 
 
+def row_as_numbers(cells: Sequence[bytes]) -> Array:
+    """`as_numbers`, across one row."""
+    _read_numbers(*_joined(cells), False, out := np.empty(len(cells)))
+    return out
+
+
+def row_as_ids(prefixes: Sequence[bytes], cells: Sequence[bytes]) -> Array:
+    """`as_ids`, across one row, without the empty cells."""
+    pieces = [piece for pair in zip(prefixes, cells, strict=True) for piece in pair]
+    ids = np.empty(len(cells), np.uint64)
+    return ids[: _hash_row(*_joined(pieces), ids)]
+
+
+def _joined(pieces: Sequence[bytes]) -> tuple[Array, Array, Array]:
+    text = np.frombuffer(bytearray().join(pieces), np.uint8)
+    offsets = np.array([0, *itertools.accumulate(map(len, pieces))], np.int32)
+    return offsets, text, np.empty(len(text) + 1, np.uint8)
+
+
 def _buffers(column: Any, prefix: bytes) -> tuple[Array, Array, Array]:
     """Arrow's offsets and text, and room for the prefix and any one cell."""
     _, offsets, text = column.buffers()
@@ -56,9 +77,27 @@ def _hash_cells(
     offsets: Array, text: Array, scratch: Array, start: int, ids: Array, filled: Array
 ) -> None:
     for row in range(len(ids)):
-        end = _copy_cell(offsets, text, row, scratch, start)
-        _lower_truth(scratch, start, end)
-        ids[row], filled[row] = city_hash(scratch, 0, _whole_part(scratch, start, end)), end > start
+        ids[row], filled[row] = _hash_cell(offsets, text, row, scratch, start)
+
+
+@kernel
+def _hash_row(offsets: Array, text: Array, scratch: Array, ids: Array) -> int:
+    """Prefixes and cells take turns in `text`. Returns how many cells are filled."""
+    count = 0
+    for column in range(len(ids)):
+        first, start = offsets[2 * column], np.int64(offsets[2 * column + 1] - offsets[2 * column])
+        for i in range(start):
+            scratch[i] = text[first + i]
+        ids[count], filled = _hash_cell(offsets, text, 2 * column + 1, scratch, start)
+        count += filled
+    return count
+
+
+@inlined
+def _hash_cell(offsets: Array, text: Array, row: int, scratch: Array, start: Any) -> Any:
+    end = _copy_cell(offsets, text, row, scratch, start)
+    _lower_truth(scratch, start, end)
+    return city_hash(scratch, 0, _whole_part(scratch, start, end)), end > start
 
 
 @inlined

@@ -19,7 +19,7 @@ from looseknit.fm.reading.cell_kernels import as_ids, as_numbers, id_of
 from looseknit.fm.reading.schema import Columns
 from looseknit.fm.rows import ALL_ONES, Rows, unless_ones
 
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "\\n")
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "\\n")
 _YES, _NO = ("true", "yes"), ("false", "no")
 
 
@@ -32,7 +32,7 @@ def open_table(path: Path, format: str) -> Table:
 
 
 def is_missing(column: Any) -> Array:
-    return _is_among(column, _MISSING)
+    return _is_among(column, MISSING)
 
 
 def as_labels(column: Any, decimal_comma: bool) -> Array:
@@ -76,7 +76,7 @@ class TableRows:
             return True, [plain(name) for name in first]
         if len(first) == len(columns.names):
             label = first[columns.names.index(columns.label)]
-            could_be_label = plain(label) in _MISSING or is_label(label, self._table.decimal_comma)
+            could_be_label = plain(label) in MISSING or is_label(label, self._table.decimal_comma)
             return not could_be_label, columns.names
         if len(first) == len(columns.names) - 1:
             return False, [name for name in columns.names if name != columns.label]

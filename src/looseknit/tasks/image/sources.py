@@ -61,8 +61,24 @@ def open_picture(path: Path) -> Image.Image:
         raise InputLostError(
             f"{path} is not a readable image: {cause}. Remove or replace it."
         ) from None
+    return _flattened(picture, path)
+
+
+def picture_of(given: object, name: str) -> Pictures:
+    """From a path, a Pillow image, or bytes as [height, width] or [height, width, channels]."""
+    if isinstance(given, str | Path):
+        return Pictures(str(given), [str(given)], None)
+    if not isinstance(given, Image.Image):
+        pixels = np.asarray(given)
+        if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
+            raise UsageError(f"Input {name} is not a path, a Pillow image, or uint8 pixels.")
+        given = Image.fromarray(pixels)
+    return Pictures(name, np.asarray(_flattened(ImageOps.exif_transpose(given), name))[None], None)
+
+
+def _flattened(picture: Image.Image, name: object) -> Image.Image:
     if picture.mode in ("I", "F"):
-        raise UsageError(f"{path} has 32-bit pixels of no fixed range. Save it with 8 or 16 bits.")
+        raise UsageError(f"{name} has 32-bit pixels of no fixed range. Save it with 8 or 16 bits.")
     if picture.mode.startswith("I;16"):  # `convert` would clip it to white
         return Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"

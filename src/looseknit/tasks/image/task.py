@@ -15,6 +15,7 @@ from looseknit.tasks.image.cnn import small_cnn
 from looseknit.tasks.image.examples import ImageExamples
 from looseknit.tasks.image.resnet import resnet18, resnet50
 from looseknit.tasks.image.settings import ImageSettings, ImageSpec
+from looseknit.tasks.image.sources import picture_of
 from looseknit.tasks.image.splits import find_split
 from looseknit.tasks.image.survey import find_classes, survey
 from looseknit.tasks.task import Examples, FullTask, Prepared, predicted_classes
@@ -80,6 +81,10 @@ class ImageTask(FullTask):
     def read_held_out(self, data: Sequence[str]) -> Examples | None:
         parts = [split.held_out() for split in map(find_split, data) if split.held_out]
         return ImageExamples(parts, self.spec, training=False) if parts else None
+
+    def examples_of(self, inputs: Any) -> Examples:
+        sources = [picture_of(one, str(number)) for number, one in enumerate(inputs)]
+        return ImageExamples(sources, self.spec, training=False)
 
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         # A stable order breaks ties as `predictions` does.

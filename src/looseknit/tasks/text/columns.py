@@ -9,8 +9,7 @@ from pathlib import Path
 from looseknit.errors import UsageError, quoted
 from looseknit.files.columns import listed, plain, position_of
 from looseknit.files.delimited import Delimited
-from looseknit.files.parquet import Parquet
-from looseknit.files.paths import plain_suffix, reading
+from looseknit.files.parquet import Parquet, is_parquet
 from looseknit.tasks.text.settings import TextColumns
 
 _USUAL_LABELS = ("label", "labels", "class", "category", "target", "y")
@@ -33,10 +32,8 @@ class Sheet:
 
 
 def read_table(path: Path) -> Sheet:
-    with reading(path) as file:
-        is_parquet = file.read(4) == b"PAR1" or plain_suffix(path) == ".parquet"
-    table = Parquet(path) if is_parquet else Delimited(path)
-    cells = [[name] if is_parquet else [] for name in table.first_row]
+    table = Parquet(path) if is_parquet(path) else Delimited(path)
+    cells = [[name] if table.always_has_header else [] for name in table.first_row]
     starts, places = [], []
     for part in table.parts(header=False):
         read = part.read(range(len(cells)))
@@ -51,7 +48,7 @@ def read_table(path: Path) -> Sheet:
         part = bisect.bisect_right(starts, row) - 1
         return places[part](row - starts[part])
 
-    return Sheet(path, cells, place, has_header=is_parquet or None)
+    return Sheet(path, cells, place, has_header=table.always_has_header or None)
 
 
 def choose_columns(sheet: Sheet, given: TextColumns, labelled: bool) -> tuple[Sheet, TextColumns]:

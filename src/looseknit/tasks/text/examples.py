@@ -22,7 +22,7 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, id_map: Sequence[int] | None) -> None:
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        self._tokenizer, self._map = tokenizer, None if id_map is None else np.array(id_map)
+        self.tokenizer, self.id_map = tokenizer, None if id_map is None else np.array(id_map)
         probe = tokenizer.encode("a")
         inside = [n for n, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         self.before = self._mapped(probe.ids[: inside[0]])
@@ -33,12 +33,12 @@ class Encoder:
         ids = []
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
             part = texts[first : first + _TEXTS_AT_ONCE]
-            encoded = self._tokenizer.encode_batch_fast(part, add_special_tokens=False)
+            encoded = self.tokenizer.encode_batch_fast(part, add_special_tokens=False)
             ids += [self._mapped(one.ids[:most]) for one in encoded]
         return ids
 
     def _mapped(self, ids: list[int]) -> np.ndarray:
-        return np.array(ids if self._map is None else self._map[ids], np.int32)
+        return np.array(ids if self.id_map is None else self.id_map[ids], np.int32)
 
 
 class TextExamples:

@@ -13,6 +13,7 @@ from looseknit.tasks.task import FullTask, predicted_classes
 from looseknit.tasks.text import models
 from looseknit.tasks.text.corpus import Corpus, find_parts, read_corpus
 from looseknit.tasks.text.examples import Encoder, TextExamples
+from looseknit.tasks.text.export import write_pipeline
 from looseknit.tasks.text.settings import FROM_SCRATCH, TextColumns, TextSpec, Truncation
 from looseknit.tasks.text.vocabulary import ID_MAP, parse_ids
 
@@ -21,6 +22,8 @@ _RATE_TIMES_WIDTH = 0.0256  # 2e-4 for the smallest BERT, and 3e-5 for BERT-base
 
 
 class TextTask(FullTask):
+    exports_to = ("transformers",)
+
     def __init__(self, spec: TextSpec, read: Callable[[str], str]) -> None:
         self.spec, self._columns = spec, spec.columns
         self._files = {name: read(name) for name in (TOKENIZER, *[ID_MAP] * spec.maps_ids)}
@@ -30,9 +33,10 @@ class TextTask(FullTask):
         except Exception:  # the library raises nothing narrower
             raise UsageError(f"The task's {TOKENIZER} is damaged.") from None
 
-    def use_columns(self, given: TextColumns) -> None:
-        kept = {"text": None} if given.ignore else {}
-        self._columns = self._columns.model_copy(update=kept | given.model_dump(exclude_none=True))
+    def use_options(self, given: dict[str, Any]) -> None:
+        super().use_options({n: given[n] for n in given.keys() - TextColumns.model_fields.keys()})
+        kept = {"text": None} if given.get("ignore") else {}
+        self._columns = self._columns.model_copy(update=kept | given)
 
     def describe(self) -> dict[str, Any]:
         return self.spec.model_dump(mode="json")
@@ -70,6 +74,12 @@ class TextTask(FullTask):
     def examples(self, corpora: Sequence[Corpus], truncation: Truncation) -> TextExamples:
         return TextExamples(corpora, self.spec, self.encoder, truncation)
 
+    def examples_of(self, inputs: Any) -> TextExamples:
+        if not all(isinstance(text, str) for text in inputs):
+            raise UsageError("A text model takes a list of strings.")
+        texts = [text.strip().encode(errors="replace").decode() for text in inputs]
+        return self.examples([Corpus(Path("Python"), texts, None, str)], "head")
+
     def owners(self, data: Sequence[str]) -> list[str]:
         return list(map(str, find_parts(data)[0]))
 
@@ -96,6 +106,9 @@ class TextTask(FullTask):
 
     def predictions(self, outputs: Tensor) -> Iterator[dict[str, Any]]:
         return predicted_classes(outputs, self.spec.classes)
+
+    def export(self, model: nn.Module, to: str, out: Path) -> None:
+        write_pipeline(out, model.transformer, self.encoder, self.spec)
 
     def _corpora(self, files: Sequence[Path], labelled: bool = True) -> list[Corpus]:
         corpora = [read_corpus(path, self._columns, labelled) for path in files]

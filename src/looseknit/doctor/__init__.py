@@ -1,0 +1,1 @@
+"""Whether a job could run on these machines, and if not, why."""

@@ -1,0 +1,49 @@
+"""Timing one link, with the messages that training uses."""
+
+import statistics
+import time
+from typing import NamedTuple
+
+from looseknit.cluster.link import Link
+from looseknit.cluster.message import Message
+
+CAPACITY = 1 << 18
+
+_PINGS = 9
+_LEAST_SECONDS, _MOST_BYTES = 0.2, 64 << 20
+_FIRST_BURST = 1 << 15
+_MORE, _REPLY, _DONE = 0.0, 1.0, 2.0
+
+
+class Speed(NamedTuple):
+    round_trip_ms: float
+    mbit_s: float
+
+
+def measure(link: Link, timeout: float) -> Speed:
+    """While the other end runs `echo`. Bursts double until one takes long enough to time."""
+    trip = statistics.median(_burst(link, 1, timeout) for _ in range(_PINGS))
+    size = _FIRST_BURST
+    while (seconds := _burst(link, size, timeout)) < max(_LEAST_SECONDS, 10 * trip):
+        if size >= _MOST_BYTES:
+            break
+        size *= 2
+    link.send(Message.blank(0, _DONE))
+    return Speed(round(1000 * trip, 2), round(8e-6 * size / max(seconds - trip, seconds / 2), 1))
+
+
+def echo(link: Link, timeout: float) -> None:
+    while (kind := link.receive(timeout).number) != _DONE:
+        if kind == _REPLY:
+            link.send(Message.blank(0))
+
+
+def _burst(link: Link, size: int, timeout: float) -> float:
+    piece = Message.blank(min(size, CAPACITY), _MORE)
+    piece.body[:] = 0  # or old memory would leave the machine
+    began = time.perf_counter()
+    for _ in range(size // len(piece.body)):
+        link.send(piece)
+    link.send(Message.blank(0, _REPLY))
+    link.receive(timeout)
+    return time.perf_counter() - began

@@ -1,0 +1,1 @@
+"""Gossip for the training loops of Lightning and Transformers. Each needs its own extra."""

@@ -1,0 +1,142 @@
+"""`GossipTrainer`, in place of Transformers' `Trainer`."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, Sampler
+
+from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS
+from looseknit.cluster.placement import find_placement
+from looseknit.errors import UsageError, require_extra
+from looseknit.integrations.joining import Terms
+from looseknit.job import Job
+from looseknit.job.batches import hash_of
+from looseknit.strategies.base import Strategy
+
+require_extra("transformers", "transformers", "accelerate")
+
+from accelerate import DistributedType  # noqa: E402
+from transformers import Trainer, TrainerCallback, TrainingArguments  # noqa: E402
+
+__all__ = ["GossipTrainer"]
+
+
+class GossipTrainer(Trainer):  # type: ignore[misc]
+    """Workers gossip after each optimizer step. The model is never wrapped in DDP.
+
+    Each trains on its share of the data. Evaluation and checkpoints see the workers' mean model,
+    and after `train` each holds it. The added arguments are those of `looseknit.distribute`.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        *more: Any,
+        strategy: str | Strategy = "gossip",
+        min_workers: int | None = None,
+        timeout: float = SILENCE_SECONDS,
+        patience: float = PATIENCE_SECONDS,
+        **options: Any,
+    ) -> None:
+        self._gossip = _Gossip(Terms(strategy, min_workers, timeout, patience))
+        args, placement = args or TrainingArguments("tmp_trainer"), find_placement()
+        self._rank, self._size = (placement.rank, placement.size) if placement else (0, 1)
+        if args.deepspeed or args.fsdp or args.train_sampling_strategy == "batch_rebalance":
+            raise UsageError(
+                "GossipTrainer works with none of deepspeed, fsdp and batch_rebalance."
+            )
+        # Accelerate keeps the device that it chose, and is told that there is nobody else.
+        args.distributed_state.distributed_type = DistributedType.NO
+        args.distributed_state.num_processes, args.distributed_state.process_index = 1, self._rank
+        super().__init__(model, args, *more, **options)
+        self.add_callback(self._gossip)
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        with self._gossip.stack:
+            return super().train(*arguments, **options)
+
+    def evaluate(self, *arguments: Any, **options: Any) -> Any:
+        """Each worker scores all of the data, so that metrics are exact with nothing exchanged."""
+        with self._averaged():
+            return super().evaluate(*arguments, **options)
+
+    def get_train_dataloader(self) -> Any:
+        loader = super().get_train_dataloader()
+        return _BatchShare(loader, self._rank, self._size) if self._streams() else loader
+
+    def _streams(self) -> bool:
+        return isinstance(self.train_dataset, IterableDataset) and self._size > 1
+
+    def _get_train_sampler(self, *arguments: Any) -> Any:
+        whole = super()._get_train_sampler(*arguments)
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        return whole and _Share(whole, self._rank, self._size, seed)
+
+    def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        with self._averaged():
+            super()._save_checkpoint(*arguments, **options)
+        if self._gossip.job and self.args.load_best_model_at_end:
+            self._gossip.job.sum(0)  # or a worker could read it before it is written
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if self.args.should_save:
+            super()._save_rng_state(output_dir)
+
+    def _averaged(self) -> AbstractContextManager[None]:
+        job = self._gossip.job
+        return job.averaged() if job and not job._meetings.holding_mean else nullcontext()
+
+
+class _Gossip(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, terms: Terms) -> None:
+        self._terms, self.stack = terms, ExitStack()
+        self.job: Job | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        optimizer = getattr(parts["optimizer"], "optimizer", parts["optimizer"])
+        self.stack.callback(setattr, self, "job", None)
+        self.stack.callback(self.on_step_end, args, state, control)
+        self.job = self.stack.enter_context(self._terms.job(parts["model"], optimizer))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """The leader logs and saves, whichever worker that is by now."""
+        if job := self.job:
+            state.is_world_process_zero = job.is_leader
+            args.distributed_state.process_index = 0 if job.is_leader else max(job.rank, 1)
+
+
+class _Share(Sampler[int]):
+    """Every worker draws the same order, and takes as many of it."""
+
+    def __init__(self, whole: Any, rank: int, size: int, seed: int) -> None:
+        self._whole, self._rank, self._size, self._seed, self._epoch = whole, rank, size, seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return math.ceil(len(self._whole) / self._size)
+
+    def __iter__(self) -> Iterator[int]:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(hash_of(self._seed, self._epoch))
+            order = list(self._whole)
+        return (order[(self._rank + n * self._size) % len(order)] for n in range(len(self)))
+
+
+class _BatchShare:
+    """Every worker reads the whole stream, and keeps one batch of every so many."""
+
+    def __init__(self, whole: Any, rank: int, size: int) -> None:
+        self._whole, self._rank, self._size = whole, rank, size
+        self.dataset, self.set_epoch = whole.dataset, whole.set_epoch
+
+    def __len__(self) -> int:
+        return len(self._whole) // self._size
+
+    def __iter__(self) -> Iterator[Any]:
+        return (step[self._rank] for step in zip(*[iter(self._whole)] * self._size, strict=False))

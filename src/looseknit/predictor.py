@@ -1,0 +1,71 @@
+"""A finished run, to predict with from Python."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from looseknit.errors import UsageError
+from looseknit.fm.command import is_fm
+from looseknit.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from looseknit.tasks.task import Task
+
+
+class Predictor:
+    """`load` makes it. Rows are dicts, with the columns that `looseknit predict` writes."""
+
+    def __init__(self, trained: Any) -> None:
+        self._trained = trained
+
+    def predict(self, inputs: Iterable[Any]) -> list[dict[str, Any]]:
+        """Any number of threads may call it at once.
+
+        Args:
+            inputs: for images, paths, Pillow images or uint8 arrays. For text, strings. For tracks,
+                one scene's points as (frame, id, x, y) or (frame, id, x, y, class). For fm, rows
+                as `score` takes them. For your own task, tensors.
+        """
+        if isinstance(inputs, str | bytes | Mapping) or hasattr(inputs, "columns"):
+            raise UsageError(f"predict takes a list of inputs, not one {type(inputs).__name__}.")
+        return list(self._trained.predict_in_memory(given)) if (given := list(inputs)) else []
+
+    def predict_files(self, *data: str | os.PathLike[str]) -> list[dict[str, Any]]:
+        """As `looseknit predict` reads them."""
+        if not data:
+            raise UsageError("predict_files takes one or more paths.")
+        return list(self._trained.predict(list(map(os.fspath, data))))
+
+    def score(self, row: Any) -> float:
+        """A factorization machine's prediction for one row, from any thread.
+
+        Args:
+            row: for a table, a dict of cells by column, or a list in the training's order. For
+                other formats a line, with its label or without, or a dict of values by id.
+        """
+        if not hasattr(self._trained, "score_row"):
+            raise UsageError("score is for factorization machines. Call predict([input]).")
+        return self._trained.score_row(row)
+
+
+def load(
+    run: str | os.PathLike[str], *, task: "str | Task | None" = None, device: str = "cpu"
+) -> Predictor:
+    """The model that training left in a run folder.
+
+    Args:
+        run: a path or a URL.
+        task: for a run of your own task: that task, or "file.py:object".
+        device: cpu, cuda, cuda:N or auto.
+    """
+    folder = RunFolder.at(run)
+    if is_fm(folder.read_config()):
+        from looseknit.fm.serving import Server
+
+        if task or device not in ("cpu", "auto"):
+            raise UsageError("A factorization machine takes no task, and runs on the CPU.")
+        return Predictor(Server(folder))
+    from looseknit.training.settings import MachineSettings
+    from looseknit.training.trained import Trained
+
+    return Predictor(Trained(folder, MachineSettings(device=device, loader_workers=0), task))

@@ -1,0 +1,1 @@
+"""Forecasting where agents go, from their tracks and their neighbours'."""

@@ -1,0 +1,99 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import lightning
+import pytest
+import torch
+from support.commands import ROOT, looseknit
+from support.workers import Team, run_workers
+from torch.utils.data import DataLoader
+
+from looseknit import UsageError
+from looseknit.integrations.lightning import GossipStrategy
+from looseknit.strategies import Local
+
+EXAMPLE = ROOT / "examples" / "lightning_digits.py"
+NUMBERS = torch.arange(24.0)
+
+
+class Mean(lightning.LightningModule):
+    def __init__(self, dies_at=None):
+        super().__init__()
+        self.w, self.dies_at = torch.nn.Parameter(torch.zeros(1)), dies_at
+        self.seen, self.validated = [], []
+
+    def training_step(self, batch):
+        assert not torch.distributed.is_initialized()
+        if self.global_step == self.dies_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.seen += batch.tolist()
+        self.log("rank", float(self.global_rank), sync_dist=True, on_step=False, on_epoch=True)
+        return (self.w - batch).square().mean()
+
+    def validation_step(self, batch):
+        self.validated.append((self.w.item(), len(batch)))
+        self.log("error", (self.w - batch).square().mean())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+
+def fit(rank, folder, strategy, dies_at=None):
+    model, best = Mean(dies_at if rank == 0 else None), lightning.pytorch.callbacks
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        strategy=GossipStrategy(strategy, timeout=2),
+        max_epochs=3,
+        num_sanity_val_steps=0,
+        default_root_dir=folder,
+        enable_progress_bar=False,
+        callbacks=[best.EarlyStopping("error"), best.ModelCheckpoint(monitor="error")],
+    )
+    trainer.fit(model, DataLoader(NUMBERS, 2), DataLoader(NUMBERS, 24))
+    logged = trainer.callback_metrics["rank"].item()
+    trainer.validate(model, DataLoader(NUMBERS, 24))
+    return model.w.item(), model.seen, model.validated, logged
+
+
+def test_averaging_each_step_equals_one_process_on_the_joined_batches(tmp_path):
+    results, w = run_workers(2, fit, tmp_path, Local(sync_every=1)), 0
+    for batch in torch.tensor([seen for _, seen, _, _ in results]).split(2, dim=1):
+        w -= 0.05 * 2 * (w - batch.mean().item())
+    assert [result[0] for result in results] == pytest.approx([w, w])
+
+
+def test_gossip_shares_the_data_and_validates_and_saves_the_mean(tmp_path):
+    (w, seen, validated, logged), other = run_workers(2, fit, tmp_path, "gossip")
+    assert sorted(seen[:12] + other[1][:12]) == NUMBERS.tolist()
+    assert (w, validated, logged) == (other[0], other[2], 0.5)
+    assert [size for _, size in validated] == [24] * 4
+    (saved,) = tmp_path.rglob("*.ckpt")
+    best = min((mean for mean, _ in validated), key=lambda mean: abs(mean - 11.5))
+    assert torch.load(saved, weights_only=True)["state_dict"]["w"].item() == pytest.approx(best)
+
+
+def test_the_others_finish_and_save_when_the_first_worker_dies(tmp_path):
+    with Team(3) as team:
+        one, other = (worker.result() for worker in team.start_all(fit, tmp_path, "gossip", 2)[1:])
+    assert one[0] == other[0] > 5
+    assert list(tmp_path.rglob("*.ckpt"))
+
+
+def test_allreduce_is_left_to_lightning():
+    with pytest.raises(UsageError, match="allreduce is DDP"):
+        GossipStrategy("allreduce")
+
+
+@pytest.mark.parametrize("started_by", ["looseknit", "lightning"])
+def test_the_example(tmp_path, started_by):
+    if started_by == "looseknit":
+        output = looseknit("launch", "--workers=2", EXAMPLE, cwd=tmp_path).stdout
+    else:
+        script = EXAMPLE.read_text().replace("Trainer(", "Trainer(accelerator='cpu', devices=2, ")
+        (tmp_path / "a.py").write_text(f"{script}assert trainer.global_step == 8 * 45\n")
+        output = subprocess.check_output([sys.executable, "a.py"], cwd=tmp_path, text=True)
+    (accuracy,) = re.findall(r"accuracy (\S+)", output)
+    assert float(accuracy) > 0.9

@@ -1,0 +1,85 @@
+import os
+import re
+import signal
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from support.commands import ROOT, looseknit
+from support.texts import write_tiny_bert
+from support.workers import Team, run_workers
+
+from looseknit.integrations.transformers import GossipTrainer
+from looseknit.strategies import Local
+
+NUMBERS = [{"x": torch.tensor(float(n))} for n in range(24)]
+
+
+class Mean(torch.nn.Module):
+    def __init__(self, dies_after):
+        super().__init__()
+        self.w, self.dies_after, self.seen = torch.nn.Parameter(torch.zeros(1)), dies_after, []
+
+    def forward(self, x, return_loss=True):
+        if len(self.seen) == self.dies_after:
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.seen += x.tolist() * self.training
+        return {"loss": (self.w - x).square().mean()}
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(NUMBERS)
+
+
+def train(rank, folder, strategy, data=NUMBERS, dies_after=None):
+    arguments = transformers.TrainingArguments(
+        folder,
+        **dict(use_cpu=True, optim="sgd", learning_rate=0.05, lr_scheduler_type="constant"),
+        **dict(max_grad_norm=0, per_device_train_batch_size=2, max_steps=12, logging_steps=1),
+        **dict(eval_strategy="steps", eval_steps=6, save_steps=6, disable_tqdm=True),
+    )
+    model = Mean(dies_after if rank == 0 else None)
+    options = dict(train_dataset=data, eval_dataset=NUMBERS, strategy=strategy, timeout=2)
+    (trainer := GossipTrainer(model, arguments, **options)).train()
+    assert trainer.model_wrapped is model
+    losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    return model.w.item(), model.seen, losses, trainer.is_world_process_zero()
+
+
+def saved(folder):
+    return safetensors.torch.load_file(folder / "checkpoint-12/model.safetensors")["w"].item()
+
+
+@pytest.mark.parametrize("data", [NUMBERS, Stream()], ids=["list", "stream"])
+def test_averaging_each_step_equals_one_process_on_the_joined_batches(tmp_path, data):
+    results, w = run_workers(2, train, tmp_path, Local(sync_every=1), data), 0
+    seen = torch.tensor([result[1] for result in results])
+    assert sorted(seen[:, :12].flatten().tolist()) == list(range(24))
+    for batch in seen.split(2, dim=1):
+        w -= 0.05 * 2 * (w - batch.mean().item())
+    assert [result[0] for result in results] == pytest.approx([w, w])
+
+
+def test_survivors_evaluate_and_save_their_mean_when_the_first_worker_dies(tmp_path):
+    with Team(3) as team:
+        workers = team.start_all(train, tmp_path, "gossip", NUMBERS, 4)[1:]
+        (w, seen, losses, leads), other = (worker.result() for worker in workers)
+    assert (w, losses, leads, other[3]) == (other[0], other[2], True, False)
+    assert seen[:8] != seen[8:16]  # each epoch has its own order
+    assert saved(tmp_path) == pytest.approx(w)
+    assert losses[-1] == pytest.approx((w - torch.arange(24)).square().mean().item(), rel=1e-4)
+
+
+def test_the_lora_example(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(write_tiny_bert(tmp_path / "bert"))
+    tokenizer.save_pretrained(tmp_path / "gpt")
+    sizes = dict(vocab_size=len(tokenizer), n_embd=64, n_layer=1, n_head=2, initializer_range=0.1)
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained(tmp_path / "gpt")
+    (tmp_path / "a.txt").write_text("the film was great " * 1200)
+    script = [ROOT / "examples" / "transformers_lora.py", "gpt", "a.txt", "adapter"]
+    output = looseknit("launch", "--workers=2", *script, cwd=tmp_path).stdout
+    ((before, after),) = re.findall(r"(\S+) before, (\S+) after", output)
+    assert float(after) < float(before) / 2
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
