@@ -34,7 +34,7 @@ class Predictor:
         """As `looseknit predict` reads them."""
         if not data:
             raise UsageError("predict_files takes one or more paths.")
-        return list(self._trained.predict(list(map(os.fspath, data))))
+        return list(self._trained.predict([os.fspath(name) for name in data]))
 
     def score(self, row: Any) -> float:
         """A factorization machine's prediction for one row, from any thread.

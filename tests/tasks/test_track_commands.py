@@ -34,7 +34,7 @@ def predict(run, data, *options):
 
 def test_the_default_model_beats_constant_velocity(trained):
     scores = summary(trained)
-    assert scores["min_ade"] < scores["ade"] < 0.7 * scores["cv_ade"]
+    assert max(scores["min_ade"], scores["ade"]) < 0.2 * scores["cv_ade"]
 
 
 def test_scores_follow_from_the_predictions(trained, tmp_path, capsys):

@@ -158,7 +158,7 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
         if not self._job or not isinstance(tensor, Tensor):
             return tensor
         name = str(getattr(reduce_op, "name", reduce_op) or "sum").lower()
-        ways = {"sum": torch.sum, "mean": torch.mean, "avg": torch.mean}
+        ways: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "avg": torch.mean}
         ways |= {"max": torch.amax, "min": torch.amin}
         if name not in ways:
             raise UsageError(f"GossipStrategy reduces by {', '.join(ways)}, and not by {name}.")

@@ -48,8 +48,8 @@ def line_chart(title: str, along: str, curves: Sequence[Curve], from_zero: bool 
             for event in events:
                 mark = "^" if event.what in ("joined", "resumed") else "x"
                 axes.axvline(event.seconds, color=colour, linestyle=":", linewidth=0.9)
-                at_axis = dict(transform=axes.get_xaxis_transform(), clip_on=False, zorder=3)
-                axes.plot(event.seconds, 0, mark, color=colour, **at_axis)
+                on_axis = axes.get_xaxis_transform()
+                axes.plot(event.seconds, 0, mark, color=colour, transform=on_axis, clip_on=False)
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=along != "seconds"))
         if from_zero:

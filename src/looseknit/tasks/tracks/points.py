@@ -77,7 +77,7 @@ def _read_ndjson(path: Path) -> tuple[list[list[object]], Callable[[int], str]]:
     rows, lines = [], []
     for number, line in enumerate(read_lines(path), start=1):
         try:
-            record = json.loads(line) if line.strip() else {"scene": None}
+            record: Any = json.loads(line) if line.strip() else {"scene": None}
             if "scene" not in record and record["track"].get("prediction_number") is None:
                 rows.append([record["track"][key] for key in "fpxy"])
                 lines.append(number)

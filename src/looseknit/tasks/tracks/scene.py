@@ -36,8 +36,8 @@ class Scene:
 
 def scene_of(points: Points, step: int | None, source: str) -> Scene:
     rows = _in_order(points, source)
-    frames, agents = points.frames[rows], points.agents.codes[rows]
-    gaps, counts = np.unique(np.diff(frames)[np.diff(agents) == 0], return_counts=True)
+    frames, same_agent = points.frames[rows], np.diff(points.agents.codes[rows]) == 0
+    gaps, counts = np.unique(np.diff(frames)[same_agent], return_counts=True)
     own = int(gaps[counts.argmax()]) if len(gaps) else 1
     step = step or (points.step if points.step and points.step % own == 0 else own)
     if step % own:
