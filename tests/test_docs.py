@@ -69,7 +69,7 @@ STAND_INS = {
     "clicks.csv new.csv tomorrow.csv": write_clicks,
     "train.svm val.svm test.svm": lambda path: write_libsvm(path, *clicks(200)),
     "more.conf": lambda path: path.write_text("data_in = train.svm\nV_dim = 8\nbatch_size = 100\n"),
-    "day_0": write_criteo,
+    "day_ day_0": lambda _: write_criteo(Path("day_0")),
 }
 
 

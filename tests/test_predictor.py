@@ -120,7 +120,7 @@ def test_a_libsvm_row(tmp_path):
 def test_a_criteo_row(tmp_path):
     chance = random.Random(0)
     lines = [
-        "\t".join([str(n % 2), str(90 * (n % 2)), *chance.choices(["", "1", "25"], k=38)])
+        "\t".join([str(n % 2), *[str(90 * (n % 2))] * 13, *chance.choices(["", "0a1b2c3d"], k=26)])
         for n in range(400)
     ]
     (data := tmp_path / "day").write_text("\n".join(lines))

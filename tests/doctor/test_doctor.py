@@ -3,6 +3,7 @@ import http.server
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import threading
@@ -67,6 +68,12 @@ def test_a_port_that_another_program_has(capsys):
         threading.Thread(target=server.handle_request, daemon=True).start()
         command("doctor", f"--coordinator=127.0.0.1:{server.server_port}", "--hosts=2", code=2)
     assert "Another program listens" in capsys.readouterr().err
+
+
+def test_a_program_that_has_the_port_and_says_nothing():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        options = [f"--coordinator=127.0.0.1:{silent.getsockname()[1]}", "--hosts=2"]
+        assert "no other program" in looseknit("doctor", *options, "--patience=1", code=1).stderr
 
 
 def test_a_host_that_never_comes():

@@ -1,9 +1,11 @@
 """The key-value store through which a job's workers find each other."""
 
+import contextlib
 import functools
 import itertools
 import os
 import socket
+import threading
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -77,13 +79,22 @@ def connect(placement: Placement) -> dist.TCPStore:
 
 def reach(host: str, port: int, seconds: float) -> dist.TCPStore:
     route_to(host)  # torch would retry a misspelt name for minutes
-    try:
-        return dist.TCPStore(host, port, timeout=timedelta(seconds=seconds))
-    except dist.DistError:
+    reached = []
+
+    def call() -> None:
+        with contextlib.suppress(dist.DistError):
+            reached.append(dist.TCPStore(host, port, timeout=timedelta(seconds=seconds)))
+
+    # torch's own timeout does not cover a program that accepts the call and says nothing.
+    caller = threading.Thread(target=call, daemon=True)
+    caller.start()
+    caller.join(2 * seconds)
+    if not reached:
         raise WorkerLostError(
-            f"No coordinator answered at {host}:{port}. "
-            "Check that it runs, and that --coordinator or MASTER_ADDR and MASTER_PORT name it."
-        ) from None
+            f"No coordinator answered at {host}:{port}. Check that it runs, that no other program "
+            "has that port, and that --coordinator or MASTER_ADDR and MASTER_PORT name it."
+        )
+    return reached[0]
 
 
 def own_client(store: dist.Store) -> dist.Store:

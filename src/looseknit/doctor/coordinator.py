@@ -46,7 +46,7 @@ def _require_store(connection: socket.socket, where: str) -> None:
     """torch's store hangs up on a stranger without a word. Other programs reply, or wait."""
     connection.settimeout(_REPLY_SECONDS)
     try:
-        connection.sendall(b"\r\n\r\nlooseknit doctor\r\n\r\n")
+        connection.sendall(b"looseknit doctor\r\n\r\n")
         reply = connection.recv(1)
     except OSError:
         return

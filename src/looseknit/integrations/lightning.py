@@ -112,6 +112,13 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
         if trainer.training and len(self.optimizers) != 1:
             raise UsageError("GossipStrategy takes one optimizer, with any number of groups.")
 
+    def teardown(self) -> None:
+        """Lightning unsets WORLD_SIZE, which a later `validate` or `fit` needs."""
+        size = os.environ.get("WORLD_SIZE")
+        super().teardown()
+        if size:
+            os.environ["WORLD_SIZE"] = size
+
     def model_to_device(self) -> None:
         self.model.to(self.root_device)
 

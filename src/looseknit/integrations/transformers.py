@@ -52,6 +52,7 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         # Accelerate keeps the device that it chose, and is told that there is nobody else.
         args.distributed_state.distributed_type = DistributedType.NO
         args.distributed_state.num_processes, args.distributed_state.process_index = 1, self._rank
+        args.accelerator_config.dispatch_batches = False
         super().__init__(model, args, *more, **options)
         self.add_callback(self._gossip)
 
