@@ -137,3 +137,9 @@ def test_predictions_carry_ids_and_stay_in_line_past_bad_rows(tmp_path, capsys):
     assert ids == ("order", "007", "008", "'=1+1")
     assert float(chances[1]) > 0.8 > 0.4 > float(chances[3])
     assert chances[2] == ""
+
+
+def test_a_category_spelt_in_two_ways_is_named(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text(TABLE + "9,OSLO ,1.5,0\n")
+    command("train", "fm", tmp_path / "a.csv", "--out", tmp_path / "run")
+    assert '"Oslo" and "OSLO", which count as two' in capsys.readouterr().err

@@ -30,7 +30,11 @@ def write_tiny_bert(folder):
     tokens = build_vocabulary(dict(map(reversed, reviews(99))), 99)
     sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
     torch.manual_seed(0)
-    config = transformers.BertConfig(vocab_size=len(tokens), initializer_range=0.1, **sizes)
-    transformers.BertModel(config).save_pretrained(folder)
+    config = transformers.BertConfig(vocab_size=len(tokens), **sizes)
+    model = transformers.BertModel(config)
+    attention = model.encoder.layer[0].attention
+    for layer in (attention.self.value, attention.output.dense, model.pooler.dense):
+        torch.nn.init.eye_(layer.weight)  # so that the words reach the head from the first step
+    model.save_pretrained(folder)
     transformers.BertTokenizer({token: n for n, token in enumerate(tokens)}).save_pretrained(folder)
     return folder

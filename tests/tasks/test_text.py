@@ -56,6 +56,7 @@ def tiny_bert(tmp_path_factory):
         ("a.txt.gz", lines(lambda y, x: f"{x}\t{y}")),
         ("a.jsonl", lines(lambda y, x: json.dumps({"id": 5, "Text": x, "label": int(y)}) + "\n")),
         ("a.txt", lines(lambda y, x: f"phone 7<<<{y}>>>{x}\r\n")),
+        ("a.txt", lines(lambda y, x: f"<<<{y}>>>{x}").replace("\n", "\r")),
     ],
 )
 def test_every_format_gives_the_same_rows(tmp_path, name, content):
@@ -167,6 +168,13 @@ def test_a_model_folder_is_trained_scored_and_predicts_by_itself(
     scores = json.loads(capsys.readouterr().out)
     assert scores["accuracy"] == pytest.approx(accuracy_score(truth, said))
     assert scores["macro_f1"] == pytest.approx(f1_score(truth, said, average="macro"))
+
+
+def test_a_label_is_one_class_however_it_is_typed(tmp_path, tiny_bert):
+    labels = ["café", "Cafe\u0301", "café.", "\uff43afé", "C", "C++"]
+    (tmp_path / "a.txt").write_text("".join(f"<<<{label}>>>film\n" for label in labels))
+    command("train", "text", tmp_path / "a.txt", "--model", tiny_bert, "--out", tmp_path / "run")
+    assert len(json.loads((tmp_path / "run/config.json").read_text())["task"]["classes"]) == 3
 
 
 def test_padding_changes_no_output(tiny_bert):

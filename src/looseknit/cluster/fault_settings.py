@@ -1,14 +1,13 @@
 """The options for checkpoints and lost workers. Imports no torch."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from looseknit.cluster.limits import CHECKPOINT_SECONDS, PATIENCE_SECONDS, SILENCE_SECONDS
+from looseknit.settings import Settings
 
 
-class FaultSettings(BaseModel):
+class FaultSettings(Settings):
     """These may change when a run resumes."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
     checkpoint_seconds: float = Field(CHECKPOINT_SECONDS, gt=0, allow_inf_nan=False)
     """The longest time between checkpoints."""

@@ -2,19 +2,16 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from looseknit.errors import UsageError, option
+from looseknit.settings import Settings
 from looseknit.training.settings import Rate
 
 Seconds = Annotated[float, Field(gt=0, le=1e7)]
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
-
-class RoundSettings(_Settings):
+class RoundSettings(Settings):
     rounds: int = Field(10, ge=1)
     """How many times the clients' updates are combined."""
     clients_per_round: int | None = Field(None, ge=1)
@@ -43,7 +40,7 @@ class RoundSettings(_Settings):
             raise UsageError("--mu has no effect without --algorithm fedprox.")
 
 
-class PrivacySettings(_Settings):
+class PrivacySettings(Settings):
     secure: bool = False
     """Secure aggregation: the server sees only the sum of the updates."""
     secure_threshold: float | None = Field(None, gt=0.5, le=1)
@@ -71,7 +68,7 @@ class PrivacySettings(_Settings):
                 )
 
 
-class SplitSettings(_Settings):
+class SplitSettings(Settings):
     """How a simulation gets its clients. By default, each file or folder is one."""
 
     clients: int | None = Field(None, ge=1, le=1_000_000)
@@ -86,12 +83,12 @@ class SplitSettings(_Settings):
             raise UsageError("Give --partition-by, or else --clients and --dirichlet.")
 
 
-class PoolSettings(_Settings):
+class PoolSettings(Settings):
     workers: int = Field(1, ge=1, le=256)
     """Processes that train clients at once, on one core each."""
 
 
-class WaitSettings(_Settings):
+class WaitSettings(Settings):
     """When a deployed round starts and closes. These may change when a run resumes."""
 
     min_clients: int | None = Field(None, ge=1)
@@ -106,7 +103,7 @@ class WaitSettings(_Settings):
     """Seconds to wait for enough clients, before the server stops."""
 
 
-class ListenSettings(_Settings):
+class ListenSettings(Settings):
     host: str = "127.0.0.1"
     """The address to listen on. Any but loopback needs TLS."""
     port: int = Field(8470, ge=0, le=65_535)
@@ -119,7 +116,7 @@ class ListenSettings(_Settings):
     """A proxy in front provides TLS."""
 
 
-class DeviceSettings(_Settings):
+class DeviceSettings(Settings):
     device: str = "auto"
     """cpu, cuda or cuda:N. auto is cuda where there is one."""
 

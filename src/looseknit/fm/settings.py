@@ -6,15 +6,14 @@ from typing import Annotated, Literal
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     ByteSize,
-    ConfigDict,
     Field,
     TypeAdapter,
     field_validator,
 )
 
 from looseknit.errors import UsageError, option
+from looseknit.settings import Settings
 
 Format = Literal[
     "libsvm", "libffm", "criteo", "criteo_test", "adfea", "rec", "csv", "tsv", "parquet"
@@ -45,13 +44,7 @@ _SOLVERS_OF = {
 _OF_FACTORS = ("v_lr", "v_l2", "v_init", "v_threshold")
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
-    )
-
-
-class InputSettings(_Settings):
+class InputSettings(Settings):
     """For every command that reads rows."""
 
     format: Format | None = None
@@ -60,7 +53,7 @@ class InputSettings(_Settings):
     """How many lines that cannot be read to pass over."""
 
 
-class ColumnSettings(_Settings):
+class ColumnSettings(Settings):
     """For tables. A column is given by name, or by position from 1."""
 
     label: str | None = None
@@ -75,7 +68,7 @@ class ColumnSettings(_Settings):
     """Columns to leave out."""
 
 
-class LearningSettings(_Settings):
+class LearningSettings(Settings):
     solver: Solver = "sgd"
     """FTRL with AdaGrad, L-BFGS, or block coordinate descent on a linear model."""
     loss: Loss | None = None
@@ -127,7 +120,7 @@ class LearningSettings(_Settings):
                 raise UsageError(f"{spell(name)} has no effect on a linear model.")
 
 
-class ThreadSettings(_Settings):
+class ThreadSettings(Settings):
     threads: int | None = Field(None, ge=1, le=1024)
     """For each worker. Default: its share of the cores. Only 1 gives the same model every time."""
 

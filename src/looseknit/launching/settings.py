@@ -2,14 +2,13 @@
 
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from looseknit.errors import UsageError
+from looseknit.settings import Settings
 
 
-class LaunchSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
+class LaunchSettings(Settings):
     workers: int | None = Field(None, ge=1, le=256)
     """How many to start on this machine. Default: 1, or for `resume` as many as before."""
     coordinator: str | None = None

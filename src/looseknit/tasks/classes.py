@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from looseknit.errors import UsageError
 from looseknit.files.paths import locate
+from looseknit.files.spelling import folded
 from looseknit.files.texts import read_lines
 
 _MOST_CLASSES = 100_000
@@ -29,7 +30,7 @@ def read_classes(name: str) -> Classes:
     """A name a line, which the data may number from 0; or a code, a tab and the name."""
     rows = [line.strip().split("\t") for line in read_lines(locate(name)) if line.strip()]
     names = [row[min(1, len(row) - 1)].strip() for row in rows]
-    if not 2 <= len(names) == len({name.casefold() for name in names}) <= _MOST_CLASSES:
+    if not 2 <= len(names) == len({folded(name) for name in names}) <= _MOST_CLASSES:
         raise UsageError(
             f"{name} must list each class once, on a line of its own, and two or more."
         )

@@ -14,7 +14,7 @@ from looseknit.files.paths import reading
 
 log = logging.getLogger(__name__)
 
-Settings = TypeVar("Settings", bound=BaseModel)
+Kind = TypeVar("Kind", bound=BaseModel)
 
 _MOST_BYTES = 1 << 20
 _COMMAND_LINE_ONLY = (
@@ -57,7 +57,7 @@ class ConfigFile:
         if passed_over:
             log.warning("%s: this command has no use for %s.", name, ", ".join(passed_over))
 
-    def under(self, given: Settings) -> Settings:
+    def under(self, given: Kind) -> Kind:
         """The file's settings of this kind, with those that the user gave on top."""
         try:
             return over(self._values, given)
@@ -67,7 +67,7 @@ class ConfigFile:
             raise UsageError(f"{where}. {first['msg']}.") from None
 
 
-def over(values: Mapping[str, Any], given: Settings) -> Settings:
+def over(values: Mapping[str, Any], given: Kind) -> Kind:
     """`given`, with those of `values` that are of its kind wherever it is silent."""
     kind = type(given)
     ours = {key: value for key, value in values.items() if key in kind.model_fields}

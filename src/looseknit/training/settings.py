@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from looseknit.errors import UsageError, option
+from looseknit.settings import Settings
 
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -20,11 +21,7 @@ _ONLY_WITH = (
 )
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
-
-class StepSettings(_Settings):
+class StepSettings(Settings):
     batch_size: int = Field(32, ge=1)
     """For one worker or client. For text the default is 16."""
     seed: int = Field(0, ge=0, lt=2**32)
@@ -105,7 +102,7 @@ class LoopSettings(StepSettings):
             )
 
 
-class StrategySettings(_Settings):
+class StrategySettings(Settings):
     strategy: str = "gossip"
     """gossip, sgp, osgp, dpsgd, adpsgd, local, diloco or allreduce."""
     topology: str | None = None
@@ -130,7 +127,7 @@ class StrategySettings(_Settings):
         return self.model_dump(exclude={"strategy"}, exclude_none=True)
 
 
-class MachineSettings(_Settings):
+class MachineSettings(Settings):
     """These may differ from one machine to the next."""
 
     device: str = "auto"

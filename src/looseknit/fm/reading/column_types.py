@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from looseknit.errors import UsageError, option, quoted
 from looseknit.files.cells import Table
 from looseknit.files.columns import listed, plain, position_of, shown
+from looseknit.files.spelling import folded
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.reading.cell_kernels import as_numbers
 from looseknit.fm.reading.schema import Columns
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 _SAMPLED_ROWS = 50_000
 _SAMPLED_PARTS = 16
 _FEW_VALUES = 32
+_MOST_TYPED_VALUES = 1000
 _USUAL_LABELS = ("label", "click", "target", "rating", "y")
 _NAME_OF_AN_ID = re.compile(r"(^|[\W_]|user|item|movie|product|customer)id$", re.IGNORECASE)
 _WRITTEN_FOR_PEOPLE = r"^\s*[-+(\x{2212}]?[$€£]?\s?\d[\d.,'\x{a0}\x{202f} ]*\s?[%€)]?\s*$"
@@ -47,7 +49,9 @@ def choose_columns(table: Table, given: ColumnSettings) -> Columns:
         if not as_category and not as_number:
             written = table.first_row[names.index(name)] if header else name
             as_category, as_number = _guess(table, written, column, numbers)
-        categorical += [name] if as_category else []
+        if as_category:
+            categorical.append(name)
+            _warn_of_two_spellings(name, column)
         numeric |= {name: _edges(numbers[~np.isnan(numbers)])} if as_number else {}
     weight = next(iter(chosen["weight"]), None)
     return Columns(
@@ -136,6 +140,17 @@ def _refuse_formatted(table: Table, name: str, column: Any, numbers: Array) -> N
             f"{table.path}: column {quoted(name)} has {quoted(unread[0].as_py())}. Write plain "
             "numbers with a decimal point, or if it is text, give it as --categorical."
         )
+
+
+def _warn_of_two_spellings(name: str, column: Any) -> None:
+    """Cells are hashed as they are, since ids may differ in no other way."""
+    values, seen = pc.unique(pc.utf8_trim_whitespace(column)), dict[str, str]()
+    for value in values.to_pylist() if len(values) <= _MOST_TYPED_VALUES else ():
+        other = seen.setdefault(key := folded(value), value)
+        if other != value and key not in ("true", "false"):
+            both = f"{quoted(other)} and {quoted(value)}"
+            log.warning("Column %s has %s, which count as two categories.", quoted(name), both)
+            return
 
 
 def _edges(numbers: Array) -> list[float]:

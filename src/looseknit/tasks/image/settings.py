@@ -4,13 +4,13 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from looseknit.settings import Settings
+
 ModelName = Literal["cnn", "resnet18", "resnet50"]
 Augment = Literal["none", "shift", "shift-flip", "crop-flip"]
 
 
-class ImageSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
+class ImageSettings(Settings):
     model: ModelName | None = None
     """Default: cnn up to 64 pixels, resnet18 above."""
     image_size: int | None = Field(None, ge=4, le=2048)

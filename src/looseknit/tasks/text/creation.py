@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from looseknit.errors import UsageError, option
 from looseknit.files.paths import locate
+from looseknit.files.spelling import folded
 from looseknit.tasks.classes import Classes, in_brief, in_order, read_classes
 from looseknit.tasks.text import models, vocabulary
 from looseknit.tasks.text.corpus import Corpus, find_parts, read_corpus
@@ -78,7 +79,7 @@ def _find_classes(corpora: list[Corpus]) -> Classes:
     if not corpora:
         raise UsageError("The server needs the classes. Give --labels FILE, --val or DATA.")
     labels = in_order(label_of(label) for corpus in corpora for label in set(corpus.labels or ()))
-    spellings = {label.casefold(): label for label in labels if label}
+    spellings = {folded(label): label for label in labels if label}
     rows = sum(len(corpus.texts) for corpus in corpora)
     if len(spellings) < 2 or len(spellings) > max(rows / 2, 20):
         raise UsageError(

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from looseknit.errors import UsageError, quoted
+from looseknit.files.spelling import folded
 from looseknit.tasks.classes import in_brief
 from looseknit.tasks.text.corpus import Corpus
 from looseknit.tasks.text.models import PADDING
@@ -86,8 +87,8 @@ def _targets(corpus: Corpus, spec: TextSpec) -> list[int]:
     if corpus.labels is None:
         return [-1] * len(corpus.texts)
     known = [*enumerate(spec.codes), *enumerate(spec.classes)]
-    numbers = {label_of(label).casefold(): number for number, label in known}
-    targets = [numbers.get(label_of(label).casefold(), -1) for label in corpus.labels]
+    numbers = {folded(label_of(label)): number for number, label in known}
+    targets = [numbers.get(folded(label_of(label)), -1) for label in corpus.labels]
     if -1 in targets:
         row = targets.index(-1)
         raise UsageError(

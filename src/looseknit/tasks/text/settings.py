@@ -4,18 +4,16 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from looseknit.settings import Settings
+
 Truncation = Literal["head", "cyclic"]
 
 DEFAULT_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 FROM_SCRATCH = "albert"
 
 
-class TextColumns(BaseModel):
+class TextColumns(Settings):
     """For tables and JSON Lines. A column is given by name, or by position from 1."""
-
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
-    )
 
     label: str | None = None
     """The column of classes. Default: the one named label, class or the like."""

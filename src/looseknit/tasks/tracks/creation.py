@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from looseknit.errors import UsageError, option, unknown_name
 from looseknit.files.paths import locate
+from looseknit.files.spelling import folded
 from looseknit.runs.folder import RunFolder
 from looseknit.tasks.classes import in_brief, read_classes
 from looseknit.tasks.tracks.cache import read_scene
@@ -81,7 +82,7 @@ def _classes_in(scenes: list[Scene]) -> list[str]:
     counts, spelt = Counter[str](), dict[str, str]()
     for scene in scenes:
         for name, count in zip(scene.class_names, np.bincount(scene.classes), strict=False):
-            counts[spelt.setdefault(name.casefold(), name)] += int(count)
+            counts[spelt.setdefault(folded(name), name)] += int(count)
     return sorted((name for name in +counts if name), key=lambda name: (-counts[name], name))
 
 

@@ -2,7 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from looseknit.settings import Settings
 
 Distance = Annotated[float, Field(gt=1e-12, lt=1e12)]
 Model = Literal["attention", "pooling", "naive", "constant-velocity"]
@@ -10,13 +12,7 @@ Model = Literal["attention", "pooling", "naive", "constant-velocity"]
 MOST_POINTS = 256
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
-    )
-
-
-class TrackReading(_Settings):
+class TrackReading(Settings):
     columns: list[str] | None = None
     """For tracks: the frame, id, x and y, by name or by position from 1. Default: by the header."""
     label: str | None = None
@@ -46,7 +42,7 @@ class TrackSettings(TrackReading):
     """For tracks: start from this run, or from a GRU's .npz file."""
 
 
-class TrackOutput(_Settings):
+class TrackOutput(Settings):
     plot: str | None = None
     """A picture to draw, such as tracks.png: past, forecast and, for evaluate, truth."""
     collision_distance: Distance | None = None
@@ -55,7 +51,7 @@ class TrackOutput(_Settings):
     """For predict: write only so many of the likeliest, beside the best guess. Default: all."""
 
 
-class TrackSpec(_Settings):
+class TrackSpec(Settings):
     name: Literal["tracks"] = "tracks"
     model: Model = "attention"
     per_class: bool = False

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from looseknit.errors import UsageError
+from looseknit.files.spelling import folded
 from looseknit.job.batches import WholeBatches
 from looseknit.tasks.classes import in_brief
 from looseknit.tasks.tracks.points import Floats, Indices
@@ -99,11 +100,9 @@ class Windows(WholeBatches):
 
     def _read_classes(self, scenes: list[Scene]) -> None:
         """`class_at` is among the data's `class_names`, which begin with the model's."""
-        known = {name.casefold(): (n, name) for n, name in enumerate(self._spec.classes)}
+        known = {folded(name): (n, name) for n, name in enumerate(self._spec.classes)}
         codes = [
-            np.array(
-                [known.setdefault(x.casefold(), (len(known), x))[0] for x in s.class_names], int
-            )
+            np.array([known.setdefault(folded(x), (len(known), x))[0] for x in s.class_names], int)
             for s in scenes
         ]
         self.class_at = np.concatenate([c[s.classes] for c, s in zip(codes, scenes, strict=True)])
