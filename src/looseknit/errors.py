@@ -51,6 +51,11 @@ def require_extra(extra: str, *modules: str) -> None:
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     """The error for a name that is not among `known`, with the nearest one that is."""
     names = list(known)
-    nearest = difflib.get_close_matches(name.lower(), names, n=1)
-    remedy = f'Did you mean "{nearest[0]}"?' if nearest else f"Choose from: {', '.join(names)}."
-    return UsageError(f'There is no {kind} "{name}". {remedy}')
+    remedy = suggestion(name, names) or f" Choose from: {', '.join(names)}."
+    return UsageError(f'There is no {kind} "{name}".{remedy}')
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """To end a message with. Empty if no name is near."""
+    nearest = difflib.get_close_matches(name.lower(), known, n=1)
+    return f' Did you mean "{nearest[0]}"?' if nearest else ""

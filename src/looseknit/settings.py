@@ -1,6 +1,11 @@
 """What every group of settings has in common."""
 
-from pydantic import BaseModel, ConfigDict
+import re
+from collections.abc import Callable
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from looseknit.errors import suggestion
 
 
 class Settings(BaseModel):
@@ -9,3 +14,12 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
     )
+
+
+def complaint(error: ValidationError, spell: Callable[[str], str] = str) -> str:
+    """The first wrong setting, its value, and what it should be."""
+    first = error.errors()[0]
+    remedy = first["msg"].removeprefix("Value error, ")
+    choices = re.findall(r"'([^']+)'", remedy) if first["type"] == "literal_error" else []
+    hint = suggestion(str(first["input"]), choices)
+    return f"{spell(str(first['loc'][0]))} is {first['input']!r}. {remedy}.{hint}"

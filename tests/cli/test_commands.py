@@ -107,6 +107,8 @@ def test_a_mistake_that_one_worker_finds_is_one_message(tmp_path):
         ("--workers 0", "--workers"),
         ("--model vit", "resnet18"),
         ("--strategy ddp", "allreduce"),
+        ("--optimizer adamm", 'Did you mean "adamw"'),
+        ("--config imagnet", 'Did you mean "imagenet"'),
         ("--peers 2", "--peers has no effect on gossip"),
         ("--optimizer adamw --momentum 0.5", "--momentum has no effect"),
         ("--warmup-epochs 10", "--warmup-epochs"),

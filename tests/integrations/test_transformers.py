@@ -72,6 +72,36 @@ def test_survivors_evaluate_and_save_their_mean_when_the_first_worker_dies(tmp_p
     assert losses[-1] == pytest.approx((w - torch.arange(24)).square().mean().item(), rel=1e-4)
 
 
+def train_bert(rank, folder):
+    class Dies(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if (rank, state.global_step) == (0, 2):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    every_epoch = dict(eval_strategy="epoch", save_strategy="epoch", num_train_epochs=4)
+    worst = dict(load_best_model_at_end=True, metric_for_best_model="loss", greater_is_better=True)
+    arguments = transformers.TrainingArguments(
+        folder / "out", use_cpu=True, learning_rate=0.01, **every_epoch, **worst
+    )
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "bert")
+    data = [{"input_ids": torch.tensor([2, 5 + n % 2]), "labels": n % 2} for n in range(72)]
+    options = dict(train_dataset=data, eval_dataset=data, callbacks=[Dies], timeout=2)
+    (trainer := GossipTrainer(model, arguments, **options)).train()
+    trainer.save_model(folder / "final")
+    return trainer.state.best_model_checkpoint, model.classifier.weight.tolist()
+
+
+def test_a_new_leader_saves_a_pretrained_model_and_all_load_the_chosen_one(tmp_path):
+    write_tiny_bert(tmp_path / "bert")
+    with Team(3) as team:
+        one, other = (worker.result() for worker in team.start_all(train_bert, tmp_path)[1:])
+    assert one == other
+    assert not one[0].endswith("checkpoint-12")
+    for folder in (one[0], tmp_path / "final"):
+        weights = safetensors.torch.load_file(f"{folder}/model.safetensors")
+        assert weights["classifier.weight"].tolist() == one[1]
+
+
 def test_the_lora_example(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(write_tiny_bert(tmp_path / "bert"))
     tokenizer.save_pretrained(tmp_path / "gpt")

@@ -130,6 +130,7 @@ def test_runs_of_every_kind_and_format_share_a_page(tmp_path):
     page = report(tmp_path, *runs)
     assert len(runs) > 8
     assert all(words in page.text for words in (*map(str, runs), "accuracy", "auc", "train_loss"))
+    assert "epoch 3, kept" in page.text
     command("report", runs[0], "--out", runs[0] / "config.json", code=2)
     command("report", tmp_path, code=2)
 

@@ -18,6 +18,7 @@ from looseknit.fm.settings import (
 )
 from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
+from looseknit.settings import complaint
 from looseknit.tasks.image.settings import ImageSettings
 from looseknit.tasks.settings import ReadingSettings, TaskSettings
 from looseknit.tasks.text.settings import TextSettings
@@ -85,16 +86,17 @@ ResourceOptions = Annotated[ResourceSettings, _options("Resources for fm")]
 ThreadOptions = Annotated[ThreadSettings, _options("Resources for fm")]
 
 
-def refuse(run: object, *foreign: BaseModel) -> None:
+def refuse(run: object, is_fm: bool, *foreign: BaseModel) -> None:
     """One command serves every task's runs, and has options that only some of them take."""
     for name in (name for settings in foreign for name in settings.model_fields_set):
-        raise UsageError(f"{option(name)} has no effect on the kind of run that {run} is.")
+        raise unfit(name, run, is_fm)
+
+
+def unfit(name: str, run: object, is_fm: bool) -> UsageError:
+    kind = "an fm run, and {} is one" if is_fm else "{}: it is for fm runs"
+    return UsageError(f"{option(name)} has no effect on {kind.format(run)}.")
 
 
 def explain(error: CycloptsError) -> str:
     cause = error.__cause__
-    if isinstance(cause, ValidationError):
-        first = cause.errors()[0]
-        remedy = first["msg"].removeprefix("Value error, ")
-        return f"{option(str(first['loc'][0]))} is {first['input']}. {remedy}."
-    return str(error)
+    return complaint(cause, option) if isinstance(cause, ValidationError) else str(error)

@@ -57,7 +57,7 @@ def resume(
     config = folder.read_config()
     if not config["command"]:
         raise UsageError(f"{run} is from your own loop. To resume it, run that script again.")
-    refuse(run, machine if is_fm(config) else resources)
+    refuse(run, is_fm(config), machine if is_fm(config) else resources)
     if folder.model.exists() and not briefing():
         log.info("This run has finished.")
         show_result(folder, json)

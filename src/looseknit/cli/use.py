@@ -16,6 +16,7 @@ from looseknit.cli.options import (
     ThreadOptions,
     TrackOutputOptions,
     refuse,
+    unfit,
 )
 from looseknit.cli.workers import launch_again, needs_launcher
 from looseknit.errors import UsageError
@@ -100,7 +101,7 @@ def predict(
     folder, count = RunFolder.at(run), None
     if not _is_fm(folder, data, task, [machine, columns, forecasts], reading, threads, launching):
         if keep:
-            raise UsageError(f"--keep has no effect on the kind of run that {run} is.")
+            raise unfit("keep", run, is_fm=False)
         from looseknit.training.trained import Trained
 
         count = write_csv(
@@ -157,8 +158,8 @@ def _is_fm(
     if not data:
         raise UsageError("Name the data after the run folder.")
     sparse = is_fm(folder.read_config())
-    refuse(folder.path, *(dense if sparse else [reading, threads, launching]))
+    refuse(folder.path, sparse, *(dense if sparse else [reading, threads, launching]))
     if sparse and task:
-        raise UsageError(f"--task has no effect on the kind of run that {folder.path} is.")
+        raise unfit("task", folder.path, sparse)
     require_whole_team(launching)
     return sparse

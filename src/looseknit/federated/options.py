@@ -15,6 +15,7 @@ from looseknit.federated.settings import (
     SplitSettings,
     WaitSettings,
 )
+from looseknit.settings import complaint
 from looseknit.tasks.settings import TaskSettings
 from looseknit.training.config_file import ConfigFile, over
 from looseknit.training.settings import StepSettings
@@ -81,6 +82,4 @@ def _checked(kind: type[BaseModel], given: Mapping[str, Any]) -> BaseModel:
     try:
         return over(given, kind())
     except ValidationError as error:
-        first = error.errors()[0]
-        name = option(str(first["loc"][0]))
-        raise UsageError(f"{name} is {first['input']!r}. {first['msg']}.") from None
+        raise UsageError(complaint(error, option)) from None

@@ -28,6 +28,7 @@ from looseknit.fm.recipe import DEFAULT_VAL_SHARE, choose_recipe, dim_of
 from looseknit.fm.rows import ALL_ONES, Rows, unless_ones
 from looseknit.fm.scores import outputs_of, probabilities
 from looseknit.fm.settings import LearningSettings, Loss, Solver
+from looseknit.settings import complaint
 
 _BLOCK_ROWS = 1 << 16
 
@@ -137,8 +138,7 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
         try:
             settings = LearningSettings(loss=self._loss, seed=int(seed), **given)
         except ValidationError as error:
-            first = error.errors()[0]
-            raise UsageError(f"{first['loc'][0]} is {first['input']!r}. {first['msg']}.") from None
+            raise UsageError(complaint(error)) from None
         settings.check(spell=str)
         return settings
 

@@ -19,7 +19,7 @@ from looseknit.strategies.base import Strategy
 require_extra("transformers", "transformers", "accelerate")
 
 from accelerate import DistributedType  # noqa: E402
-from transformers import Trainer, TrainerCallback, TrainingArguments  # noqa: E402
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments  # noqa: E402
 
 __all__ = ["GossipTrainer"]
 
@@ -79,9 +79,25 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
         with self._averaged():
+            self._gossip.on_step_end(self.args, self.state, self.control)  # the leader may be new
             super()._save_checkpoint(*arguments, **options)
-        if self._gossip.job and self.args.load_best_model_at_end:
-            self._gossip.job.sum(0)  # or a worker could read it before it is written
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        # Left to itself, a model is saved only by the process group's rank 0, which may be dead.
+        models = [part for part in self.model.modules() if isinstance(part, PreTrainedModel)]
+        for model in models:
+            model.should_save_on_this_rank = bool
+        try:
+            super().save_model(output_dir, _internal_call)
+        finally:
+            for model in models:
+                del model.should_save_on_this_rank
+        if self._gossip.job and _internal_call:
+            self._gossip.job.sum(0)  # each worker then looks for the best checkpoint's folder
+
+    def _load_best_model(self) -> None:
+        self._gossip.stack.close()  # or messages on their way would be mixed into it
+        super()._load_best_model()
 
     def _save_rng_state(self, output_dir: str) -> None:
         if self.args.should_save:
@@ -104,9 +120,9 @@ class _Gossip(TrainerCallback):  # type: ignore[misc]
         self.job = self.stack.enter_context(self._terms.job(parts["model"], optimizer))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        """The leader logs and saves, whichever worker that is by now."""
+        """The leader prints and saves. Loggers and the bar stay where they were set up."""
         if job := self.job:
-            state.is_world_process_zero = job.is_leader
+            state.is_local_process_zero = job.is_leader
             args.distributed_state.process_index = 0 if job.is_leader else max(job.rank, 1)
 
 

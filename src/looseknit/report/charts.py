@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from looseknit.report.history import Event
@@ -22,10 +23,11 @@ _STYLE: Any = {
     "axes.titlelocation": "left",
     "axes.titleweight": "bold",
 }
-_FEW_POINTS = 40
+_FEW_POINTS, _LONGEST_NAME = 40, 30
 
 
 class Curve(NamedTuple):
+    name: str
     colour: str
     points: Sequence[tuple[float, float]]
     events: Sequence[Event] = ()
@@ -41,7 +43,7 @@ def line_chart(title: str, along: str, curves: Sequence[Curve], from_zero: bool 
         return ""
     with matplotlib.rc_context(_STYLE):
         axes = Figure((5.2, 2.9), layout="constrained").add_subplot(title=title, xlabel=along)
-        for colour, points, events in curves:
+        for _, colour, points, events in curves:
             if points:
                 marker = "." if len(points) <= _FEW_POINTS else ""
                 axes.plot(*zip(*points, strict=True), color=colour, marker=marker, linewidth=1.4)
@@ -50,6 +52,9 @@ def line_chart(title: str, along: str, curves: Sequence[Curve], from_zero: bool 
                 axes.axvline(event.seconds, color=colour, linestyle=":", linewidth=0.9)
                 on_axis = axes.get_xaxis_transform()
                 axes.plot(event.seconds, 0, mark, color=colour, transform=on_axis, clip_on=False)
+        if 1 < len(named := [curve for curve in curves if curve.points]) <= len(COLOURS):
+            keys = [Line2D([], [], color=curve.colour) for curve in named]
+            axes.legend(keys, [curve.name[-_LONGEST_NAME:] for curve in named], frameon=False)
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=along != "seconds"))
         if from_zero:

@@ -31,6 +31,8 @@ class History:
     task: str
     strategy: str
     finished: bool
+    kept_epoch: int | None
+    """If early stopping chose the model."""
     metrics: list[Figures] = field(default_factory=list)
     workers: dict[int, list[Figures]] = field(default_factory=dict)
     """By rank. The counters go on from one of a rank's processes to the next."""
@@ -42,7 +44,10 @@ def read_history(name: str) -> History:
     config, finished = folder.read_config(), folder.model.exists()
     command, summary = config["command"], folder.read_summary() if finished else {}
     how = "federated" if "fed" in command else summary.get("strategy", command.get("strategy", ""))
-    history = History(name, str(config["task"].get("name", "your own loop")), str(how), finished)
+    task = str(config["task"].get("name", "your own loop"))
+    history = History(
+        name, task, str(how), finished, summary.get("epoch") if task == "fm" else None
+    )
     try:
         clock = _read_activity(history, _lines_of(folder.activity))
         for line in _lines_of(folder.metrics):

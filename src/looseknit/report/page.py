@@ -8,7 +8,7 @@ from looseknit.report.charts import Curve, colour_of, line_chart
 from looseknit.report.history import Figures, History
 
 _NOT_SCORES = ("epoch", "round", "step", "seconds", "time", "examples", "delta")
-_MOST_SCORES, _HEADLINE_SCORES = 24, 4
+_MOST_SCORES, _HEADLINE_SCORES = 24, 3
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -30,17 +30,20 @@ def page_of(runs: Sequence[History]) -> str:
 
 
 def _overview(runs: Sequence[History]) -> Html:
-    scores, rows = _score_names(runs)[:_HEADLINE_SCORES], []
+    scores = dict.fromkeys(name for run in runs for name in _score_names([run])[:_HEADLINE_SCORES])
+    rows = []
     for number, run in enumerate(runs):
         last = run.metrics[-1] if run.metrics else {}
         ends = [last, *(readings[-1] for readings in run.workers.values())]
+        if run.kept_epoch:
+            last = next((line for line in run.metrics if line.get("epoch") == run.kept_epoch), last)
         unit = "round" if "round" in last else "epoch"
         rows.append(
             [
                 _keyed(number, run.name),
                 ", ".join(filter(None, (run.task, run.strategy))),
                 "finished" if run.finished else "unfinished",
-                f"{unit} {last[unit]:g}" if unit in last else "",
+                f"{unit} {last[unit]:g}{', kept' * bool(run.kept_epoch)}" if unit in last else "",
                 f"{max(end.get('seconds', 0) for end in ends):,.1f}",
                 *(f"{last[name]:.4g}" if name in last else "" for name in scores),
             ]
@@ -52,14 +55,13 @@ def _learning(runs: Sequence[History]) -> Iterator[Html]:
     yield _tag("h2", "Learning")
     if not (names := _score_names(runs)):
         yield _tag("p", "No figures yet. They come after each epoch or round, or from job.record.")
-    counts = {_count_of(run) for run in runs if run.metrics}
     for name in names:
         timed, counted = [], []
         for number, run in enumerate(runs):
-            timed.append(
-                Curve(colour_of(number), _points(run.metrics, "seconds", name), run.events)
-            )
-            counted.append(Curve(colour_of(number), _points(run.metrics, _count_of(run), name)))
+            key = run.name, colour_of(number)
+            timed.append(Curve(*key, _points(run.metrics, "seconds", name), run.events))
+            counted.append(Curve(*key, _points(run.metrics, _count_of(run), name)))
+        counts = {_count_of(run) for run, curve in zip(runs, counted, strict=True) if curve.points}
         along = " or ".join(f"{count}s" for count in sorted(counts))
         yield _charts(line_chart(name, "seconds", timed), line_chart(name, along, counted))
 
@@ -73,11 +75,12 @@ def _workers(run: History) -> Iterator[Html]:
     def chart(title: str, name: str, unit: float = 1.0) -> str:
         curves = [
             Curve(
+                f"worker {rank}",
                 colour_of(rank),
                 [(x, y / unit) for x, y in _changes(_points(readings, "seconds", name), name)],
                 [event for event in run.events if (event.worker or 0) == rank],
             )
-            for rank, readings in run.workers.items()
+            for rank, readings in sorted(run.workers.items())
         ]
         return line_chart(title, "seconds", curves, from_zero=True)
 

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from looseknit.errors import UsageError, unknown_name
+from looseknit.errors import UsageError, suggestion, unknown_name
 from looseknit.files.paths import reading
+from looseknit.settings import complaint
 
 log = logging.getLogger(__name__)
 
@@ -62,9 +63,7 @@ class ConfigFile:
         try:
             return over(self._values, given)
         except ValidationError as error:
-            first = error.errors()[0]
-            where = f"{self._name}: {first['loc'][0]} is {first['input']!r}"
-            raise UsageError(f"{where}. {first['msg']}.") from None
+            raise UsageError(f"{self._name}: {complaint(error)}") from None
 
 
 def over(values: Mapping[str, Any], given: Kind) -> Kind:
@@ -81,7 +80,8 @@ def _locate(name: str) -> Path:
         return Path(name)
     if name.removesuffix(".toml") in recipes:
         return recipes[name.removesuffix(".toml")]
-    raise UsageError(f"--config {name} is neither a file nor a recipe ({', '.join(recipes)}).")
+    problem = f"--config {name} is neither a file nor a recipe ({', '.join(recipes)})."
+    raise UsageError(problem + suggestion(name, recipes))
 
 
 def _read(path: Path) -> dict[str, Any]:

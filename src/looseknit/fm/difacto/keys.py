@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from looseknit.errors import UsageError, unknown_name
 from looseknit.fm.command import Command
 from looseknit.fm.settings import Amount, Format, InputSettings, LearningSettings, Rate
+from looseknit.settings import complaint
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +166,7 @@ def translate(given: dict[str, str]) -> Keys:
         key = spelt[str(first["loc"][0])]
         if first["type"] == "missing":
             raise UsageError(f"task={task} needs {key}. Add {key}=VALUE.") from None
-        raise UsageError(f"{key} is {first['input']!r}. {first['msg']}.") from None
+        raise UsageError(complaint(error, spelt.__getitem__)) from None
 
 
 def _choose(key: str, value: str, choices: dict[str, type[Keys]]) -> type[Keys]:

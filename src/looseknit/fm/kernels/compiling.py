@@ -11,6 +11,10 @@ import numpy as np
 from numba.core.caching import FunctionCache
 from numpy.typing import NDArray
 
+from looseknit.compile_notice import announce_compiling
+
+announce_compiling()
+
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 

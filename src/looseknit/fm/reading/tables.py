@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from looseknit.errors import UsageError, quoted
+from looseknit.errors import UsageError, quoted, suggestion
 from looseknit.files.cells import Cells, Part, Table
 from looseknit.files.columns import plain, position_of, shown
 from looseknit.files.delimited import Delimited
@@ -59,6 +59,7 @@ class TableRows:
                 raise UsageError(
                     f"{table.path} has no column {quoted(name)}, which training had. "
                     f"It has: {', '.join(map(shown, names[:50]))}."
+                    + suggestion(name, (shown(n) for n in names if n not in self._needed))
                 )
         self._wanted = [position_of(name, names, table.path) for name in (*self._needed, *keep)]
         self._bins = {

@@ -7,8 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from looseknit.compile_notice import announce_compiling
 from looseknit.strategies.codec.layout import BLOCK, STEPS, Coded
 from looseknit.strategies.codec.words import WORD, add_signs, signs
+
+announce_compiling()
 
 Array = NDArray[Any]
 

@@ -15,7 +15,7 @@ from looseknit.runs.folder import RunFolder
 from looseknit.tasks.classes import in_brief, read_classes
 from looseknit.tasks.tracks.cache import read_scene
 from looseknit.tasks.tracks.npz import Weights, read_npz
-from looseknit.tasks.tracks.scene import Scene
+from looseknit.tasks.tracks.scene import Scene, usual_step
 from looseknit.tasks.tracks.settings import Model, TrackReading, TrackSettings, TrackSpec
 from looseknit.tasks.tracks.sources import find_parts
 from looseknit.tasks.tracks.task import TracksTask
@@ -41,7 +41,7 @@ def create_tracks_task(
     if "scale" not in facts and not scenes and not weights:
         raise UsageError("Give the server --val or DATA, or else --scale.")
     facts.setdefault("classes", _classes_in(scenes))
-    facts["scale"] = facts.get("scale") or (_usual_step(scenes) if scenes else 1.0)
+    facts["scale"] = facts.get("scale") or usual_step(scenes) or 1.0
     spec = _checked(facts, settings.init_from or ", ".join(data))
     steps = ", ".join(sorted({str(scene.step) for scene in scenes})) or "each site's own"
     classes = in_brief(spec.classes) or "none"
@@ -84,12 +84,3 @@ def _classes_in(scenes: list[Scene]) -> list[str]:
         for name, count in zip(scene.class_names, np.bincount(scene.classes), strict=False):
             counts[spelt.setdefault(folded(name), name)] += int(count)
     return sorted((name for name in +counts if name), key=lambda name: (-counts[name], name))
-
-
-def _usual_step(scenes: list[Scene]) -> float:
-    """The median of the steps over half the mean, so that standing still does not count."""
-    steps = np.concatenate([np.diff(s.xy, axis=0)[s.runs()[0][1:] > 0] for s in scenes])
-    lengths = np.linalg.norm(steps, axis=1)
-    if not lengths.any():
-        return 1.0
-    return float(f"{np.median(lengths[lengths > lengths.mean() / 2]):.3g}")

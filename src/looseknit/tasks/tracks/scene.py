@@ -1,5 +1,6 @@
 """One file's points, resampled and in order, each with its nearest neighbours."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,6 +79,15 @@ def _in_order(points: Points, source: str) -> Indices:
             "and check --columns."
         )
     return rows[~again]
+
+
+def usual_step(scenes: Iterable[Scene]) -> float | None:
+    """The median of the steps over half the mean, so that standing still does not count."""
+    steps = [np.diff(scene.xy, axis=0)[scene.runs()[0][1:] > 0] for scene in scenes]
+    lengths = np.linalg.norm(np.concatenate([np.zeros((0, 2)), *steps]), axis=1)
+    if not lengths.any():
+        return None
+    return float(f"{np.median(lengths[lengths > lengths.mean() / 2]):.3g}")
 
 
 def _nearest(frames: Indices, xy: Floats) -> Indices:

@@ -1,5 +1,6 @@
 """Trajectory forecasting as a `Task`."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,11 +16,14 @@ from looseknit.tasks.tracks.cache import read_scene
 from looseknit.tasks.tracks.models.forecaster import Forecasts
 from looseknit.tasks.tracks.npz import Weights, write_npz
 from looseknit.tasks.tracks.points import points_of
-from looseknit.tasks.tracks.scene import scene_of
+from looseknit.tasks.tracks.scene import scene_of, usual_step
 from looseknit.tasks.tracks.settings import TrackOutput, TrackReading, TrackSpec
 from looseknit.tasks.tracks.sources import find_parts, scene_names
 from looseknit.tasks.tracks.windows import Windows
 
+log = logging.getLogger(__name__)
+
+_OTHER_UNITS = 10.0  # times the scale, either way
 _EPOCHS = {"attention": 20, "pooling": 5, "naive": 5, "constant-velocity": 1}
 
 
@@ -125,6 +129,12 @@ class TracksTask(FullTask):
         scenes = (read_scene(file, self._reading) for file in files)
         named = dict(zip(scene_names(files), scenes, strict=True))
         source = str(files[0]) if len(files) == 1 else f"{len(files)} scenes"
+        step, scale = usual_step(named.values()), self.spec.scale
+        if step and not 1 / _OTHER_UNITS < step / scale < _OTHER_UNITS:
+            advice = "Check its units and --frame-step."
+            log.warning(
+                "A usual step is %g in %s, and %g to the model. %s", step, source, scale, advice
+            )
         return Windows(
             named, self.spec, source, (self._reading.min_agents or 1) if labelled else None
         )
