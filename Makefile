@@ -14,6 +14,7 @@ demo: install
 	$(BIN)/looseknit train image digits --workers 4 --device cpu --out runs/demo --overwrite
 
 test: install
+	$(BIN)/python -m compileall -q src  # hundreds of processes import it, also where none may cache it
 	$(BIN)/pytest -n 2
 
 lint: install

@@ -46,7 +46,7 @@ def write_phones(folder):
 
 
 def write_criteo(path):
-    path.write_text("".join("\t".join([str(n % 2)] * 40) + "\n" for n in range(9)))
+    path.write_text("".join("\t".join([str(n % 2)] * 14 + [""] * 26) + "\n" for n in range(9)))
 
 
 def write_ctr(run):

@@ -22,4 +22,5 @@ def complaint(error: ValidationError, spell: Callable[[str], str] = str) -> str:
     remedy = first["msg"].removeprefix("Value error, ")
     choices = re.findall(r"'([^']+)'", remedy) if first["type"] == "literal_error" else []
     hint = suggestion(str(first["input"]), choices)
-    return f"{spell(str(first['loc'][0]))} is {first['input']!r}. {remedy}.{hint}"
+    value = first["input"] if str(first["input"]).strip() else "empty"
+    return f"{spell(str(first['loc'][0]))} is {value}. {remedy}.{hint}"

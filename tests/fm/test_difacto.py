@@ -81,7 +81,7 @@ def test_keys_that_do_nothing_are_named(capsys):
     ("keys", "words"),
     [
         (SGD[:2], "needs batch_size"),
-        ([*SGD, "l1=much"], "l1 is 'much'"),
+        ([*SGD, "l1=much"], "l1 is much"),
         ([*SGD, "learner=lbfg"], 'Did you mean "lbfgs"'),
         ([*SGD, "verbose"], "'verbose' is not key=value"),
         ([*SGD, "loss=logit"], "linear model"),

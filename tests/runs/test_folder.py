@@ -25,7 +25,11 @@ def test_every_format_opens_and_scores_as_it_did(version, device):
     [
         ("config.json", "[", "damaged"),
         ("config.json", '{"format_version": 99}', "Upgrade"),
-        ("config.json", '{"format_version": 1, "command": {}, "task": {}}', "damaged"),
+        (
+            "config.json",
+            '{"format_version": 1, "command": {}, "task": {"name": "image"}}',
+            "damaged",
+        ),
         ("model.safetensors", "cut", "damaged"),
     ],
 )

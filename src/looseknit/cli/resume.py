@@ -76,7 +76,7 @@ def resume(
         )
         if launching.workers is None and (launching.coordinator or not find_placement()):
             launching = over({"workers": before.get("workers")}, launching)
-        for kind in (TaskSettings(), LoopSettings(), StrategySettings()):
+        for kind in () if is_fm(config) else (TaskSettings(), LoopSettings(), StrategySettings()):
             over(config["command"], kind)
     except ValidationError as error:
         raise UsageError(f"{folder.config} is damaged at {error.errors()[0]['loc']}.") from None
