@@ -33,7 +33,7 @@ def slurm(tmp_path):
 
 
 def test_sigkill_then_resume_gives_the_same_file(tmp_path):
-    options = [*TRAIN, "--workers=2", "--strategy=osgp", "--checkpoint-seconds=0.05"]
+    options = [*TRAIN, "--workers=2", "--strategy=osgp", "--checkpoint-seconds=0.2"]
     with in_background(*options, "--out", tmp_path / "a") as job:
         has_an_epoch(tmp_path / "a")
         job.kill()

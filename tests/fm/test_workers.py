@@ -61,9 +61,9 @@ def test_a_killed_worker_is_restarted_and_a_signal_saves(tmp_path):
         said = ending(job, code=128 + signal.SIGTERM)[1]
     assert "Resuming in epoch" in said
     assert "Traceback" not in said
-    looseknit("resume", run, "--workers=1", "--checkpoint-epochs=99")
+    looseknit("resume", run, "--checkpoint-epochs=99")
     assert metrics(run, "epoch") == list(range(1, 151))
-    assert_same_model(run, train(tmp_path / "one", data, *LONG), features=60, tolerance=1e-3)
+    assert_same_model(run, train(tmp_path / "one", data, *LONG), features=60)
 
 
 def test_a_frozen_worker_stops_the_job_with_advice(tmp_path):

@@ -105,9 +105,9 @@ def dense_model(run, features):
     return float(tensors["intercept"][0]), w, V
 
 
-def assert_same_model(one, other, features, tolerance=1e-4):
+def assert_same_model(one, other, features):
     for a, b in zip(dense_model(one, features), dense_model(other, features), strict=True):
-        np.testing.assert_allclose(a, b, atol=tolerance)
+        np.testing.assert_allclose(a, b, atol=1e-4)
 
 
 def write_dealt(folder, sizes, batch_size):
