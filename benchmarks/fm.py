@@ -51,8 +51,8 @@ class Contest:
             write_clicks(folder / f"{part}.svm", size, seed, numbers=self.numbers)
             write_clicks(folder / f"{part}.vw", size, seed, for_vw=True, numbers=self.numbers)
 
-    def ours(self, threads: int, data: str = "train.svm") -> Cost:
-        options = [f"--dim={DIM}", f"--epochs={EPOCHS}", "--val-share=0", f"--threads={threads}"]
+    def ours(self, threads: int, data: str = "train.svm", epochs: int = EPOCHS) -> Cost:
+        options = [f"--dim={DIM}", f"--epochs={epochs}", "--val-share=0", f"--threads={threads}"]
         run = ["--out", self.folder / "run", "--overwrite"]
         return measure([*LOOSEKNIT, "train", "fm", self.folder / data, *options, *run])
 
@@ -111,6 +111,7 @@ def against_peers(contest: Contest) -> None:
             *contest.xlearn(t, best),
             contest.xlearn_loss("test", best),
         )
+    runs["looseknit, one epoch", 2] = lambda: (*contest.ours(2, epochs=1), contest.our_loss("test"))
     runs["Vowpal Wabbit, linear, one pass", 2] = lambda: (
         *contest.vw(rate),
         contest.vw_loss("test"),

@@ -29,6 +29,7 @@ def measure(*commands: Sequence[object]) -> Cost:
     """Runs them all at once."""
     environment = {"USER": "benchmark"} | os.environ  # xLearn aborts without it
     pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment)
+    os.sync()  # or one program would wait for the disk to take another's files
     began = time.perf_counter()
     jobs = [
         subprocess.Popen([sys.executable, "-S", "-c", _WATCHER, *map(str, command)], **pipes)
