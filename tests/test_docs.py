@@ -91,7 +91,7 @@ def run_line(line, as_typed):
     if not (found := re.match(r"(\w+=\S+ )?looseknit (.*)", line)):
         return
     arguments = shlex.split(found[2], comments=True)
-    cli._app().parse_args(cli.launch.protect_script_arguments(arguments), exit_on_error=False)
+    cli._parse(arguments)
     if not ELSEWHERE.search(line):
         if re.search(r"(train|simulate) .* --out run\b", line):  # each such line stands alone
             shutil.rmtree("run", ignore_errors=True)

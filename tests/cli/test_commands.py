@@ -153,6 +153,8 @@ def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
 def test_help_loads_neither_torch_nor_numba():
     code = """
 import sys, looseknit.cli
+looseknit.cli.main(["--help"])
+assert not {"pydantic", "fsspec"} & set(sys.modules)
 looseknit.cli.main(["train", "image", "--help"])
 assert not {"torch", "numba"} & set(sys.modules)
 """

@@ -1,18 +1,31 @@
-"""The `looseknit` command: parse, call, print. torch is imported only once it is needed."""
+"""The `looseknit` command: parse, call, print. A module is imported only once it is needed."""
 
 import atexit
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from inspect import BoundArguments
+from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter
 
-from looseknit.cli import dense, difacto, doctor, fed, fm, launch, options, report, resume, use
 from looseknit.cli.logs import log_to_stderr
 from looseknit.cluster.reports import report_error
 from looseknit.errors import LooseknitError, UsageError
 
+_COMMANDS = {
+    "train": ("train:app", "Train a model for a task, and write a run folder."),
+    "resume": ("resume:resume", "Go on with an unfinished run."),
+    "evaluate": ("use:evaluate", "Score a run's model on labelled data."),
+    "predict": ("use:predict", "Write a run's predictions."),
+    "export": ("use:export", "Write a run's model in another format."),
+    "report": ("report:report", "Write one HTML page on runs, finished or not."),
+    "launch": ("launch:launch", "Run your own script on several workers."),
+    "doctor": ("doctor:doctor", "Check that workers reach each other, and measure the links."),
+    "fed": ("fed:app", "Federated learning: clients train, and keep their data."),
+    "difacto": ("difacto:difacto", "Run one of DiFacto's command lines or config files."),
+}
 _INTERRUPTED = 130
 
 
@@ -32,38 +45,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: list[str]) -> None:
-    try:
-        command, bound, unparsed = _app().parse_args(
-            launch.protect_script_arguments(arguments), exit_on_error=False, print_error=False
-        )
-    except CycloptsError as error:
-        raise UsageError(options.explain(error)) from None
+    command, bound, unparsed = _parse(arguments)
     command(*bound.args, **bound.kwargs, **dict.fromkeys(unparsed, arguments))
 
 
-def _app() -> App:
+def _parse(arguments: list[str]) -> tuple[Callable[..., None], BoundArguments, dict[str, Any]]:
     app = App(
         name="looseknit",
         help="Train one model on machines that are slow to reach, unreliable or private.",
         default_parameter=Parameter(negative=()),
     )
-    training = App(name="train", help="Train a model for a task, and write a run folder.")
-    training.command(dense.image)
-    training.command(dense.text)
-    training.command(dense.tracks)
-    training.default(dense.own)
-    training.command(fm.fm)
-    app.command(training)
-    app.command(resume.resume)
-    app.command(use.evaluate)
-    app.command(use.predict)
-    app.command(use.export)
-    app.command(report.report)
-    app.command(launch.launch)
-    app.command(doctor.doctor)
-    federation = App(name="fed", help="Federated learning: clients train, and keep their data.")
-    for command in (fed.simulate, fed.serve, fed.join, fed.token):
-        federation.command(command)
-    app.command(federation)
-    app.command(difacto.difacto)
-    return app
+    for name, (place, summary) in _COMMANDS.items():
+        chosen = arguments[:1] == [name]  # then its own, longer help is at hand
+        app.command(f"{__name__}.{place}", name=name, help=None if chosen else summary)
+    if arguments[:1] == ["launch"]:
+        from looseknit.cli.launch import protect_script_arguments
+
+        arguments = protect_script_arguments(arguments)
+    try:
+        return app.parse_args(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        from looseknit.cli.options import explain
+
+        raise UsageError(explain(error)) from None

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import App, Parameter
 
 from looseknit.cli.options import (
     DeviceOptions,
@@ -38,6 +38,10 @@ Paths = Annotated[list[str] | None, Parameter(consume_multiple=True)]
 _TOKEN_VARIABLE = "LOOSEKNIT_TOKEN"
 
 
+app = App(name="fed", help="Federated learning: clients train, and keep their data.")
+
+
+@app.command
 def simulate(
     task: str,
     /,
@@ -77,6 +81,7 @@ def simulate(
     show_result(run.folder(), run.json)
 
 
+@app.command
 def serve(
     task: str,
     /,
@@ -108,6 +113,7 @@ def serve(
     show_result(run.folder(), run.json)
 
 
+@app.command
 def join(
     url: str,
     /,
@@ -148,6 +154,7 @@ def join(
     show_result(RunFolder.at(federated.join(url, data, token=token, **options)), json=False)
 
 
+@app.command
 def token(run: str, name: str, /, *, revoke: bool = False, observer: bool = False) -> None:
     """Print a new token for a client, in place of any that it had. The server may be running.
 

@@ -42,10 +42,9 @@ def launch(
 
 def protect_script_arguments(arguments: list[str]) -> list[str]:
     """All that follows the script is the script's, even --help or --workers."""
-    if arguments[:1] == ["launch"]:
-        for index in range(1, len(arguments)):
-            if arguments[index] == "--":
-                break
-            if not arguments[index].startswith("-") and arguments[index - 1] not in _TAKE_A_VALUE:
-                return [*arguments[:index], "--", *arguments[index:]]
+    for index in range(1, len(arguments)):
+        if arguments[index] == "--":
+            break
+        if not arguments[index].startswith("-") and arguments[index - 1] not in _TAKE_A_VALUE:
+            return [*arguments[:index], "--", *arguments[index:]]
     return arguments
