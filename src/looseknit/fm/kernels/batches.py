@@ -9,8 +9,9 @@ from looseknit.fm.kernels.memory import prefetch
 from looseknit.fm.kernels.mixing import GOLDEN
 from looseknit.fm.rows import Rows, room_for
 
-_ROWS_AHEAD = 4
+_ROWS_AHEAD = 16
 _PREFETCHED_BYTES = 512
+_EMPTY = 0xFFFFFFFF
 
 
 class Batch(NamedTuple):
@@ -21,11 +22,11 @@ class Batch(NamedTuple):
     features: Array
     """The distinct keys of the source."""
     buckets: Array
-    """A hash table of positions in `features`, from 1."""
+    """A hash table of positions in `features`."""
 
 
 def new_batch(rows: int, entries: int, key: Any) -> Batch:
-    features = np.empty(entries + 1, key)
+    features = np.empty(entries, key)
     return Batch(room_for(rows, entries, np.uint32), features, new_buckets(entries))
 
 
@@ -48,57 +49,48 @@ def most_entries(starts: Array, order: Array, batch_size: int) -> int:
 @kernel
 def gather(source: Rows, chosen: Array, batch: Batch) -> tuple[int, int]:
     """Returns how many entries and how many distinct features the chosen rows have."""
-    rows, starts, filled, distinct = batch.rows, source.starts, 0, 0
-    entries = 0
-    for row in chosen:
-        entries += starts[at(row + 1)] - starts[at(row)]
-        prefetch(source.labels, row, 0)
-    buckets = batch.buckets[: empty_for(entries, batch.buckets)]
+    rows, starts, filled, last = batch.rows, source.starts, 0, len(chosen) - 1
     for i in range(len(chosen)):
-        _prefetch_row(source, chosen[min(i + _ROWS_AHEAD, len(chosen) - 1)])
+        prefetch(starts, chosen[min(i + 2 * _ROWS_AHEAD, last)], 0)
+        _prefetch_row(source, chosen[min(i + _ROWS_AHEAD, last)])
         row = chosen[i]
         first, length = starts[at(row)], starts[at(row + 1)] - starts[at(row)]
         for j in range(length):
-            key = source.keys[at(first + j)]
-            rows.keys[at(filled + j)], distinct = number(key, buckets, batch.features, distinct)
+            batch.features[at(filled + j)] = source.keys[at(first + j)]
         if len(source.values):
             for j in range(length):
                 rows.values[at(filled + j)] = source.values[at(first + j)]
         filled += length
         rows.labels[i], rows.weights[i] = source.labels[at(row)], one_or(source.weights, row)
         rows.starts[i + 1] = filled
-    return filled, distinct
+    return filled, keep_distinct(batch.features[:filled], batch.buckets, rows.keys)
 
 
-@inlined
-def empty_for(entries: int, buckets: Array) -> int:
-    """Empties as many buckets as those entries need, and returns how many that is."""
-    size = 2
-    while size < 2 * entries:
-        size *= 2
-    buckets[:size] = 0
-    return size
-
-
-@inlined
-def number(key: Any, buckets: Array, features: Array, distinct: int) -> tuple[int, int]:
-    """The key's position in `features`, where it is added if new, and how many there are then."""
-    share = np.uint64(key) * GOLDEN >> np.uint64(32)
-    bucket = int(np.int64(share * np.uint64(len(buckets)) >> np.uint64(32)))
-    # Whether a key is new cannot be predicted, so only a collision branches.
-    features[at(distinct)] = key
-    while True:
+@kernel
+def keep_distinct(keys: Array, buckets: Array, places: Array) -> int:
+    """Moves the distinct keys to the front, and returns their count. Sets where each key went."""
+    size, shift, distinct = 2, 63, 0
+    while size < 2 * len(keys):
+        size, shift = 2 * size, shift - 1
+    buckets[:size] = _EMPTY
+    for i in range(len(keys)):  # by itself, this loop is vectorised
+        places[i] = np.uint64(keys[i]) * GOLDEN >> np.uint64(shift)
+    for i in range(len(keys)):
+        key, bucket = keys[i], np.int64(places[i])
+        # Whether a key is new cannot be predicted, so only a collision branches. At an empty
+        # bucket, the key is compared with itself.
+        while keys[at(min(np.int64(buckets[at(bucket)]), i))] != key:
+            bucket = (bucket + 1) & (size - 1)
         found = np.int64(buckets[at(bucket)])
-        position = found - 1 if found else distinct
-        if features[at(position)] == key:
-            break
-        bucket = (bucket + 1) & (len(buckets) - 1)
-    buckets[at(bucket)] = position + 1
-    return int(position), distinct + int(found == 0)
+        keys[at(distinct)] = key
+        buckets[at(bucket)] = places[i] = min(found, distinct)
+        distinct += (found + 1) >> 32  # 1 if it was empty
+    return distinct
 
 
 @inlined
 def _prefetch_row(source: Rows, row: int) -> None:
+    prefetch(source.labels, row, 0)
     first = source.starts[at(row)]
     length = (source.starts[at(row + 1)] - first) * source.keys.itemsize
     for offset in range(0, min(length, _PREFETCHED_BYTES) + 64, 64):

@@ -85,15 +85,17 @@ def derivatives(objective: Objective, f: float, label: float) -> tuple[float, fl
 @inlined
 def _margin(rows: Rows, row: int, weights: Weights, sums: Array) -> Any:
     entries = range(rows.starts[row], rows.starts[row + 1])
-    linear = weights.intercept[0]
-    for entry in entries:
-        linear += weights.w[rows.keys[at(entry)]] * one_or(rows.values, entry)
-    pairs = spread(0)
-    for lane in range(0, weights.V.shape[1], LANES):
-        s, squares = spread(0), spread(0)
+    # With factors, w shares their loop over the entries, which is quicker than one of its own.
+    linear, pairs = weights.intercept[0], spread(0)
+    if not weights.V.shape[1]:
         for entry in entries:
-            v = load(weights.V, weights.row[rows.keys[at(entry)]], lane)
-            term = v * spread(one_or(rows.values, entry))
+            linear += weights.w[rows.keys[at(entry)]] * one_or(rows.values, entry)
+    for lane in range(0, weights.V.shape[1], LANES):
+        linear, s, squares = weights.intercept[0], spread(0), spread(0)
+        for entry in entries:
+            key, x = rows.keys[at(entry)], one_or(rows.values, entry)
+            linear += weights.w[key] * x
+            term = load(weights.V, weights.row[key], lane) * spread(x)
             s += term
             squares += term * term
         store(sums, 0, lane, s)
@@ -106,12 +108,16 @@ def _add_gradient(
     rows: Rows, row: int, slope: Any, weights: Weights, sums: Array, gradient: Weights
 ) -> None:
     entries = range(rows.starts[row], rows.starts[row + 1])
-    for entry in entries:
-        gradient.w[rows.keys[at(entry)]] += slope * one_or(rows.values, entry)
+    if not weights.V.shape[1]:
+        for entry in entries:
+            gradient.w[rows.keys[at(entry)]] += slope * one_or(rows.values, entry)
     for lane in range(0, weights.V.shape[1], LANES):
         s = load(sums, 0, lane)
         for entry in entries:
-            place, x = weights.row[rows.keys[at(entry)]], one_or(rows.values, entry)
+            key, x = rows.keys[at(entry)], one_or(rows.values, entry)
+            place = weights.row[key]
+            if lane == 0:
+                gradient.w[key] += slope * x
             others = s - spread(x) * load(weights.V, place, lane)
             so_far = load(gradient.V, place, lane)
             store(gradient.V, place, lane, so_far + spread(slope * x) * others)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from looseknit.fm.kernels.batches import empty_for, number
 from looseknit.fm.kernels.compiling import Array, at, inlined, kernel
 from looseknit.fm.kernels.gradients import Weights
 from looseknit.fm.kernels.lanes import LANES, load, spread, store
@@ -49,15 +48,6 @@ def write_requests(ids: Array, owners: Array, ends: Array, requests: Array, plac
         place = at(ends[owners[i]])
         requests[place], places[place] = ids[i], i
         ends[owners[i]] += 1
-
-
-@kernel
-def unite(ids: Array, buckets: Array, union: Array, places: Array) -> int:
-    """Returns how many are distinct. `union` needs room for one more than `ids` has."""
-    table, distinct = buckets[: empty_for(len(ids), buckets)], 0
-    for i in range(len(ids)):
-        places[i], distinct = number(ids[i], table, union, distinct)
-    return distinct
 
 
 @kernel

@@ -82,7 +82,10 @@ def push(model: Parameters, slots: Array, gradient: Weights, rule: Rule) -> None
         none = np.float32(0)
         _ftrl(model.intercept[0], gradient.intercept[0], rule, none, none)
     for i in range(len(slots)):
-        prefetch(model.factors, cells[slots[at(min(i + _AHEAD, last))]].row, 4 * width)
+        prefetch(cells, slots[at(min(i + 2 * _AHEAD, last))], 0)
+        coming = at(min(i + _AHEAD, last))
+        prefetch(model.factors, cells[slots[coming]].row, 0)
+        prefetch(model.factors, cells[slots[coming]].row, 4 * width)
         cell = cells[slots[i]]
         _ftrl(cell, gradient.w[i], rule, rule.l1, rule.l2)
         if gradient.row[i]:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from looseknit.fm.index import Index
-from looseknit.fm.kernels.batches import new_buckets
+from looseknit.fm.kernels.batches import keep_distinct, new_buckets
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.kernels.messages import unite, write_requests
+from looseknit.fm.kernels.messages import write_requests
 
 
 class Asking(NamedTuple):
@@ -43,5 +43,5 @@ def look_up(requests: Sequence[Array], index: Index) -> Asked:
 
 def distinct(ids: Array) -> tuple[Array, Array]:
     """In the order that they first come, and each id's position among them."""
-    union, places = np.empty(len(ids) + 1, np.uint64), np.empty(len(ids), np.uint32)
-    return union[: unite(ids, new_buckets(len(ids)), union, places)], places
+    union, places = ids.astype(np.uint64), np.empty(len(ids), np.uint32)
+    return union[: keep_distinct(union, new_buckets(len(ids)), places)], places
