@@ -17,14 +17,14 @@ COMMONEST_EMOJI = ("0", "1", "2", "7")
 
 FEDERATED = "fed simulate text --clients 20"
 EMOJI = "--val val.txt --config albert"
-TUNED = "--max-length 24 --lr 3e-5"
+TUNED = "--max-length 24 --lr 5e-5"
 RUNS = {
     "news-federated": (f"{FEDERATED} news.csv", "news-test.csv"),
     "news-central": ("train text news.csv", "news-test.csv"),
     "recipe-federated": (f"{FEDERATED} phones.txt --server-data public.txt {EMOJI}", "test.txt"),
     "recipe-central": (f"train text phones.txt public.txt {EMOJI} --epochs 10", "test.txt"),
     "tuned-federated": (
-        f"{FEDERATED} phones.txt --server-data public.txt {EMOJI} {TUNED} --server-lr 3e-5",
+        f"{FEDERATED} phones.txt --server-data public.txt {EMOJI} {TUNED} --server-lr 3e-6",
         "test.txt",
     ),
     "tuned-central": (f"train text phones.txt public.txt {EMOJI} {TUNED} --epochs 2", "test.txt"),
