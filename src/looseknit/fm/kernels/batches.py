@@ -81,7 +81,7 @@ def keep_distinct(keys: Array, buckets: Array, places: Array) -> int:
         # bucket, the key is compared with itself.
         while keys[at(min(np.int64(buckets[at(bucket)]), i))] != key:
             bucket = (bucket + 1) & (size - 1)
-        found = np.int64(buckets[at(bucket)])
+        found = int(np.int64(buckets[at(bucket)]))
         keys[at(distinct)] = key
         buckets[at(bucket)] = places[i] = min(found, distinct)
         distinct += (found + 1) >> 32  # 1 if it was empty
