@@ -124,9 +124,9 @@ def test_a_bad_line_is_named_or_passed_over(tmp_path, monkeypatch, line, words):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.svm.gz", gzip.compress(LINES.encode() * 999)[:-9], "a.svm.gz cannot be read"),
+        ("a.svm.gz", gzip.compress(LINES.encode() * 999, mtime=0)[:-9], "a.svm.gz cannot be read"),
         ("a.svm.gz", LINES.encode(), "a.svm.gz cannot be read"),
-        ("a.svm", gzip.compress(LINES.encode()), "Add .gz"),
+        ("a.svm", gzip.compress(LINES.encode(), mtime=0), "Add .gz"),
         ("a.svm", LINES.encode("utf-16"), "UTF-16"),
         ("a.svm", b"3:0.5 7:2\n4:1\n", "seem to have no label"),
         ("a.txt", b"1 2 1 7:3 8:4\n", "adfea or libsvm"),
