@@ -1,4 +1,4 @@
-"""One of the schedules of benchmarks/chaos.py."""
+"""A few of the schedules of benchmarks/chaos.py."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ import pytest
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
-def test_faults_leave_no_hang_no_process_and_something_that_loads(tmp_path):
-    _, struck = chaos.play(0, os.geteuid() == 0 and bool(shutil.which("ip")), tmp_path)
+@pytest.mark.parametrize("seed", range(3))
+def test_faults_leave_no_hang_no_process_and_something_that_loads(tmp_path, seed):
+    _, struck = chaos.play(seed, os.geteuid() == 0 and bool(shutil.which("ip")), tmp_path)
     assert struck

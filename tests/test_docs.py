@@ -24,7 +24,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ELSEWHERE = re.compile(
     r"node1|://|0\.0\.0\.0|fed token|benchmarks/|looseknit resume|federated\.join"
 )
-# A worker takes seconds to start, so the README's lines get two, and others one.
+# A worker takes seconds to start, so only the README's lines get theirs.
 WORKERS = re.compile(r" --(workers|max-restarts) \d+")
 
 
@@ -87,7 +87,7 @@ def provide(text):
         write_ctr("ctr")
 
 
-def run_line(line, workers):
+def run_line(line, as_typed):
     if not (found := re.match(r"(\w+=\S+ )?looseknit (.*)", line)):
         return
     arguments = shlex.split(found[2], comments=True)
@@ -95,7 +95,7 @@ def run_line(line, workers):
     if not ELSEWHERE.search(line):
         if re.search(r"(train|simulate) .* --out run\b", line):  # each such line stands alone
             shutil.rmtree("run", ignore_errors=True)
-        command(*shlex.split(WORKERS.sub(workers, found[2]), comments=True))
+        command(*shlex.split(found[2] if as_typed else WORKERS.sub("", found[2]), comments=True))
 
 
 def own_loop():
@@ -115,7 +115,7 @@ def test_a_pages_commands_and_examples_run(page, tmp_path, monkeypatch):
     for language, code in blocks(page):
         if language == "sh":
             for line in code.splitlines():
-                run_line(line, " --workers 2" if page.name == "README.md" else "")
+                run_line(line, as_typed=page.name == "README.md")
         elif language == "toml":
             Path("a.toml").write_text(code)
             command("train", "image", colour_folders(Path("a")), "--config=a.toml", "--out=toml")

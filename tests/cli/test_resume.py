@@ -48,7 +48,7 @@ def test_sigkill_then_resume_gives_the_same_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("workers", "stop"), [(2, signal.SIGUSR1), (1, signal.SIGINT), (1, signal.SIGTERM)]
+    ("workers", "stop"), [(2, signal.SIGUSR1), (2, signal.SIGINT), (1, signal.SIGTERM)]
 )
 def test_a_signal_saves_and_requeues_and_the_same_command_goes_on(tmp_path, slurm, workers, stop):
     command = [*TRAIN, "--out", run := tmp_path / "run"]

@@ -187,5 +187,5 @@ def test_the_resumable_example_learns(tmp_path):
 
 
 def test_the_example_learns():
-    output = looseknit("launch", "--workers", 2, ROOT / "examples" / "own_loop.py").stdout
+    output = looseknit("launch", "--workers", 3, ROOT / "examples" / "own_loop.py").stdout
     assert float(output.split()[-1]) > 0.85

@@ -50,9 +50,9 @@ def test_the_sum_of_the_models_is_the_sum_of_the_steps(start, size, length, devi
 
 
 @each_strategy
-@pytest.mark.parametrize("size", [2, 3, 4, 5, 64])
+@pytest.mark.parametrize("size", [2, 3, 4, 5, 256])
 def test_workers_reach_consensus(start, size):
-    if size == 64 and start is STARTS["adpsgd-linear"]:
+    if size == 256 and start is STARTS["adpsgd-linear"]:
         size = 32  # it has a link to half of all workers
     wires = Wires(size)
     models, mixers = start_mixers(wires, start, 300)
