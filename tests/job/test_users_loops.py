@@ -137,9 +137,9 @@ def simple_steps(rank, counts, strategy="allreduce", wrapped=True, late=None):
 )
 def test_what_cannot_work_is_said_and_does_not_hang(arguments, words):
     results = outcomes(2, simple_steps, *arguments, seconds=60)
-    assert isinstance(results[0], UsageError)
-    assert words in str(results[0])
-    assert isinstance(results[1], looseknit.LooseknitError)
+    # Whichever worker sees the mistake first leaves, and the other may hear of that instead.
+    assert any(isinstance(result, UsageError) and words in str(result) for result in results)
+    assert all(isinstance(result, looseknit.LooseknitError) for result in results)
 
 
 def with_a_temperature(rank):
