@@ -31,6 +31,7 @@ _INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     log_to_stderr()
+    gc.set_threshold(*gc.get_threshold()[:2], 100)  # full collections slow imports by a tenth
     atexit.register(gc.freeze)  # or Python spends a tenth of a second collecting as it exits
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we explain a lost store ourselves
     try:
@@ -57,6 +58,8 @@ def _parse(arguments: list[str]) -> tuple[Callable[..., None], BoundArguments, d
     )
     for name, (place, summary) in _COMMANDS.items():
         chosen = arguments[:1] == [name]  # then its own, longer help is at hand
+        if chosen and arguments[:2] == ["train", "fm"]:
+            place = "fm:train"  # a small job would spend a tenth of its time on the other tasks
         app.command(f"{__name__}.{place}", name=name, help=None if chosen else summary)
     if arguments[:1] == ["launch"]:
         from looseknit.cli.launch import protect_script_arguments
@@ -65,6 +68,6 @@ def _parse(arguments: list[str]) -> tuple[Callable[..., None], BoundArguments, d
     try:
         return app.parse_args(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
-        from looseknit.cli.options import explain
+        from looseknit.cli.options.shared import explain
 
         raise UsageError(explain(error)) from None

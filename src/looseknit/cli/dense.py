@@ -9,18 +9,15 @@ from cyclopts import Parameter
 from pydantic import BaseModel
 
 from looseknit.cli.logs import leave_data_warnings_to_first_worker
-from looseknit.cli.options import (
-    FaultOptions,
+from looseknit.cli.options.dense import (
     ImageOptions,
-    LaunchOptions,
     LoopOptions,
     MachineOptions,
-    NewRun,
-    RunOptions,
     StrategyOptions,
     TextOptions,
     TrackOptions,
 )
+from looseknit.cli.options.shared import FaultOptions, LaunchOptions, NewRun, RunOptions
 from looseknit.cli.workers import run_training
 from looseknit.cluster.fault_settings import FaultSettings
 from looseknit.errors import UsageError, unknown_name

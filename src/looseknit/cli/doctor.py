@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
 
-from looseknit.cli.options import LaunchOptions
+from looseknit.cli.options.shared import LaunchOptions
 from looseknit.cli.workers import needs_launcher
 from looseknit.cluster.placement import find_placement
 from looseknit.doctor.coordinator import (

@@ -7,20 +7,20 @@ from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
-from looseknit.cli.options import (
+from looseknit.cli.options.dense import ReadingOptions
+from looseknit.cli.options.fed import (
     DeviceOptions,
     ListenOptions,
     PoolOptions,
     PrivacyOptions,
-    ReadingOptions,
     RoundOptions,
-    RunOptions,
     SiteOptions,
     SplitOptions,
     StepOptions,
     TaskOptions,
     WaitOptions,
 )
+from looseknit.cli.options.shared import RunOptions
 from looseknit.cli.workers import show_result
 from looseknit.errors import UsageError
 from looseknit.federated import settings as fed

@@ -3,17 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import App, Parameter
 
-from looseknit.cli.options import (
-    ColumnOptions,
-    FaultOptions,
-    InputOptions,
-    LaunchOptions,
-    LearningOptions,
-    ResourceOptions,
-    RunOptions,
-)
+from looseknit.cli.options.fm import ColumnOptions, InputOptions, LearningOptions, ResourceOptions
+from looseknit.cli.options.shared import FaultOptions, LaunchOptions, RunOptions
 from looseknit.cli.workers import run_training
 from looseknit.cluster.fault_settings import FaultSettings
 from looseknit.errors import UsageError
@@ -23,7 +16,11 @@ from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
 from looseknit.training.config_file import ConfigFile
 
+train = App(name="train")
+"""With this task alone."""
 
+
+@train.command
 def fm(
     *data: str,
     run: RunOptions,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from looseknit.cli.options import LaunchOptions
+from looseknit.cli.options.shared import LaunchOptions
 from looseknit.errors import UsageError
 from looseknit.launching import launcher
 from looseknit.launching.settings import LaunchSettings

@@ -10,15 +10,9 @@ from pydantic import ValidationError
 from looseknit.cli import fed
 from looseknit.cli.dense import DenseTraining
 from looseknit.cli.fm import run_fm
-from looseknit.cli.options import (
-    FaultOptions,
-    LaunchOptions,
-    MachineOptions,
-    OutputOptions,
-    Outputs,
-    ResourceOptions,
-    refuse,
-)
+from looseknit.cli.options.dense import MachineOptions
+from looseknit.cli.options.fm import ResourceOptions
+from looseknit.cli.options.shared import FaultOptions, LaunchOptions, OutputOptions, Outputs, refuse
 from looseknit.cli.workers import run_training, show_result
 from looseknit.cluster.fault_settings import FaultSettings
 from looseknit.cluster.placement import find_placement

@@ -8,16 +8,9 @@ from cyclopts import Parameter
 from pydantic import BaseModel
 
 from looseknit.cli.fm import require_whole_team
-from looseknit.cli.options import (
-    InputOptions,
-    LaunchOptions,
-    MachineOptions,
-    ReadingOptions,
-    ThreadOptions,
-    TrackOutputOptions,
-    refuse,
-    unfit,
-)
+from looseknit.cli.options.dense import MachineOptions, ReadingOptions, TrackOutputOptions
+from looseknit.cli.options.fm import InputOptions, ThreadOptions
+from looseknit.cli.options.shared import LaunchOptions, refuse, unfit
 from looseknit.cli.workers import launch_again, needs_launcher
 from looseknit.errors import UsageError
 from looseknit.federated.options import values_of

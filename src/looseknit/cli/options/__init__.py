@@ -1,0 +1,1 @@
+"""Groups of options. Settings take time to define, so a command imports only its own."""

@@ -1,0 +1,19 @@
+"""The options of image, text, tracks and a user's own task."""
+
+from typing import Annotated
+
+from looseknit.cli.options.shared import group
+from looseknit.tasks.image.settings import ImageSettings
+from looseknit.tasks.settings import ReadingSettings
+from looseknit.tasks.text.settings import TextSettings
+from looseknit.tasks.tracks.settings import TrackOutput, TrackSettings
+from looseknit.training.settings import LoopSettings, MachineSettings, StrategySettings
+
+ImageOptions = Annotated[ImageSettings, group("Images")]
+TextOptions = Annotated[TextSettings, group("Text", lists=True)]
+TrackOptions = Annotated[TrackSettings, group("Tracks", lists=True)]
+LoopOptions = Annotated[LoopSettings, group("Training", lists=True)]
+StrategyOptions = Annotated[StrategySettings, group("Strategy")]
+ReadingOptions = Annotated[ReadingSettings, group("Tables of text or tracks", lists=True)]
+TrackOutputOptions = Annotated[TrackOutput, group("Forecasts")]
+MachineOptions = Annotated[MachineSettings, group("This machine")]
