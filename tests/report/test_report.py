@@ -125,6 +125,14 @@ def test_a_pause_is_left_out_and_a_torn_line_passed_over(tmp_path):
     assert history.events == [(11, None, "resumed")]
 
 
+def test_old_news_of_a_worker_is_passed_over(tmp_path):
+    run = shutil.copytree(ROOT / "tests/runs/formats/1", tmp_path / "run")
+    entries = ({"process": "a", "computing": n, "waiting": 0, "sent": 0} for n in (0, 2, 1, 3))
+    lines = (json.dumps({"time": 9, "job": "a", "workers": {"0": entry}}) for entry in entries)
+    (run / "activity.jsonl").write_text("\n".join(lines))
+    assert [reading["computing"] for reading in read_history(str(run)).workers[0]] == [0, 2, 3]
+
+
 def test_runs_of_every_kind_and_format_share_a_page(tmp_path):
     runs = [path.parent for path in (ROOT / "tests").glob("*/formats/**/config.json")]
     page = report(tmp_path, *runs)

@@ -91,6 +91,8 @@ def _read_activity(history: History, lines: list[dict[str, Any]]) -> _Clock:
             if processes.get(rank, ("", {}))[0] != entry["process"]:
                 processes[rank] = entry["process"], readings[-1] if readings else {}
             counted = {name: entry[name] + processes[rank][1].get(name, 0) for name in _COUNTERS}
+            if readings and any(counted[name] < readings[-1][name] for name in _COUNTERS):
+                continue  # a new keeper's last news of the old one is older than what that wrote
             others = {name: float(entry[name]) for name in ("step", "distance") if name in entry}
             readings.append({"seconds": latest} | others | counted)
     return clock
