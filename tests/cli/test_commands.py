@@ -155,6 +155,8 @@ def test_help_loads_neither_torch_nor_numba():
 import sys, looseknit.cli
 looseknit.cli.main(["--help"])
 assert not {"pydantic", "fsspec"} & set(sys.modules)
+looseknit.cli.main(["train", "fm", "--help"])
+assert "looseknit.training.settings" not in sys.modules
 looseknit.cli.main(["train", "image", "--help"])
 assert not {"torch", "numba"} & set(sys.modules)
 """

@@ -90,6 +90,24 @@ def test_rounds_follow_the_formulas(tmp_path, sites, device, options):
     )
 
 
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, inputs):
+        self.calls = self.calls + self.training
+        return super().forward(inputs)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_buffer_that_the_model_replaces_is_averaged_too(tmp_path, sites, monkeypatch, workers):
+    monkeypatch.setattr(Rows, "build_model", lambda _: Counting())
+    options = FULL_BATCH | dict(server_data=sites[0], server_epochs=1, workers=workers)
+    simulate(Rows(), sites, out=tmp_path / "run", device="cpu", **options)
+    assert weights(tmp_path / "run")["calls"] == 3 * (2 + 1)
+
+
 def test_sampling_follows_the_seed_and_workers_change_nothing(tmp_path, sites):
     options = dict(clients=9, clients_per_round=5, rounds=4, device="cpu")
     for name, more in dict(a={}, b=dict(workers=2), c=dict(seed=1)).items():

@@ -82,6 +82,7 @@ class Learner:
                 loss = functools.partial(self._loss, inputs, targets, anchors, pull)
                 total += stepper.step(loss, rate) * len(targets)
         self.model.zero_grad()
+        self.state.update(state_of(self.model))  # a model may replace a tensor, and not change it
         return total.item() / (epochs * len(examples))
 
     def _loss(
