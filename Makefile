@@ -15,7 +15,7 @@ demo: install
 
 test: install
 	$(BIN)/python -m compileall -q src  # hundreds of processes import it, also where none may cache it
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

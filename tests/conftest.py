@@ -1,6 +1,8 @@
 import os
+from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # for `support` and `sitecustomize`
 
 import pytest
 import torch

@@ -7,7 +7,6 @@ import signal
 import socket
 import time
 import traceback
-from pathlib import Path
 
 import pytest
 
@@ -16,7 +15,6 @@ from looseknit.cluster.store import serve
 STRATEGIES = ["gossip", "sgp", "osgp", "dpsgd", "adpsgd", "local", "diloco", "allreduce"]
 
 context = multiprocessing.get_context("forkserver")
-os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])  # the fork server ignores sys.path
 context.set_forkserver_preload(["pytest", "looseknit.job", "support.preload"])
 
 
