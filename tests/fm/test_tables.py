@@ -83,6 +83,8 @@ def test_a_table_with_no_header_takes_positions(tmp_path):
         (TABLE + "1,x,1,maybe\n", {}, 'line 6: "maybe" in column "click"'),
         (TABLE + "1,x,cheap,1\n", dict(numeric=["price"]), 'line 6: "cheap" in column "price"'),
         (TABLE.replace("8,Lima", '8,"Lima'), {}, "line 3"),
+        (TABLE + "Total,,12.25,2\n,,,\n", {}, "line 6: it holds the totals"),
+        (TABLE.replace(",", ";").replace(".", ",") + "SUM:;;12,25;\n", {}, "holds the totals"),
         (TABLE.replace("9.25", '"1,209.25"'), {}, "Write plain numbers"),
         (TABLE.replace("Lima", "Köln").encode("latin-1"), {}, "line 3: it is not UTF-8"),
         (TABLE.replace("click", "bought"), {}, "give --label"),
@@ -94,6 +96,16 @@ def test_a_table_with_no_header_takes_positions(tmp_path):
 def test_what_is_wrong_is_named(tmp_path, text, options, words):
     with pytest.raises(UsageError, match=words):
         parsed(tmp_path, text, **options)
+
+
+def test_a_brand_named_total_is_data(tmp_path):
+    assert len(parsed(tmp_path, TABLE + "Total,Oslo,99.5,1\n")) == 5
+
+
+def test_totals_below_many_chunks_are_found(tmp_path):
+    rows = "".join(f"{'shop' * 25}{n % 7},{n % 2}\n" for n in range(30_000))
+    with pytest.raises(UsageError, match="line 30002: it holds the totals"):
+        parsed(tmp_path, f"shop,click\n{rows}Grand total,15000\n")
 
 
 def test_a_server_can_predict_from_the_text_export_and_the_config(tmp_path, capsys):

@@ -19,6 +19,7 @@ from looseknit.errors import UsageError
 from looseknit.files.cells import Cells, Part
 from looseknit.files.chunks import LONGEST_LINE, Chunk, first_chunk, read_chunks
 from looseknit.files.texts import decoded
+from looseknit.files.totals import holds_totals
 
 _SEPARATORS = "\t;,|"
 _SAMPLED_ROWS = 200
@@ -66,7 +67,10 @@ class Delimited:
         places = np.delete(np.arange(size), list(ragged))
         if b'"' in chunk.text:
             broken |= dict.fromkeys(places[self._swallowing(columns)].tolist(), _OPEN_QUOTE)
-        records = np.union1d(places[_filled(columns)], list(broken)).astype(np.int64)
+        filled = np.flatnonzero(_filled(columns))
+        if len(filled) and holds_totals(columns, filled[-1], self.decimal_comma, chunk.number > 0):
+            broken[int(places[filled[-1]])] = "it holds the totals of the rows above, not data"
+        records = np.union1d(places[filled], list(broken)).astype(np.int64)
         columns = [columns[position] for position in wanted]
         if len(records) < size or broken:
             sound = pa.array(np.searchsorted(places, records), mask=np.isin(records, list(broken)))
