@@ -111,6 +111,14 @@ def test_what_is_wrong_is_named(tmp_path, name, content, words):
         create_text_task(TextSettings(model="albert"), data).read_training(data)
 
 
+def test_labels_alone_are_not_taken_for_texts(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Label\ngood\nbad\n")
+    with pytest.raises(UsageError, match='no column of text, only the label "label"'):
+        read(path, labelled=False, label="label", text=["text"])
+    path.write_text("good\nbad\n")
+    assert read(path, labelled=False, label="1", text=["2"]) == [(None, "good"), (None, "bad")]
+
+
 def test_truncation_and_the_map_of_ids(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join(TOKENS))
     (tmp_path / "vocab_map_ids.txt").write_text("0\n1\n2\n3\n10\n11\n12\n13\n14\n1\n1\n")

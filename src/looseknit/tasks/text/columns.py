@@ -62,6 +62,8 @@ def choose_columns(sheet: Sheet, given: TextColumns, labelled: bool) -> tuple[Sh
         return [names[position_of(column, names, path)] for column in listed(columns, names)]
 
     if not labelled and len(names) == 1:
+        if sheet.has_header and given.label and names[0] == plain(given.label):
+            raise UsageError(f"{path} has no column of text, only the label {quoted(names[0])}.")
         return sheet, TextColumns(text=list(names))
     text = named(given.text)
     label = given.label if text and not labelled else next(iter(named(given.label)), None)
