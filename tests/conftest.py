@@ -2,7 +2,8 @@ import os
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # for `support` and `sitecustomize`
+# Commands find `sitecustomize` there, and the fork server, which ignores sys.path, finds `support`.
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)
 
 import pytest
 import torch
