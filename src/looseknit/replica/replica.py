@@ -1,0 +1,66 @@
+"""One worker's copy of what is being trained."""
+
+import itertools
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from looseknit.errors import UsageError
+from looseknit.replica.checks import has_nan
+from looseknit.replica.weights import Weights
+
+
+class Replica:
+    """What is frozen when it is made stays out of `weights`, so it is never sent or saved."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self.model, self.optimizer = model, optimizer
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        """The model's, with tied ones once, and any more that the optimizer has: a loss's, say."""
+        self._known = set(map(id, self.parameters.values()))
+        others = [p for p in self.optimized() if id(p) not in self._known]
+        self.parameters |= {f"{index} of the optimizer": p for index, p in enumerate(others)}
+        self._known |= set(map(id, others))
+        self._frozen = {name: p for name, p in self.parameters.items() if not p.requires_grad}
+        self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
+        if not self.trainable:
+            raise UsageError("The model has nothing to train: no parameter requires a gradient.")
+        self.weights = Weights(self.trainable.values())
+
+    def optimized(self) -> Iterator[Tensor]:
+        """The optimizer's parameters, in the order in which its `state_dict` numbers them."""
+        return itertools.chain.from_iterable(g["params"] for g in self.optimizer.param_groups)
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Buffers outside the state dict are caches, which each worker rebuilds for itself."""
+        state = self.model.state_dict(keep_vars=True)
+        saved = set(map(id, state.values()))  # some wrappers rename their keys
+        return {n: b for n, b in self.model.named_buffers() if n in state or id(b) in saved}
+
+    def swap_buffers(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Put these values in the model, and return the ones that they replace."""
+        replaced = {}
+        for name, value in values.items():
+            buffer = self.model.get_buffer(name).detach()
+            replaced[name] = buffer.clone()
+            buffer.copy_(value)
+        return replaced
+
+    def is_sound(self) -> bool:
+        """Whether it is fit to keep, or to hand on."""
+        states = (s.values() if isinstance(s, dict) else [s] for s in self.optimizer.state.values())
+        moments = [value for state in states for value in state if isinstance(value, Tensor)]
+        return self.weights.are_finite() and not has_nan([*moments, *self.buffers().values()])
+
+    def require_same_parameters(self) -> None:
+        if not self._known.issuperset(map(id, self.optimized())):
+            raise UsageError(
+                "The optimizer has a parameter that is newer than the job, so it is not mixed. "
+                "Add it between two `distribute` blocks."
+            )
+        if thawed := next((name for name, p in self._frozen.items() if p.requires_grad), None):
+            raise UsageError(
+                f"Parameter {thawed} was frozen when the job began, so it is not mixed. "
+                "Unfreeze it between two `distribute` blocks."
+            )

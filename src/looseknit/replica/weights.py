@@ -1,0 +1,112 @@
+"""A model's trainable parameters, seen as one vector."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from looseknit.replica.checks import all_finite
+from looseknit.replica.fragments import as_real, dense_strides, fragments_of, views_of
+
+_PADDING = 256
+
+
+class Weights:
+    """The vector is never built: any span of it is copied from, or to, the parameters.
+
+    They keep their own storage, dtype and device, so the user's code sees no change. Each lies in
+    the vector in its order in memory, so that channels-last copies are straight.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.parameters = list(parameters)
+        # Not `detach`: a worker that waits in `job.mean` mixes, and may call `backward` after.
+        self._tensors = [as_real(parameter.data) for parameter in self.parameters]
+        self._strides = [dense_strides(tensor) for tensor in self._tensors]
+        self._orders = [sorted(range(len(s)), key=lambda dim: -s[dim]) for s in self._strides]
+        self._starts = [0, *itertools.accumulate(tensor.numel() for tensor in self._tensors)]
+        double = any(tensor.dtype == torch.float64 for tensor in self._tensors)
+        self.dtype = torch.float64 if double else torch.float32
+        self.device = self._tensors[0].device
+        self.count = self._starts[-1]
+        self.fragments = fragments_of(self.count)
+        """Spans that cover the vector, each short enough to copy freely."""
+        self._verdict: tuple[Tensor, torch.cuda.Event] | None = None
+
+    def tensors(self) -> list[Tensor]:
+        """The parameters' storage as it is now, with complex numbers as pairs of real ones."""
+        return [self._tensor(index) for index in range(len(self.parameters))]
+
+    def read(self, span: slice, out: Tensor | None = None) -> Tensor:
+        """A copy of that span."""
+        if out is None:
+            out = torch.empty(span.stop - span.start, dtype=self.dtype, device=self.device)
+        for ours, theirs in self._pair(span, out):
+            theirs.copy_(ours)
+        return out
+
+    def write(self, span: slice, values: Tensor) -> None:
+        for ours, theirs in self._pair(span, values):
+            ours.copy_(theirs)
+
+    def add(self, span: slice, values: Tensor) -> None:
+        """The sum is taken in the precision of `values`, and rounded once."""
+        for ours, theirs in self._pair(span, values):
+            ours.add_(theirs.to(ours.device))
+
+    def flat(self) -> Tensor:
+        """A whole copy, for an algorithm that keeps one. Zeros pad it, as checkpoints have it."""
+        length = self.count + -self.count % _PADDING
+        vector = torch.zeros(length, dtype=self.dtype, device=self.device)
+        self.read(slice(0, self.count), out=vector)
+        return vector
+
+    def blank(self) -> "Weights":
+        """Room for a whole copy in `dtype`, with the same shapes and spans."""
+        return Weights(
+            torch.empty_strided(tensor.shape, strides, dtype=self.dtype, device=tensor.device)
+            for tensor, strides in zip(self.tensors(), self._strides, strict=True)
+        )
+
+    def swap(self, other: "Weights") -> None:
+        for fragment in self.fragments:
+            ours = self.read(fragment)
+            self.write(fragment, other.read(fragment))
+            other.write(fragment, ours)
+
+    def are_finite(self) -> bool:
+        self._verdict = None
+        return bool(all_finite(self.tensors(), self.dtype))
+
+    def were_finite(self) -> bool:
+        """As `are_finite`, but it never waits for a GPU, which answers at a later call."""
+        if self.device.type != "cuda":
+            return self.are_finite()
+        if self._verdict is not None:
+            finite, computed = self._verdict
+            if not computed.query():
+                return True
+            if not finite:
+                return self.are_finite()  # they may have been replaced since
+        finite = all_finite(self.tensors(), self.dtype).to("cpu", non_blocking=True)
+        self._verdict = finite, torch.cuda.current_stream(self.device).record_event()
+        return True
+
+    def _tensor(self, index: int) -> Tensor:
+        # Some optimizers and loops assign to `.data`, which moves a parameter's storage.
+        if self.parameters[index].data_ptr() != self._tensors[index].data_ptr():
+            self._tensors[index] = as_real(self.parameters[index].data)
+        return self._tensors[index]
+
+    def _pair(self, span: slice, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of the parameters in that span, each with its part of `values`."""
+        starts, done = self._starts, 0
+        first, end = bisect.bisect_right(starts, span.start), bisect.bisect_left(starts, span.stop)
+        for index in range(first - 1, end):
+            tensor, start = self._tensor(index).permute(self._orders[index]), starts[index]
+            within = max(span.start - start, 0), min(span.stop - start, tensor.numel())
+            for view in views_of(tensor, *within):
+                yield view, values[done : done + view.numel()].view(view.shape)
+                done += view.numel()
