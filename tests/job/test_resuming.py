@@ -20,8 +20,8 @@ from torch.utils.data import IterableDataset
 
 import looseknit
 from looseknit import UsageError
-from looseknit.job.packing import unpack
 from looseknit.job.snapshot import FORMAT_VERSION
+from looseknit.replica.packing import load, unpack
 from looseknit.runs.checkpoints import KEPT, Checkpoints
 from looseknit.strategies import OSGP, SGP, AllReduce, DiLoCo, Local
 
@@ -170,8 +170,8 @@ def test_another_number_of_workers_goes_on_from_the_mean(tmp_path, strategy, siz
 
 
 def _opened(checkpoints, name, shard):
-
-    return unpack(checkpoints.read(name, shard))
+    with checkpoints.open(name, shard) as file:
+        return load(unpack(file))
 
 
 def test_hosts_with_no_shared_disk_may_swap_ranks_or_be_replaced(tmp_path):

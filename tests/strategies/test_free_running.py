@@ -7,10 +7,10 @@ import pytest
 import torch
 from support.memory import Wires, start_mixers
 
+from looseknit.replica import Weights
 from looseknit.strategies.adpsgd import ADPSGDMixer
 from looseknit.strategies.gossip import GossipMixer, neighbours
 from looseknit.strategies.topologies import TOPOLOGIES
-from looseknit.strategies.weights import Weights
 
 STARTS = {
     "gossip": GossipMixer,

@@ -27,7 +27,8 @@ def test_mixing_conserves_x_and_w_with_messages_in_flight(name, size, delay):
     values, workers = start(size, name, delay=delay)
     for peers in (1, 1, 2, 3, 1, 2):
         mix(workers, 1, peers)
-        xs, ws = zip(*(worker.with_incoming(worker.x.clone()) for worker in workers), strict=True)
+        held = (pair for each in workers for pair in [(each.x, each.w), *each.in_flight()])
+        xs, ws = zip(*held, strict=True)
         torch.testing.assert_close(sum(xs), values.sum(0))
         assert sum(ws) == pytest.approx(size)
 

@@ -8,7 +8,7 @@ import torch
 
 from looseknit.cluster.link import Link
 from looseknit.cluster.membership import Admit, Knock, Lose, Membership
-from looseknit.strategies.weights import Weights
+from looseknit.replica import Weights
 
 
 class MemoryLink(Link):

@@ -1,8 +1,10 @@
-"""Sums and broadcasts over the members, which start again among the survivors."""
+"""Sums, means and broadcasts over the members, which start again among the survivors."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,15 +14,25 @@ from torch import Tensor
 
 from looseknit.cluster.addresses import is_loopback
 from looseknit.cluster.clerk import Clerk
-from looseknit.cluster.gloo import gloo_group, sever, with_collectives
+from looseknit.cluster.gloo import abandon, gloo_group, sever, with_collectives
+from looseknit.cluster.limits import SLOWEST_RATE
 from looseknit.cluster.roster import Roster
 from looseknit.errors import WorkerLostError
 
+Read = Callable[[slice], Tensor]
+"""Gives a span of a vector, in a tensor that may be overwritten."""
+Write = Callable[[slice, Tensor], None]
+
 _ATTEMPTS = 3
-_BROADCAST_PIECE = 1 << 19
+_WINDOW = 4
+"""Collectives under way at once, so that a link's latency is not paid for each."""
+_POLL = timedelta(milliseconds=50)
+_broadcast = functools.partial(dist.broadcast, group_src=0)
 
 
 class Collectives:
+    """Every member calls each method at once, straight after a meeting."""
+
     def __init__(
         self, roster: Roster, clerk: Clerk, device: torch.device, address: Callable[[], str]
     ) -> None:
@@ -48,7 +60,7 @@ class Collectives:
         def connect(store: dist.Store) -> tuple[dist.Store, Any]:
             store = dist.PrefixStore(name, store)
             return store, gloo_group(
-                store, seat, len(members), self._address(), self._limits.timeout
+                store, seat, len(members), self._address(), self._limits.timeout, _WINDOW
             )
 
         self._group_members = members
@@ -61,29 +73,48 @@ class Collectives:
         return group
 
     def sum(self, contribute: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """Add up the members' tensors in place. Call it straight after a meeting.
+        """Add up the members' tensors in place.
 
         If a member is lost on the way, the survivors call `contribute` again and start over.
         """
-        return self._together(dist.all_reduce, contribute)
+        for _ in self._attempts():
+            sums = contribute()
+            list(self._run(dist.all_reduce, sorted(sums, key=lambda tensor: -tensor.nbytes)))
+            if self._confer()[0]:
+                break
+        return sums
 
-    def mean(self, contribute: Callable[[], tuple[Tensor, float]]) -> Tensor:
-        """sum(x) / sum(w) of the members' (x, w), in place of x."""
+    def mean(self, fragments: Sequence[slice], read: Read, write: Write, w: float = 1.0) -> None:
+        """Write sum(x) / sum(w) of the members' (x, w), each fragment once and in order.
 
-        def as_tensors() -> list[Tensor]:
-            x, w = contribute()
-            return [x, torch.tensor([w], dtype=torch.float64)]
+        `write` may overwrite x. So that it never has to be undone, it is given a fragment only when
+        every member is known to have that sum, as they must if a sum `_WINDOW` places later is
+        done. After a loss, the survivors keep the means that they all have, and average the other
+        fragments among themselves.
+        """
+        written = 0
+        for _ in self._attempts():
+            held: deque[Tensor] = deque()
+            for total in self._run(dist.all_reduce, [torch.tensor([w], dtype=torch.float64)]):
+                for summed in self._run(dist.all_reduce, map(read, fragments[written:])):
+                    held.append(summed.div_(float(total)))
+                    if len(held) > _WINDOW:
+                        write(fragments[written], held.popleft())
+                        written += 1
+            _, common = self._confer(reached=written + len(held))
+            for fragment in fragments[written:common]:
+                write(fragment, held.popleft())
+            if (written := common) == len(fragments):
+                return
 
-        x, w = self.sum(as_tensors)
-        return x.div_(float(w))
-
-    def broadcast(self, read: Callable[[], Tensor]) -> None:
-        """Overwrite the vector that `read` returns with the first member's, as `sum` would."""
-        # gloo's timeout is for a whole message, which on a slow link must be short.
-        self._together(
-            functools.partial(dist.broadcast, group_src=0),
-            lambda: list(read().split(_BROADCAST_PIECE)),
-        )
+    def broadcast(self, fragments: Sequence[slice], read: Read, write: Write) -> None:
+        """Write the first member's vector. After a loss, start over from whoever is then first."""
+        for _ in self._attempts():
+            received = self._run(_broadcast, map(read, fragments))
+            for values, fragment in zip(received, fragments, strict=False):
+                write(fragment, values)
+            if self._confer()[0]:
+                return
 
     def forget(self, worker: int) -> None:
         if worker in self._group_members:
@@ -96,24 +127,95 @@ class Collectives:
                 if self._nccl:
                     group.abort()
 
-    def _together(
-        self, collective: Callable[..., Any], contribute: Callable[[], list[Tensor]]
-    ) -> list[Tensor]:
+    def _attempts(self) -> Iterator[None]:
+        """Any number that lose a member, and a few that fail with no such reason."""
         unexplained = 0
         while unexplained < _ATTEMPTS:
-            members = self._roster.members
-            if len(members) == 1:
-                return contribute()
-            tensors = self._attempt(collective, contribute)
-            faults = [fault for fault in self._roster.meet(self._fault).values() if fault]
-            if not faults:
-                return tensors
-            self._group, self._fault = None, faults[0]
+            members, self._fault = self._roster.members, ""
+            yield
             unexplained += members == self._roster.members
         raise WorkerLostError(
             f"The workers are alive but cannot reach each other ({self._fault}). "
             "Check the firewall, or name the right interface in GLOO_SOCKET_IFNAME."
         )
+
+    def _confer(self, reached: int = 0) -> tuple[bool, int]:
+        """End an attempt: whether it went well on all who are left, and the least that they did."""
+        if len(self._roster.members) == 1 and not self._fault:
+            return True, reached
+        faults, places = zip(*self._roster.meet([self._fault, reached]).values(), strict=True)
+        if any(faults):
+            self.sever(self._group)
+            self._group, self._fault = None, next(filter(None, faults))
+        return not any(faults), min(places)
+
+    def _run(self, collective: Callable[..., Any], tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Each tensor when its collective is done. At a fault it takes note, and ends early."""
+        roster = self._roster
+        if len(roster.members) == 1:
+            yield from tensors
+            return
+        try:
+            if self._group is None or self._group_members != roster.members:
+                self.sever(self._group)
+                self._group = self.new_group(self._limits.timeout)
+            with roster.transferring():
+                yield from self._overlapped(collective, tensors)
+        except WorkerLostError:
+            raise
+        except RuntimeError as error:
+            self._fault, roster.own.failed = str(error), roster.meetings + 1
+            roster.lookout.suspect(*roster.members)
+            self.sever()
+
+    def _overlapped(
+        self, collective: Callable[..., Any], tensors: Iterable[Tensor]
+    ) -> Iterator[Tensor]:
+        """The first tensor must be the largest: the time allowed for each follows from it.
+
+        gloo shows no progress, so that is enough for a whole window to cross the thinnest link. It
+        matters only between live workers, as the roster finds those that are dead or frozen.
+        """
+        gloo, running = self._live_backend(), deque[tuple[Tensor, Any]]()
+        try:
+            for index, tensor in enumerate(tensors):
+                if index == 0:
+                    crossing = 2 * _WINDOW * tensor.nbytes / SLOWEST_RATE
+                    gloo.set_timeout(timedelta(seconds=self._limits.timeout + crossing))
+                running.append((tensor, collective(tensor, group=self._group, async_op=True)))
+                self._count(tensor, summed=collective is dist.all_reduce)
+                if len(running) == _WINDOW:
+                    yield self._finish_first(running)
+            while running:
+                yield self._finish_first(running)
+        finally:
+            if running:
+                self.sever(self._group)
+                abandon(gloo)
+
+    def _finish_first(self, running: deque[tuple[Tensor, Any]]) -> Tensor:
+        tensor, work = running[0]
+        with self._roster.meter.waiting():
+            if self._nccl and tensor.is_cuda:  # it returns at once, and an abort raises nothing
+                work.wait()
+                torch.cuda.current_stream(self._device).synchronize()
+                self._live_backend()
+            else:
+                while not work.is_completed():  # no closed socket wakes a half-done transfer
+                    self._live_backend()
+                    with contextlib.suppress(RuntimeError):
+                        work.wait(_POLL)
+                work.wait()
+        running.popleft()
+        return tensor
+
+    def _live_backend(self) -> Any:
+        """Raises as a collective does, once one can no longer end well."""
+        if self._group is None or (gloo := self._groups.get(self._group)) is None:
+            raise RuntimeError("a member was lost")
+        if any(other.failed > self._roster.meetings for other in self._roster.others()):
+            raise RuntimeError("another member's connection failed")
+        return gloo
 
     def _count(self, tensor: Tensor, summed: bool) -> None:
         roster, members = self._roster, self._roster.members
@@ -121,28 +223,3 @@ class Collectives:
             roster.meter.add_sum(tensor.nbytes, len(members))
         elif members[0] == roster.id:
             roster.meter.sent += tensor.nbytes * (len(members) - 1)
-
-    def _attempt(
-        self, collective: Callable[..., Any], contribute: Callable[[], list[Tensor]]
-    ) -> list[Tensor]:
-        try:
-            if self._group is None or self._group_members != self._roster.members:
-                self.sever(self._group)
-                self._group = self.new_group(self._limits.timeout)
-            tensors = contribute()
-            for tensor in tensors:
-                with self._roster.meter.waiting():
-                    collective(tensor, group=self._group)
-                self._count(tensor, summed=collective is dist.all_reduce)
-            self._fault = ""
-            if self._nccl:  # it returns at once, and an aborted transfer raises nothing
-                torch.cuda.current_stream(self._device).synchronize()
-                self._fault = "" if self._group in self._groups else "NCCL was aborted"
-        except WorkerLostError:
-            raise
-        except RuntimeError as error:
-            self._fault = str(error)
-            self._roster.lookout.suspect(*self._roster.members)
-            self.sever()
-            return []
-        return tensors

@@ -1,6 +1,7 @@
 """Process groups over any set of workers, apart from torch's global one."""
 
 import contextlib
+import ctypes
 import os
 from datetime import timedelta
 from typing import Any
@@ -13,13 +14,15 @@ from looseknit.cluster.forks import hidden_from_forks
 _UNUSED_TAG = 9999
 
 
-def gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: float) -> Any:
-    """Blocks until all `size` workers have called it."""
+def gloo_group(
+    store: dist.Store, rank: int, size: int, address: str, timeout: float, threads: int = 2
+) -> Any:
+    """Blocks until all `size` workers have called it. Each thread runs one collective at a time."""
     gloo: Any = dist.ProcessGroupGloo
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
     where = {"interface": interface} if interface else {"hostname": address}
     options = gloo._Options()
-    options._timeout = timedelta(seconds=timeout)
+    options._timeout, options._threads = timedelta(seconds=timeout), threads
     with hidden_from_forks():
         options._devices = [gloo.create_device(**where)]
         return gloo(store, rank, size, options)
@@ -33,6 +36,11 @@ def sever(group: Any) -> None:
     for peer in set(range(group.size())) - {group.rank()}:
         with contextlib.suppress(RuntimeError):
             group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def abandon(group: Any) -> None:
+    """Never destroy this group, not even at exit: that would wait for a half-done transfer."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
 
 
 def with_collectives(gloo: Any, store: dist.Store, nccl: bool, timeout: float) -> dist.ProcessGroup:

@@ -28,6 +28,8 @@ class Status:
     rounds: int = 0
     progress: float = 0.0
     meeting: int = 0
+    failed: int = 0
+    """The meeting that it went to when a collective last failed on it."""
     ready: bool = False
     """Of a candidate: it waits for a member's state."""
     place: Sequence[int] = ()

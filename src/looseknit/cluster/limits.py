@@ -1,4 +1,4 @@
-"""Nothing waits forever: these are the bounds, in seconds."""
+"""Nothing waits forever: these are the bounds, in seconds unless they say otherwise."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,9 @@ START_SECONDS = 600.0
 
 SILENCE_SECONDS = 10.0
 PATIENCE_SECONDS = 600.0
+
+SLOWEST_RATE = 25_000
+"""Bytes a second. A link that has carried less, over a whole wait, is taken to be down."""
 
 CHECKPOINT_SECONDS = 600.0
 """For the next checkpoint, by default."""

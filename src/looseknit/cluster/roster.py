@@ -9,7 +9,8 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from looseknit.cluster.clock import WakingClock
@@ -74,6 +75,7 @@ class Roster:
         self._value: str | None = None
         self._outcome: tuple[int, dict[int, Any]] | None = None
         self._waiting_since: float | None = None
+        self._transfers = 0
         self._changed = threading.Condition()
         self._wake, self._stop = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="looseknit-roster", daemon=True)
@@ -112,6 +114,15 @@ class Roster:
     def hurry(self) -> None:
         """Publish this worker's status now."""
         self._wake.set()
+
+    @contextmanager
+    def transferring(self) -> Iterator[None]:
+        """The block counts as work for as long as it lasts, so its waits need their own limits."""
+        self._transfers += 1
+        try:
+            yield
+        finally:
+            self._transfers -= 1
 
     def check_coordinator(self) -> None:
         if self.failure:
@@ -263,6 +274,7 @@ class Roster:
             self.own.meeting = self.meetings + 1
         if self.id in self.membership.present:
             self.own.beat, self.own.meter = self.own.beat + 1, self.meter.reading()
+            self.own.work += self._transfers
             ledger.publish(self.id, self.own)
 
     def _listen(self, ledger: Ledger) -> None:

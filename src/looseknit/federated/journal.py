@@ -61,7 +61,8 @@ class Journal:
         spent = max([shown, *(name.number for name in names)])
         for name, shard in shards:
             try:
-                saved = Message.decode(self._checkpoints.read(name, shard))
+                with self._checkpoints.open(name, shard) as file:
+                    saved = Message.decode(file.read())
             except DamagedError as error:
                 log.warning("%s Trying an earlier one.", error)
                 continue
@@ -86,7 +87,7 @@ class Journal:
         began, name = time.monotonic(), Name(self._generation, fields["round"], fields["spent"])
         data = Message({"format_version": FORMAT_VERSION} | fields, tensors).encode()
         try:
-            self._checkpoints.write(name, rank=0, workers=1, data=data)
+            self._checkpoints.draft(name, rank=0, workers=1, blocks=[data]).publish()
         except UsageError as error:
             raise LooseknitError(f"{error} {self.folder.advice}") from None
         self._checkpoints.prune(None)

@@ -6,31 +6,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from looseknit.cluster.cluster import Cluster
 from looseknit.errors import UsageError
+from looseknit.replica import Replica
+from looseknit.replica.checks import checksum
+from looseknit.replica.fragments import dense_strides
 from looseknit.strategies.base import Strategy
-from looseknit.strategies.weights import dense_strides
 
 log = logging.getLogger(__name__)
 
-PROTOCOL = 2  # raise it when messages change
+PROTOCOL = 3  # raise it when messages change
 _MOST_SHOWN = 8
 _LONGEST_SHOWN = 200
-
-
-def checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-
-
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Buffers outside the state dict are caches, which each worker rebuilds for itself."""
-    state = model.state_dict(keep_vars=True)
-    saved = set(map(id, state.values()))  # some wrappers rename their keys
-    return {name: b for name, b in model.named_buffers() if name in state or id(b) in saved}
 
 
 def describe_tensor(tensor: Tensor) -> str:
@@ -39,22 +29,18 @@ def describe_tensor(tensor: Tensor) -> str:
 
 
 def describe(
-    model: nn.Module,
-    parameters: Mapping[str, Tensor],
-    strategy: Strategy,
-    settings: Mapping[str, Any],
-    state: Iterable[str],
+    replica: Replica, strategy: Strategy, settings: Mapping[str, Any], state: Iterable[str]
 ) -> dict[str, str]:
     """All that workers must have in common."""
     facts = {"looseknit's protocol": str(PROTOCOL)}
     facts["the strategy"] = f"{strategy.name} {vars(strategy) or ''}".strip()
     facts |= {f"setting {name}": str(value) for name, value in settings.items()}
     facts |= {f"state {name}": "present" for name in state}
-    for name, tensor in parameters.items():
-        frozen = "" if tensor.requires_grad else f", frozen with checksum {checksum(tensor):08x}"
+    for name, tensor in replica.parameters.items():
+        frozen = "" if tensor.requires_grad else f", frozen with checksum {checksum([tensor]):08x}"
         facts[f"parameter {name}"] = describe_tensor(tensor) + frozen
-    facts |= {f"buffer {name}": describe_tensor(b) for name, b in saved_buffers(model).items()}
-    facts["the order of parameters"] = f"{zlib.crc32(' '.join(parameters).encode()):08x}"
+    facts |= {f"buffer {name}": describe_tensor(b) for name, b in replica.buffers().items()}
+    facts["the order of parameters"] = f"{zlib.crc32(' '.join(replica.parameters).encode()):08x}"
     return facts
 
 

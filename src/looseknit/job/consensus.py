@@ -1,14 +1,14 @@
 """The one model that the workers stand for: the mean of their weights and buffers."""
 
-from collections.abc import Callable
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from looseknit.cluster.cluster import Cluster
+from looseknit.cluster.collectives import Read
 from looseknit.errors import UsageError
-from looseknit.job.agreement import checksum, describe_tensor, differences, saved_buffers
-from looseknit.strategies.weights import Weights
+from looseknit.job.agreement import describe_tensor, differences
+from looseknit.replica import Replica, Weights
+from looseknit.replica.checks import checksum, has_nan
 
 Buffers = dict[str, Tensor]
 
@@ -16,39 +16,46 @@ Buffers = dict[str, Tensor]
 class Consensus:
     """Every worker calls each method at once. What is already equal on all is not sent."""
 
-    def __init__(self, model: nn.Module, weights: Weights, cluster: Cluster) -> None:
-        self.model, self.weights, self._cluster = model, weights, cluster
+    def __init__(self, replica: Replica, cluster: Cluster) -> None:
+        self._replica, self._weights, self._cluster = replica, replica.weights, cluster
 
     def start_from_first_worker(self) -> None:
-        if self._cluster.roster.alone:
-            return
-        if self._differs(self.weights.read(), 1.0):
-            self._cluster.collectives.broadcast(self.weights.read)
-            self.weights.write(self.weights.scratch)
+        weights = self._weights
+        if self._differs(weights.read, 1.0):
+            self._cluster.collectives.broadcast(weights.fragments, weights.read, weights.write)
         first = self._cluster.id == self._cluster.roster.members[0]
-        self.swap_buffers(self.mean_buffers(float(first)))
+        self._replica.swap_buffers(self.mean_buffers(float(first)))
 
-    def mean_weights(self, contribute: Callable[[], tuple[Tensor, float]]) -> None:
-        """Leaves the mean in the weights' scratch vector."""
-        x, w = contribute()
-        if not self._cluster.roster.alone and self._differs(x, w):
-            self._cluster.collectives.mean(contribute)
-            self._cluster.roster.meter.distance = float(f"{self.weights.distance():.4g}")
-        else:
-            x.div_(w)
+    def mean_weights(self, read: Read, w: float, out: Weights) -> None:
+        """sum(x) / sum(w) of the members' (x, w). `out` may be the model's own weights."""
+        weights = self._weights
+        if not self._differs(read, w):
+            for fragment in weights.fragments:
+                out.write(fragment, read(fragment).div_(w))
+            return
+        gaps, lengths = [], []
+
+        def write(fragment: slice, mean: Tensor) -> None:
+            gaps.append(weights.read(fragment).sub_(mean).norm())
+            lengths.append(mean.norm())
+            out.write(fragment, mean)
+
+        self._cluster.collectives.mean(weights.fragments, read, write, w)
+        distance = torch.stack(gaps).norm() / torch.stack(lengths).norm().clamp(min=1e-30)
+        self._cluster.roster.meter.distance = float(f"{float(distance):.4g}")
 
     def mean_buffers(self, weight: float = 1.0) -> Buffers:
         """For those that differ: the weighted mean, or for integers the first worker's value."""
         if self._cluster.roster.alone:
             return {}
-        buffers = saved_buffers(self.model)
-        if any(buffer.isnan().any() for buffer in buffers.values()):  # after an overflow
+        buffers = self._replica.buffers()
+        if has_nan(buffers.values()):  # after an overflow
             weight = 0.0
         workers = self._cluster.roster.meet(
             {
                 "weight": weight,
                 "kinds": {name: describe_tensor(buffer) for name, buffer in buffers.items()},
-                "checksums": {name: checksum(buffer) for name, buffer in buffers.items()},
+                "checksums": {name: checksum([buffer]) for name, buffer in buffers.items()},
             }
         )
         if listed := differences({rank: worker["kinds"] for rank, worker in workers.items()}):
@@ -62,17 +69,11 @@ class Consensus:
             return {}
         return self._combine({name: buffers[name] for name in names}, weights)
 
-    def swap_buffers(self, values: Buffers) -> Buffers:
-        """Put these values in the model, and return the ones that they replace."""
-        replaced = {}
-        for name, value in values.items():
-            buffer = self.model.get_buffer(name).detach()
-            replaced[name] = buffer.clone()
-            buffer.copy_(value)
-        return replaced
-
-    def _differs(self, x: Tensor, w: float) -> bool:
-        return len(set(self._cluster.roster.meet(f"{checksum(x)} {w}").values())) > 1
+    def _differs(self, read: Read, w: float) -> bool:
+        if self._cluster.roster.alone:
+            return False
+        ours = f"{checksum(map(read, self._weights.fragments))} {w}"
+        return len(set(self._cluster.roster.meet(ours).values())) > 1
 
     def _combine(self, buffers: Buffers, weights: dict[int, float]) -> Buffers:
         by_dtype: dict[torch.dtype, Buffers] = {}

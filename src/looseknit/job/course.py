@@ -116,7 +116,7 @@ class Course:
         """The loop has come to the point that was restored."""
         worker = self._worker
         if worker.random_states:
-            set_random_states(worker.random_states, worker.weights.scratch.device)
+            set_random_states(worker.random_states, worker.replica.weights.device)
         worker.entering, worker.late = False, False
         worker.random_states = None
 
@@ -128,7 +128,7 @@ class Course:
         with worker.unless_left_out():
             worker.verify()
             if worker.strategy._free_running:  # the others check before they meet
-                worker.verify_weights()
+                worker.verify_weights(wait=False)
             self._meetings.request(worker.mixer.step())
 
     def _begin_epoch(self, epochs: range) -> bool:

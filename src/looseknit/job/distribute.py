@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from looseknit.cluster.cluster import join_cluster
@@ -17,14 +17,14 @@ from looseknit.errors import UsageError
 from looseknit.job.agreement import describe
 from looseknit.job.job import Job
 from looseknit.job.lifetime import Lifetime
-from looseknit.job.packing import pack
 from looseknit.job.run import Run
 from looseknit.job.saving import Intervals
 from looseknit.job.worker import Stateful, Worker
+from looseknit.replica import Replica
+from looseknit.replica.packing import pack
 from looseknit.runs.folder import RunFolder
 from looseknit.strategies.base import Strategy, require_at_least
 from looseknit.strategies.registry import create_strategy
-from looseknit.strategies.weights import Weights
 
 
 @contextmanager
@@ -72,28 +72,20 @@ def distribute(
     state, intervals = _checked(state or {}), _intervals(run, checkpoint_seconds, checkpoint_epochs)
     if run is not None and not isinstance(run, Run):
         run = Run(RunFolder.at(run))
-    parameters = _all_parameters(model, optimizer)
-    frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
-    trainable = {name: p for name, p in parameters.items() if p.requires_grad}
-    if not trainable:
-        raise UsageError("The model has nothing to train: no parameter requires a gradient.")
-    known, weights = set(map(id, parameters.values())), Weights(trainable.values())
-    least = _min_workers(min_workers, strategy)
+    replica, least = Replica(model, optimizer), _min_workers(min_workers, strategy)
 
-    with join_cluster(weights.scratch.device, Limits(timeout, patience)) as cluster:
+    with join_cluster(replica.weights.device, Limits(timeout, patience)) as cluster:
         facts = {}
         if run or not cluster.roster.alone:
-            facts = describe(model, parameters, strategy, settings or {}, state)
+            facts = describe(replica, strategy, settings or {}, state)
             facts |= {"the run folder": f"saved to every {intervals.epochs} epochs"} if run else {}
-        worker = Worker(
-            model, optimizer, state, trainable, weights, strategy, facts, cluster, least
-        )
+        worker = Worker(replica, state, strategy, facts, cluster, least)
         lifetime = Lifetime(worker, run, intervals)
 
         @torch.compiler.disable
         def after_step(*_: object) -> None:
             if not cluster.roster.alone:
-                _require_same_parameters(optimizer, known, frozen)
+                replica.require_same_parameters()
             lifetime.after_step()
 
         with (
@@ -150,26 +142,3 @@ def _min_workers(given: int | None, strategy: Strategy) -> int:
         return 0 if strategy._lock_step else 1
     require_at_least(1, min_workers=least)
     return least
-
-
-def _all_parameters(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
-    """The model's, with tied ones once, and any more that the optimizer has, such as a loss's."""
-    parameters: dict[str, Tensor] = dict(model.named_parameters())
-    known = {id(parameter) for parameter in parameters.values()}
-    others = (p for group in optimizer.param_groups for p in group["params"] if id(p) not in known)
-    return parameters | {f"{index} of the optimizer": p for index, p in enumerate(others)}
-
-
-def _require_same_parameters(
-    optimizer: Optimizer, known: set[int], frozen: Mapping[str, Tensor]
-) -> None:
-    if not all(known.issuperset(map(id, group["params"])) for group in optimizer.param_groups):
-        raise UsageError(
-            "The optimizer has a parameter that is newer than the job, so it is not mixed. "
-            "Add it between two `distribute` blocks."
-        )
-    if thawed := next((name for name, p in frozen.items() if p.requires_grad), None):
-        raise UsageError(
-            f"Parameter {thawed} was frozen when the job began, so it is not mixed. "
-            "Unfreeze it between two `distribute` blocks."
-        )

@@ -1,23 +1,22 @@
-"""How a new or returning worker becomes a copy of a live one, at the same point of its loop."""
+"""How a new or returning worker becomes a copy of a live one, at the same point of its loop.
 
+The state passes through a temporary file at each end. So the donor trains on while it is sent, and
+the newcomer changes nothing until it has it all.
+"""
+
+import io
 from collections.abc import Callable
+from typing import IO
 
 from looseknit.cluster.membership import FINISHED, Admit
 from looseknit.cluster.parcels import receive_parcel, send_parcel
 from looseknit.cluster.reports import LeftOutError
 from looseknit.errors import UsageError, WorkerLostError
+from looseknit.files.spool import spooling
 from looseknit.job.agreement import changes
-from looseknit.job.packing import pack
-from looseknit.job.snapshot import (
-    FORMAT_VERSION,
-    Snapshot,
-    is_sound,
-    load_parameters,
-    load_training_state,
-    open_snapshot,
-    take_snapshot,
-)
+from looseknit.job.snapshot import FORMAT_VERSION, load_training_state, open_snapshot, take_snapshot
 from looseknit.job.worker import NOT_FINITE, Worker
+from looseknit.replica.packing import pack
 
 _LINK = "handover"
 _ATTEMPTS = 10
@@ -29,36 +28,40 @@ def admit_candidates(worker: Worker) -> None:
     for candidate in membership.candidates:
         status = roster.lookout.statuses.get(candidate)
         offer = Admit(roster.id, candidate, roster.meetings)
-        if status and status.ready and membership.allows(offer) and is_sound(worker):
+        if status and status.ready and membership.allows(offer) and worker.replica.is_sound():
             roster.propose(offer)
             if membership.admissions.get(candidate) == offer:
                 send_parcel(worker.cluster, candidate, _LINK, _welcome(worker))
 
 
 def join(worker: Worker, idle: Callable[[], None]) -> None:
-    snapshot, roster = _fetch(worker, idle), worker.roster
-    if "refusal" in snapshot:
-        raise UsageError(snapshot["refusal"])
-    if listed := changes(snapshot["facts"], worker.facts, "in the job"):
-        raise UsageError(f"This worker differs:{listed}\nGive it the job's model and settings.")
-    load_parameters(worker, snapshot)
-    load_training_state(worker, snapshot)
-    worker.token, worker.generation, roster.own.saves, roster.own.saved = snapshot["job"]
-    worker.late, worker.random_states = True, None
-    worker.optimizer.zero_grad()
-    worker.start_mixer()
-    worker.mixer.load_state_dict(snapshot["mixer"])
+    with _fetch(worker, idle) as file:
+        snapshot, own = open_snapshot(file, "The job's state"), worker.roster.own
+        if "refusal" in snapshot:
+            raise UsageError(snapshot["refusal"])
+        if listed := changes(snapshot["facts"], worker.facts, "in the job"):
+            raise UsageError(f"This worker differs:{listed}\nGive it the job's model and settings.")
+        worker.replica.optimizer.zero_grad()
+        worker.replica.load_parameters(snapshot["parameters"])
+        load_training_state(worker, snapshot)
+        worker.token, worker.generation, own.saves, own.saved = snapshot["job"]
+        worker.late, worker.random_states = True, None
+        worker.start_mixer(snapshot["mixer"])
 
 
-def _welcome(worker: Worker) -> bytes:
+def _welcome(worker: Worker) -> IO[bytes]:
     own = worker.roster.own
+    job = [worker.token, worker.generation, own.saves, own.saved]
     try:
-        return take_snapshot(worker, job=[worker.token, worker.generation, own.saves, own.saved])
+        with spooling() as file:
+            file.writelines(take_snapshot(worker, job=job))
     except UsageError as error:  # no reason to stop those that are training
-        return pack({"format_version": FORMAT_VERSION, "refusal": str(error)})
+        refusal = f"Worker {worker.roster.rank} cannot hand on the job's state. {error}"
+        return io.BytesIO(b"".join(pack({"format_version": FORMAT_VERSION, "refusal": refusal})))
+    return file
 
 
-def _fetch(worker: Worker, idle: Callable[[], None]) -> Snapshot:
+def _fetch(worker: Worker, idle: Callable[[], None]) -> IO[bytes]:
     roster, membership = worker.roster, worker.roster.membership
     excuse = membership.lost.get(worker.roster.id) or next(reversed(membership.lost.values()), "")
     for _ in range(_ATTEMPTS):
@@ -71,13 +74,13 @@ def _fetch(worker: Worker, idle: Callable[[], None]) -> Snapshot:
         try:
             roster.check()
             worker.cluster.follow_founders()
-            data = receive_parcel(worker.cluster, membership.admissions[roster.id].by, _LINK)
+            file = receive_parcel(worker.cluster, membership.admissions[roster.id].by, _LINK)
         except WorkerLostError:
             if roster.failure:
                 raise
         else:
             roster.lookout.left_behind = False
-            return open_snapshot(data, "The job's state")
+            return file
     idle()
     because = " Training diverged: its weights are not finite." * (excuse == NOT_FINITE)
     if FINISHED in membership.lost.values():

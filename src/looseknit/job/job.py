@@ -3,15 +3,13 @@
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
 from torch.optim.swa_utils import update_bn
 
 from looseknit.errors import UsageError
-from looseknit.job.agreement import saved_buffers
-from looseknit.job.consensus import Consensus
 from looseknit.job.course import Course
 from looseknit.job.loader import Loader
 from looseknit.job.meetings import Meetings
@@ -24,18 +22,11 @@ from looseknit.strategies.base import require_at_least
 class Job:
     """One worker's view of a running job. `distribute` makes it."""
 
-    def __init__(
-        self,
-        worker: Worker,
-        consensus: Consensus,
-        meetings: Meetings,
-        course: Course,
-        run: Run | None,
-    ) -> None:
-        self.model = worker.mixer.wrap(worker.model)
+    def __init__(self, worker: Worker, meetings: Meetings, course: Course, run: Run | None) -> None:
+        self.model = worker.mixer.wrap(worker.replica.model)
         """The module to call: the one given to `distribute`, except under `allreduce`."""
         self.rank = worker.roster.rank
-        self._worker, self._roster, self._consensus = worker, worker.roster, consensus
+        self._worker, self._roster = worker, worker.roster
         self._meetings, self._course, self._run = meetings, course, run
         self._over = False
 
@@ -114,21 +105,14 @@ class Job:
         self._require_running()
         if self._meetings.holding_mean:
             raise UsageError("job.averaged() blocks cannot be nested.")
-        consensus = self._consensus
-        own_buffers = consensus.swap_buffers(self._meetings.average())
-        consensus.weights.swap()
-        self._meetings.holding_mean = True
-        try:
+        replica = self._worker.replica
+        with self._meetings.averaged(), ExitStack() as stack:
             if batches is not None:
-                equal_buffers = saved_buffers(consensus.model).items()
-                own_buffers = {name: buffer.clone() for name, buffer in equal_buffers} | own_buffers
-                count = _recompute_statistics(consensus.model, batches)
-                consensus.swap_buffers(self._meetings.average_statistics(count))
+                before = {name: buffer.clone() for name, buffer in replica.buffers().items()}
+                stack.callback(replica.swap_buffers, before)
+                count = _recompute_statistics(replica.model, batches)
+                replica.swap_buffers(self._meetings.average_statistics(count))
             yield
-        finally:
-            self._meetings.holding_mean = False
-            consensus.weights.write(consensus.weights.scratch)
-            consensus.swap_buffers(own_buffers)
 
     def mean(self, values: Any, weight: float = 1.0) -> Any:
         """The live workers' mean of a number, a tensor or a dictionary of them.

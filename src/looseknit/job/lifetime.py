@@ -2,8 +2,9 @@
 
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from looseknit.cluster import slurm
 from looseknit.cluster.reports import LeftOutError, is_orphan, own_life, report, report_error
@@ -34,7 +35,7 @@ class Lifetime:
         if run:
             run.attach(worker)
             self._saver = Saver(worker, Checkpoints(run.folder.checkpoints), intervals)
-        self._consensus = Consensus(worker.model, worker.weights, worker.cluster)
+        self._consensus = Consensus(worker.replica, worker.cluster)
         interrupt = self._saver.stop_if_asked if self._saver else lambda: None
         self._meetings = Meetings(worker, self._consensus, interrupt)
         self._course = Course(worker, self._meetings, self._saver)
@@ -46,7 +47,7 @@ class Lifetime:
         with self._held:
             try:
                 self._enter()
-                job = Job(self._worker, self._consensus, self._meetings, self._course, self._run)
+                job = Job(self._worker, self._meetings, self._course, self._run)
                 if self._saver:
                     self._held.callback(self._saver.flush)
                     self._held.enter_context(self._saver.signals.caught())
@@ -101,26 +102,28 @@ class Lifetime:
         report(began=True, lock_step=strategy._lock_step, advice=advice, patience=patience)
 
     def _found(self) -> None:
-        worker, cluster, mixer_state = self._worker, self._cluster, None
+        worker, cluster = self._worker, self._cluster
         cluster.assemble()
         worker.require_enough(self._roster.version)
         if not self._roster.alone:
             require_agreement(cluster, worker.facts)
-            warn_of(cluster, describe_optimizer(worker.optimizer))
+            warn_of(cluster, describe_optimizer(worker.replica.optimizer))
         worker.token = next(iter(self._roster.meet(uuid.uuid4().hex).values()))
         self._consensus.start_from_first_worker()
-        if run := self._run:
-            self._occupy(run)
-            self._roster.meet(None)  # now each can see who shares its disk
-            run.on_keepers(run.begin)
-            mixer_state = Resumption(worker, Checkpoints(run.folder.checkpoints)).restore()
-            if run.is_keeper():
-                run.folder.rewind(worker.position.epoch)
-        worker.require_enough(self._roster.version)
-        worker.start_mixer()
-        if mixer_state is not None:
-            worker.mixer.load_state_dict(dict(mixer_state))
-            self._roster.report_rounds(worker.mixer.rounds)
+        with ExitStack() as files:
+            mixer_state = self._resume(self._run, files) if self._run else None
+            worker.require_enough(self._roster.version)
+            worker.start_mixer(mixer_state)
+        self._roster.report_rounds(worker.mixer.rounds)
+
+    def _resume(self, run: Run, files: ExitStack) -> Mapping[str, Any] | None:
+        self._occupy(run)
+        self._roster.meet(None)  # now each can see who shares its disk
+        run.on_keepers(run.begin)
+        mixer_state = Resumption(self._worker, Checkpoints(run.folder.checkpoints), files).restore()
+        if run.is_keeper():
+            run.folder.rewind(self._worker.position.epoch)
+        return mixer_state
 
     def _join(self) -> None:
         handover.join(self._worker, self._course.stop_if_asked)
@@ -138,12 +141,12 @@ class Lifetime:
             self._occupied = True
 
     def _finish(self) -> None:
-        worker, weights = self._worker, self._worker.weights
+        worker = self._worker
         # The last average is not one of a repeatable strategy's steps, so those save before it.
         if not worker.strategy._free_running:
             self._save_last()
-        buffers = None
-        while buffers is None:
+        finished = False
+        while not finished:
             self._course.rejoin_if_left_out()
             if worker.entering and self._course.has_epochs_left():
                 raise LeftOutError(
@@ -151,9 +154,7 @@ class Lifetime:
                     "others train on. Decide to stop early only while job.is_live."
                 )
             worker.entering = False
-            buffers = self._meetings.finish()
-        self._consensus.swap_buffers(buffers)
-        weights.write(weights.scratch)
+            finished = self._meetings.finish()
         if worker.strategy._free_running:
             self._save_last()
         if self._run:

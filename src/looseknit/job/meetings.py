@@ -8,13 +8,16 @@ A worker that is apart from the job has its meetings by itself.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from looseknit.errors import UsageError
 from looseknit.job.consensus import Buffers, Consensus
 from looseknit.job.worker import Worker
+from looseknit.replica import Weights
+from looseknit.replica.checks import checksum
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +32,15 @@ class Purpose(IntEnum):
     FINISH = 4
 
 
+class _Mean(NamedTuple):
+    weights: Weights
+    buffers: Buffers
+
+
 class Meetings:
     def __init__(self, worker: Worker, consensus: Consensus, interrupt: Callable[[], None]) -> None:
         """`interrupt` is called again and again during a wait, and may raise."""
-        self._worker, self._roster = worker, worker.roster
+        self._worker, self._roster, self._replica = worker, worker.roster, worker.replica
         self._consensus, self._interrupt = consensus, interrupt
         self.steps = 0
         """Taken in this process."""
@@ -50,19 +58,42 @@ class Meetings:
         """The values of the workers that came with one."""
         return list(self._attend(Purpose.METRICS, value) or [value])
 
-    def average(self) -> Buffers:
-        """Leave the mean weights in the scratch vector, and return the mean buffers."""
-        buffers = self._attend(Purpose.AVERAGE, None)
-        if buffers is None:
-            self._worker.weights.read()
-        return dict(buffers or {})
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Lend the model the members' mean. A worker that is apart stands for them all."""
+        mean, weights = self._attend(Purpose.AVERAGE, None), self._replica.weights
+        shared = mean is not None
+        if not shared:
+            mean = _Mean(weights.blank(), {})
+            for fragment in weights.fragments:
+                mean.weights.write(fragment, weights.read(fragment))
+        with self._holding(mean, shared):
+            yield
 
-    def finish(self) -> Buffers | None:
-        """As `average`, or None if this worker was left out."""
-        return self._attend(Purpose.FINISH, None)
+    def finish(self) -> bool:
+        """Make the model the members' mean, unless this worker was left out."""
+        if (mean := self._attend(Purpose.FINISH, None)) is not None:
+            self._replica.swap_buffers(mean.buffers)
+        return mean is not None
 
     def average_statistics(self, batches: int) -> Buffers:
         return dict(self._attend(Purpose.STATISTICS, batches) or {})
+
+    @contextmanager
+    def _holding(self, mean: _Mean, shared: bool) -> Iterator[None]:
+        """The storage of `mean` holds the worker's own weights meanwhile. Then the mixer has it."""
+        replica, weights = self._replica, self._replica.weights
+        own_buffers = replica.swap_buffers(mean.buffers)
+        weights.swap(mean.weights)
+        self.holding_mean, lent = True, checksum(weights.tensors())
+        try:
+            yield
+        finally:
+            self.holding_mean, intact = False, checksum(weights.tensors()) == lent
+            weights.swap(mean.weights)
+            replica.swap_buffers(own_buffers)
+            if shared and intact:
+                self._worker.mixer.after_average(mean.weights.tensors())
 
     def _attend(self, purpose: Purpose, value: Any) -> Any:
         """None for a worker that is apart."""
@@ -70,9 +101,9 @@ class Meetings:
             while not self._worker.apart or self._worker.strategy._lock_step:
                 workers = self._meet(purpose, value)
                 first = Purpose(min(worker["purpose"] for worker in workers))
-                result = self._serve(first, workers, value if first == purpose else None)
                 if first == purpose:
-                    return result
+                    return self._serve(first, workers, value)
+                self._serve_others(first, workers)
         return None
 
     def _meet(self, purpose: Purpose, value: Any) -> list[dict[str, Any]]:
@@ -97,9 +128,19 @@ class Meetings:
         self._require_own_weights()
         if purpose == Purpose.STRATEGY:
             return self._worker.mixer.answer(values[0])
-        self._worker.mixer.settle([worker["steps"] for worker in workers])
-        self._consensus.mean_weights(self._worker.mixer.contribution)
-        return self._consensus.mean_buffers()
+        with self._roster.transferring():
+            self._worker.mixer.settle([worker["steps"] for worker in workers])
+            read, w = self._worker.mixer.contribution()
+        own = self._replica.weights
+        weights = own if purpose == Purpose.FINISH else own.blank()
+        self._consensus.mean_weights(read, w, out=weights)
+        return _Mean(weights, self._consensus.mean_buffers())
+
+    def _serve_others(self, purpose: Purpose, workers: list[dict[str, Any]]) -> None:
+        result = self._serve(purpose, workers, None)
+        if purpose == Purpose.AVERAGE:
+            with self._holding(result, shared=True):
+                pass  # so that this mixer too gets the mean, rounded as the others have it
 
     def _compare_data(self, fingerprints: list[str]) -> None:
         if self._data_compared or not all(fingerprints):

@@ -1,19 +1,19 @@
 """Going on from the best checkpoint that any of the founders has on its disk."""
 
+import io
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import IO, Any
 
 from looseknit.cluster.parcels import receive_parcel, send_parcel
 from looseknit.errors import UsageError, WorkerLostError
 from looseknit.job.agreement import changes
-from looseknit.job.snapshot import Snapshot, load_parameters, load_training_state, open_snapshot
+from looseknit.job.snapshot import Snapshot, load_training_state, open_snapshot
 from looseknit.job.worker import Worker
+from looseknit.replica.packing import load
 from looseknit.runs.checkpoints import KEPT, Checkpoints, DamagedError, Name, Shard
 
 log = logging.getLogger(__name__)
@@ -43,8 +43,10 @@ class _Found:
 
 
 class Resumption:
-    def __init__(self, worker: Worker, checkpoints: Checkpoints) -> None:
+    def __init__(self, worker: Worker, checkpoints: Checkpoints, files: ExitStack) -> None:
+        """`files` holds open whatever the mixer's state has yet to be loaded from."""
         self._worker, self._roster, self._checkpoints = worker, worker.roster, checkpoints
+        self._files = files
         self._damaged: set[tuple[int, Name, Shard]] = set()
 
     def restore(self) -> Mapping[str, Any] | None:
@@ -53,7 +55,7 @@ class Resumption:
             try:
                 return self._restore_from(self._choose())
             except _TryAgainError:
-                continue
+                self._files.close()
         raise WorkerLostError("The workers cannot pass the checkpoint to each other.")
 
     def _choose(self) -> _Found | None:
@@ -90,7 +92,7 @@ class Resumption:
         if snapshot is None:
             snapshot = self._mean_of_shards(found)
         load_training_state(worker, snapshot)
-        worker.random_states = snapshot["random"] if exact else None
+        worker.random_states = load(snapshot["random"]) if exact else None
         self._roster.own.saved = list(found.name)
         if self._roster.is_leader:
             log.warning("Resuming from %s.", self._checkpoints.path / str(found.name))
@@ -115,55 +117,56 @@ class Resumption:
         points = list(self._roster.meet(point).values())
         if points != [point] * len(members) or strategy != self._worker.facts["the strategy"]:
             return None
-        load_parameters(self._worker, snapshot)
+        self._worker.replica.load_parameters(snapshot["parameters"])
         return snapshot
 
     def _mean_of_shards(self, found: _Found) -> Snapshot:
         """Sets the mean of the saved weights, and returns the shard that had come furthest."""
-        worker, shards = self._worker, found.shards
-        total, reached = torch.zeros_like(worker.weights.scratch), []
+        replica, shards = self._worker.replica, found.shards
+        reached: list[list[int]] = []
         damaged: list[Shard] = []
         for index, shard in enumerate(shards):
-            if found.holders[shard][index % len(found.holders[shard])] == self._roster.id:
-                data = self._read(found.name, shard, damaged)
-                if data and (snapshot := self._open(data, found.name, shard)):
-                    load_parameters(worker, snapshot)
-                    total += worker.weights.read()
+            holders = found.holders[shard]
+            if holders[index % len(holders)] != self._roster.id:
+                continue
+            with self._read(found.name, shard, damaged) as file:
+                if shard not in damaged:
+                    snapshot = self._open(file, found.name, shard)
                     position = snapshot["position"]
                     reached.append([position["epoch"], position["done"], position["steps"], -index])
+                    replica.load_parameters(snapshot["parameters"], share=1 / len(reached))
         places = [place for own in self._confer(found, damaged, reached) for place in own]
         furthest = shards[-max(places)[-1]]
         snapshot = self._fetch(found, dict.fromkeys(self._roster.members, furthest))
-        load_parameters(worker, snapshot)
-
-        def contribute() -> tuple[Tensor, float]:
-            # The furthest counts a little everywhere, in case all that read a shard are lost.
-            x = worker.weights.read().mul_(_NEGLIGIBLE).add_(total)
-            return x, len(reached) + _NEGLIGIBLE
-
+        if not reached:  # it counts a little, in case all that read a shard are lost
+            replica.load_parameters(snapshot["parameters"])
         if len(shards) > 1:
-            worker.weights.write(worker.cluster.collectives.mean(contribute))
+            weights, w = replica.weights, len(reached) or _NEGLIGIBLE
+            self._worker.cluster.collectives.mean(
+                weights.fragments, lambda span: weights.read(span).mul_(w), weights.write, w
+            )
         return snapshot
 
     def _fetch(self, found: _Found, wanted: Mapping[int, Shard]) -> Snapshot:
         """This worker's, from its own disk or from a worker that has it."""
         cluster, own, link = self._worker.cluster, self._roster.id, f"shard{self._roster.meetings}"
         damaged: list[Shard] = []
-        data = b""
         for reader, shard in wanted.items():
             holders = found.holders[shard]
-            if reader == own and own in holders:
-                data = self._read(found.name, shard, damaged)
-            elif reader not in holders and holders[reader % len(holders)] == own:
+            if reader not in holders and holders[reader % len(holders)] == own:
                 send_parcel(cluster, reader, link, self._read(found.name, shard, damaged))
-        if own not in (holders := found.holders[wanted[own]]):
+        file: IO[bytes] = io.BytesIO()
+        if own in (holders := found.holders[wanted[own]]):
+            file = self._read(found.name, wanted[own], damaged)
+        else:
             try:
-                data = receive_parcel(cluster, holders[own % len(holders)], link)
+                file = receive_parcel(cluster, holders[own % len(holders)], link)
             except WorkerLostError:
                 self._roster.check()
-        if not all(self._confer(found, damaged, bool(data))):
+        self._files.enter_context(file)
+        if not all(self._confer(found, damaged, file.seek(0, io.SEEK_END) > 0)):
             raise _TryAgainError
-        return self._open(data, found.name, wanted[own])
+        return self._open(file, found.name, wanted[own])
 
     def _confer(self, found: _Found, damaged: list[Shard], value: Any) -> list[Any]:
         """Every worker's value, unless one has found damage or is lost."""
@@ -179,23 +182,24 @@ class Resumption:
             raise _TryAgainError
         return [value for _, value in reports.values()]
 
-    def _read(self, name: Name, shard: Shard, damaged: list[Shard]) -> bytes:
+    def _read(self, name: Name, shard: Shard, damaged: list[Shard]) -> IO[bytes]:
+        """Empty if it is damaged."""
         self._roster.own.work += 1
         try:
-            return self._checkpoints.read(name, shard)
+            return self._checkpoints.open(name, shard)
         except DamagedError:
             damaged.append(shard)
-            return b""
+            return io.BytesIO()
 
-    def _open(self, data: bytes, name: Name, shard: Shard) -> Snapshot:
-        file, worker = self._checkpoints.file(name, shard), self._worker
-        snapshot = open_snapshot(data, str(file))
+    def _open(self, file: IO[bytes], name: Name, shard: Shard) -> Snapshot:
+        path, worker = self._checkpoints.file(name, shard), self._worker
+        snapshot = open_snapshot(file, str(path))
         theirs, ours = (
             {name: fact for name, fact in facts.items() if name.startswith(_MUST_MATCH)}
             for facts in (snapshot["facts"], worker.facts)
         )
         theirs["the optimizer"] = snapshot["optimizer_class"]
-        ours["the optimizer"] = type(worker.optimizer).__name__
+        ours["the optimizer"] = type(worker.replica.optimizer).__name__
         if listed := changes(theirs, ours, "in the checkpoint"):
-            raise UsageError(f"{file} is of another model:{listed}\nChoose another run folder.")
+            raise UsageError(f"{path} is of another model:{listed}\nChoose another run folder.")
         return snapshot

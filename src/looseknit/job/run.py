@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import safetensors.torch
-import torch
 from torch import Tensor
 
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.job.worker import Worker
+from looseknit.replica.checks import has_nan
+from looseknit.replica.tensor_file import serialize
 from looseknit.runs.folder import RunFolder
 from looseknit.runs.lock import ranks_in
 
@@ -64,20 +64,18 @@ class Run:
             )
 
     def write_model(self) -> None:
-        worker, tensors = self._worker, dict[str, Tensor]()
-        for name, value in worker.model.state_dict().items():
-            if isinstance(value, Tensor):  # copied, because safetensors refuses tied ones
-                tensors[name] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        if not worker.weights.are_finite() or any(t.isnan().any() for t in tensors.values()):
+        worker, replica = self._worker, self._worker.replica
+        tensors = {n: t for n, t in replica.model.state_dict().items() if isinstance(t, Tensor)}
+        if not replica.weights.are_finite() or has_nan(tensors.values()):
             raise LooseknitError(
                 "Training diverged, so no model is written. Lower the learning rate, or clip."
             )
         summary = {"workers": len(worker.roster.members), "strategy": worker.strategy.name}
         summary = {"step": worker.position.steps} | self.summary() | summary
-        data = safetensors.torch.save(tensors)
+        data = serialize(tensors)
         worker.roster.check()  # the lease: a worker that is cut off must not write
         try:
-            self.folder.finish([data], summary)
+            self.folder.finish(data, summary)
         except UsageError as error:
             raise LooseknitError(f"{error} {self.advice}") from None
 

@@ -1,7 +1,9 @@
 """When a worker writes a checkpoint, and how a job stops on a signal.
 
-Each worker writes its own file, and none waits for another's disk. Unless they run free, workers
-save at the same point of their loops, so that the job can go on exactly as it would have.
+Each worker writes its own file, and none waits for another's disk. A worker stands still while its
+state streams into a local draft, so no copy is needed, and trains on while that is flushed or
+uploaded. Unless they run free, workers save at the same point of their loops, so that the job can
+go on exactly as it would have.
 """
 
 import contextlib
@@ -14,13 +16,14 @@ from looseknit.cluster.ledger import Status
 from looseknit.cluster.membership import STOPPED, Save
 from looseknit.cluster.signals import Stopped, StopSignals
 from looseknit.errors import UsageError, WorkerLostError
-from looseknit.job.snapshot import is_sound, take_snapshot
+from looseknit.job.snapshot import take_snapshot
 from looseknit.job.worker import Worker
-from looseknit.runs.checkpoints import Checkpoints, Name
+from looseknit.runs.checkpoints import Checkpoints, Draft, Name
 
 log = logging.getLogger(__name__)
 
 _WRITING_SECONDS = 3600.0
+_NOT_SAVED = "No checkpoint was saved, and the earlier ones are kept. %s"
 _HERE, _PAST = 0, 1
 
 
@@ -135,21 +138,28 @@ class Saver:
         worker = self._worker
         self.flush()
         self._saved_at = self._roster.clock.now()
-        if not is_sound(worker):
+        if not worker.replica.is_sound():
             log.warning("Worker %d saves no checkpoint: it has diverged.", self._roster.rank)
             return
         self._saved_place = (worker.position.epoch, worker.position.steps)
         name = Name(worker.generation, worker.position.epoch, number)
         data = take_snapshot(worker, with_mixer=together or not worker.strategy._lock_step)
         workers = len(self._roster.membership.members) if together else 0
-        self._writer = threading.Thread(target=self._write, args=(name, workers, data), daemon=True)
+        try:
+            draft = self._checkpoints.draft(name, self._roster.rank, workers, data)
+        except UsageError as error:
+            log.warning(_NOT_SAVED, error)
+            return
+        self._writer = threading.Thread(
+            target=self._publish, args=(name, workers, draft), daemon=True
+        )
         self._writer.start()
 
-    def _write(self, name: Name, workers: int, data: bytes) -> None:
+    def _publish(self, name: Name, workers: int, draft: Draft) -> None:
         try:
-            self._checkpoints.write(name, self._roster.rank, workers, data)
+            draft.publish()
         except UsageError as error:
-            log.warning("No checkpoint was saved, and the earlier ones are kept. %s", error)
+            log.warning(_NOT_SAVED, error)
             return
         self._roster.own.saved = list(name)
         if workers:

@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
-
 from looseknit.cluster.cluster import Cluster
 from looseknit.cluster.roster import NotAMemberError
 from looseknit.errors import LooseknitError, WorkerLostError
 from looseknit.job.position import Position
+from looseknit.replica import Replica
+from looseknit.replica.packing import load
 from looseknit.strategies.base import Mixer, Strategy
-from looseknit.strategies.weights import Weights
 
 _MOST_RELAPSES = 3
 NOT_FINITE = "has weights that are not finite"
@@ -27,11 +25,8 @@ class Stateful(Protocol):
 
 @dataclass
 class Worker:
-    model: nn.Module
-    optimizer: Optimizer
+    replica: Replica
     state: Mapping[str, Stateful]
-    trainable: Mapping[str, Tensor]
-    weights: Weights
     strategy: Strategy
     facts: dict[str, str]
     """What all workers must have in common."""
@@ -62,8 +57,11 @@ class Worker:
         """While it is, it neither mixes, meets nor saves."""
         return not self.roster.is_member or (self.entering and self.late)
 
-    def start_mixer(self) -> None:
-        self.mixer = self.strategy._start(self.weights, self.cluster)
+    def start_mixer(self, saved: Mapping[str, Any] | None = None) -> None:
+        """`saved` is from a snapshot, and is read straight into what the new mixer holds."""
+        self.mixer = self.strategy._start(self.replica, self.cluster)
+        if saved is not None:
+            self.mixer.load_state_dict(load(saved, into=self.mixer.state_dict()))
 
     def unless_left_out(self) -> contextlib.AbstractContextManager[None]:
         """Leave the block if this worker stops being a member: it can ask to return later."""
@@ -76,9 +74,11 @@ class Worker:
         self.roster.check()
         self.require_enough(self.roster.membership.version)
 
-    def verify_weights(self) -> None:
+    def verify_weights(self, wait: bool = True) -> None:
+        """Without `wait`, a GPU is not waited for, and what it finds is acted on a step later."""
+        weights = self.replica.weights
         spared = not self.strategy._lock_step and len(self.roster.membership.members) > 1
-        if spared and not self.weights.are_finite():
+        if spared and not (weights.are_finite() if wait else weights.were_finite()):
             self._relapses += 1
             if self._relapses > _MOST_RELAPSES:
                 raise LooseknitError(

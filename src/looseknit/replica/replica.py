@@ -1,13 +1,16 @@
 """One worker's copy of what is being trained."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from looseknit.errors import UsageError
 from looseknit.replica.checks import has_nan
+from looseknit.replica.fragments import as_real
+from looseknit.replica.packing import Packed, load
 from looseknit.replica.weights import Weights
 
 
@@ -46,6 +49,27 @@ class Replica:
             replaced[name] = buffer.clone()
             buffer.copy_(value)
         return replaced
+
+    def load_parameters(self, saved: Mapping[str, Packed], share: float = 1.0) -> None:
+        """Move that share of the way to them. Shares of 1, 1/2, 1/3, ... leave the mean of all."""
+        for name, parameter in self.trainable.items():
+            for ours, theirs in saved[name].stored.pieces(as_real(parameter.detach())):
+                if share == 1:  # whatever was there, which may be NaN
+                    ours.copy_(theirs)
+                else:
+                    ours.lerp_(theirs.to(ours.device), share)
+
+    def load_buffers(self, saved: Mapping[str, Any]) -> None:
+        for name, buffer in self.buffers().items():
+            buffer.detach().copy_(load(saved[name], into=buffer))
+
+    def load_optimizer(self, saved: Mapping[str, Any]) -> None:
+        """Each tensor is read to where it will stay, so `load_state_dict` has nothing to copy."""
+        keys = (key for group in saved["param_groups"] for key in group["params"])
+        devices = {key: p.device for key, p in zip(keys, self.optimized(), strict=False)}
+        own = self.optimizer.state_dict()["state"]
+        state = {k: load(item, own.get(k), devices.get(k)) for k, item in saved["state"].items()}
+        self.optimizer.load_state_dict(load({**saved, "state": None}) | {"state": state})
 
     def is_sound(self) -> bool:
         """Whether it is fit to keep, or to hand on."""

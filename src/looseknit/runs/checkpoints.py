@@ -1,16 +1,23 @@
 """Checkpoints on disk: a folder each, with a checksummed file for each worker that wrote here."""
 
 import contextlib
+import os
 import re
+import shutil
+import tempfile
 import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.files.paths import explained, reading, remove_folder, replacing
+from looseknit.files.remote import is_remote
+from looseknit.files.spool import spooling
 
 KEPT = 3
+_BLOCK = 1 << 20
 _FOLDER = re.compile(r"run(\d+)-epoch(\d+)-(\d+)")
 _FILE = re.compile(r"worker(\d+)(?:-of-(\d+))?\.([0-9a-f]{8})\.safetensors")
 
@@ -47,6 +54,22 @@ class Shard(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Draft:
+    """A whole shard on this machine, which is no checkpoint until it is published."""
+
+    local: Path
+    file: Path
+
+    def publish(self) -> None:
+        """It waits for the disk, or for the store."""
+        try:
+            with replacing(self.file) as place:
+                shutil.move(self.local, place)
+        finally:
+            self.local.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
 class Checkpoints:
     path: Path
 
@@ -65,17 +88,37 @@ class Checkpoints:
     def file(self, name: Name, shard: Shard) -> Path:
         return self.path / str(name) / str(shard)
 
-    def write(self, name: Name, rank: int, workers: int, data: bytes) -> None:
-        file = self.file(name, Shard(rank, workers, _checksum(data)))
-        with replacing(file) as draft:
-            draft.write_bytes(data)
+    def draft(
+        self, name: Name, rank: int, workers: int, blocks: Iterable[bytes | memoryview]
+    ) -> Draft:
+        """Take in every block, as fast as this machine's file system does."""
+        folder = Path(tempfile.gettempdir()) if is_remote(self.path) else self.path / str(name)
+        local = folder / f".worker{rank}.{os.urandom(8).hex()}.part"
+        with explained(folder, "written"), contextlib.ExitStack() as on_failure:
+            folder.mkdir(parents=True, exist_ok=True)
+            with local.open("xb") as file:
+                on_failure.callback(local.unlink, missing_ok=True)
+                checksum = _checksum(_copied(blocks, file))
+            on_failure.pop_all()
+        return Draft(local, self.file(name, Shard(rank, workers, checksum)))
 
-    def read(self, name: Name, shard: Shard) -> bytes:
+    def open(self, name: Name, shard: Shard) -> IO[bytes]:
+        """A local file, at its start, whose checksum is right. The caller closes it."""
         path = self.file(name, shard)
-        with contextlib.suppress(UsageError), reading(path) as file:
-            if _checksum(data := file.read()) == shard.checksum:
-                return data
-        raise DamagedError(f"{path} is damaged or cannot be read.")
+        with contextlib.ExitStack() as on_failure:
+            if is_remote(path):  # fetched once, though it is read twice
+                with spooling() as file:
+                    checksum = _checksum(_copied(_blocks(path), file))
+                on_failure.enter_context(file)
+            else:
+                checksum = _checksum(_blocks(path))
+                with _as_damage(path):
+                    file = on_failure.enter_context(path.open("rb"))
+            if checksum != shard.checksum:
+                raise DamagedError(f"{path} is damaged.")
+            on_failure.pop_all()
+        file.seek(0)
+        return file
 
     def prune(self, confirmed: Name | None) -> None:
         """Keep the last few, and the last that every worker is known to have written."""
@@ -87,8 +130,31 @@ class Checkpoints:
                     remove_folder(folder)
 
 
-def _checksum(data: bytes) -> str:
-    return f"{zlib.crc32(data):08x}"
+@contextlib.contextmanager
+def _as_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, OSError):
+        raise DamagedError(f"{path} cannot be read.") from None
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    with _as_damage(path), reading(path) as file:
+        while block := file.read(_BLOCK):
+            yield block
+
+
+def _copied(blocks: Iterable[bytes | memoryview], file: IO[bytes]) -> Iterator[bytes | memoryview]:
+    for block in blocks:
+        file.write(block)
+        yield block
+
+
+def _checksum(blocks: Iterable[bytes | memoryview]) -> str:
+    crc = 0
+    for block in blocks:
+        crc = zlib.crc32(block, crc)
+    return f"{crc:08x}"
 
 
 def _children(folder: Path) -> list[Path]:

@@ -161,7 +161,7 @@ class RunFolder:
                 with replacing(self.metrics) as draft:
                     draft.write_bytes(b"".join(kept))
 
-    def finish(self, model: Iterable[bytes], summary: dict[str, Any]) -> None:
+    def finish(self, model: Iterable[bytes | memoryview], summary: dict[str, Any]) -> None:
         _write_json(self.summary, summary)
         # Last, because it marks the run as finished.
         with replacing(self.model) as draft, draft.open("wb") as file:

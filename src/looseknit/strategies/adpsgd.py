@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
 from looseknit.cluster.cluster import Cluster
+from looseknit.cluster.limits import SLOWEST_RATE
 from looseknit.cluster.link import Link, Network
 from looseknit.cluster.message import Message
 from looseknit.errors import UsageError
+from looseknit.replica import Replica, Weights
 from looseknit.strategies.base import Mixer, Strategy
-from looseknit.strategies.mailbox import Mailbox, flush, patience
+from looseknit.strategies.mailbox import Mailbox, flush
 from looseknit.strategies.neighbourhood import Neighbourhood, Opening
 from looseknit.strategies.topologies import TOPOLOGIES, Topology, find_topology
-from looseknit.strategies.weights import Weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +35,8 @@ class ADPSGD(Strategy):
                 f"adpsgd needs bipartite rounds, not {self.topology}. Use {bipartite}."
             )
 
-    def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
-        return ADPSGDMixer(weights, cluster, TOPOLOGIES[self.topology])
+    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
+        return ADPSGDMixer(replica.weights, cluster, TOPOLOGIES[self.topology])
 
 
 class _Edge(NamedTuple):
@@ -46,6 +45,8 @@ class _Edge(NamedTuple):
 
 
 class ADPSGDMixer(Mixer):
+    """A message is a fragment and its index. Each is averaged by itself, as soon as it is here."""
+
     def __init__(self, weights: Weights, network: Network, topology: Topology) -> None:
         super().__init__(weights)
 
@@ -56,7 +57,8 @@ class ADPSGDMixer(Mixer):
             return _Edge(Mailbox(opening.link), active)
 
         self._network = network
-        self._neighbourhood = Neighbourhood(network, plan, weights.scratch.nbytes, open_edge)
+        self._capacity = weights.fragments[0].stop * weights.dtype.itemsize
+        self._neighbourhood = Neighbourhood(network, plan, self._capacity, open_edge)
         self._asked: Mailbox | None = None
         self._turn = 0
 
@@ -68,32 +70,37 @@ class ADPSGDMixer(Mixer):
         self._land()
         edges = self._neighbourhood.edges()
         for mailbox, active in edges:
-            if not active and (request := mailbox.take()) is not None:
+            while not active and (request := mailbox.take()) is not None:
                 self._average(mailbox.link, request)
         if self._asked is None and edges and edges[0].active:
             self._asked = edges[self._turn % len(edges)].mailbox
-            self._asked.link.send(Message.of_vector(self.weights.read()))
+            for index, fragment in enumerate(self.weights.fragments):
+                self._asked.link.send(Message.of_vector(self.weights.read(fragment), index))
             self._turn += 1
 
     def settle(self, steps: list[int]) -> None:
         self._neighbourhood.follow(self._network.version)
         mailboxes = [edge.mailbox for edge in self._neighbourhood.edges()]
-        flush(mailboxes, patience(self._network, self.weights.scratch.nbytes))
+        flush(mailboxes, self._network.timeout + len(mailboxes) * self._capacity / SLOWEST_RATE)
         self._land()
         self._asked = None
         for mailbox in mailboxes:
-            mailbox.take()  # unanswered, so it has moved nobody
+            while mailbox.take() is not None:
+                pass  # unanswered, so it has moved nobody
 
     def _land(self) -> None:
-        if self._asked is None:
-            return
-        if (reply := self._asked.take()) is not None:
-            self.weights.add(reply.vector(self.weights.scratch.dtype))
-        if reply is not None or self._asked.link.fault:
+        fragments = self.weights.fragments
+        while self._asked is not None and (reply := self._asked.take()) is not None:
+            self.weights.add(fragments[int(reply.number)], reply.vector(self.weights.dtype))
+            if reply.number == len(fragments) - 1:
+                self._asked = None
+        if self._asked is not None and self._asked.link.fault:
             self._asked = None
 
     def _average(self, link: Link, request: Message) -> None:
-        ours = self.weights.read()
+        fragment = self.weights.fragments[int(request.number)]
+        ours = self.weights.read(fragment)
         their_move = ours.sub_(request.vector(ours.dtype).to(ours.device)).div_(2)
-        link.send(Message.of_vector(their_move))
-        self.weights.add(torch.neg(their_move, out=their_move))
+        their_move.nan_to_num_(0, 0, 0)  # a worker on a GPU learns late that it has diverged
+        link.send(Message.of_vector(their_move, request.number))
+        self.weights.add(fragment, their_move.neg_())

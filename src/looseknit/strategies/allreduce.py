@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from looseknit.cluster.cluster import Cluster
 from looseknit.errors import UsageError, unknown_name
+from looseknit.replica import Replica, Weights
 from looseknit.strategies.base import Mixer, Strategy, require_at_least
-from looseknit.strategies.weights import Weights
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ class AllReduce(Strategy):
             if self.compression != "powersgd":
                 raise UsageError("powersgd_rank has no effect unless compression is powersgd.")
 
-    def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
-        return AllReduceMixer(weights, cluster, self)
+    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
+        return AllReduceMixer(replica.weights, cluster, self)
 
 
 class AllReduceMixer(Mixer):
@@ -97,7 +97,7 @@ class AllReduceMixer(Mixer):
         return {"rounds": self.rounds, "iter": powersgd.iter, "random": random} | memories
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        powersgd, device = self._powersgd, self.weights.scratch.device
+        powersgd, device = self._powersgd, self.weights.device
         self.rounds, powersgd.iter = state["rounds"], state["iter"]
         powersgd.rng.set_state(state["random"])
         for name in _POWERSGD_MEMORIES:

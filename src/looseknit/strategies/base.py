@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from looseknit.cluster.cluster import Cluster
+from looseknit.cluster.collectives import Read
 from looseknit.errors import UsageError
-from looseknit.strategies.weights import Weights
+from looseknit.replica import Replica, Weights
 
 
 class Mixer:
@@ -46,9 +47,16 @@ class Mixer:
     def settle(self, steps: list[int]) -> None:
         """Bring in the messages in flight. Every worker is here, after that many `steps`."""
 
-    def contribution(self) -> tuple[Tensor, float]:
-        """This worker's (x, w), which may be overwritten: the job's model is sum(x) / sum(w)."""
-        return self.weights.read(), 1.0
+    def contribution(self) -> tuple[Read, float]:
+        """This worker's x, by spans of `weights`, and its w: the job's model is sum(x) / sum(w)."""
+        return self.weights.read, 1.0
+
+    def after_average(self, mean: list[Tensor]) -> None:
+        """Own weights are back after `settle` and a validation. `mean` is the mixer's to keep.
+
+        It has the shapes of `weights.tensors()`, in `weights.dtype`, and is the same on every
+        member that gets it. One that was left out, or changed the mean that it was lent, does not.
+        """
 
     def state_dict(self) -> dict[str, Any]:
         """What to save besides the weights. `rounds` is equal on workers that saved at one point.
@@ -72,7 +80,7 @@ class Strategy(ABC):
     """Whether workers may drift any number of steps apart."""
 
     @abstractmethod
-    def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
+    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
         """Called on every founder at once, and on each later worker when it is let in."""
 
     def _adjust(

@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 from looseknit.cluster.cluster import Cluster
 from looseknit.cluster.link import Network
 from looseknit.cluster.message import Message
+from looseknit.replica import Replica, Weights
 from looseknit.strategies import codec
 from looseknit.strategies.adaptive_rate import matching_allreduce
 from looseknit.strategies.base import Mixer, Strategy
 from looseknit.strategies.codec.layout import largest_bytes
 from looseknit.strategies.mailbox import Mailbox, flush, patience
 from looseknit.strategies.neighbourhood import Neighbourhood, Opening
-from looseknit.strategies.weights import Weights
 
 _FEWEST_BITS, _MOST_BITS = 0.125, 1.125
 _SMALL_MESSAGE = 16_384  # bytes; a smaller one would arrive no sooner
@@ -43,8 +43,8 @@ class Gossip(Strategy):
     match_adam: bool = True
     """Lengthen the steps of Adam and its kin to what they would be under all-reduce."""
 
-    def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
-        return GossipMixer(weights, cluster)
+    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
+        return GossipMixer(replica.weights, cluster)
 
     def _adjust(
         self, optimizer: Optimizer, workers: Callable[[], int]
@@ -106,7 +106,8 @@ class GossipMixer(Mixer):
         self, weights: Weights, network: Network, clock: Callable[[], float] = time.monotonic
     ) -> None:
         super().__init__(weights)
-        length = len(weights.scratch)
+        self._x, self._all = weights.flat(), slice(0, weights.count)
+        length = len(self._x)
         self._capacity = largest_bytes(length, message_budget(length, float("inf"), 1))
         self._network = network
         self._neighbourhood = Neighbourhood(network, _plan, self._capacity, self._open)
@@ -127,17 +128,17 @@ class GossipMixer(Mixer):
         self._neighbourhood.follow(self._network.version)
         edges = self._neighbourhood.edges()
         flush([edge.mailbox for edge in edges], patience(self._network, self._capacity))
-        x = self.weights.read()
+        x = self.weights.read(self._all, out=self._x)
         for edge in edges:
             # Where both ends made an offer, both land it. One without a match is withdrawn.
             while edge.is_ready() and (theirs := edge.mailbox.take()) is not None:
                 if edge.offer is not None:
                     self._land(x, edge, theirs)
             edge.offer = None
-        self.weights.write(x)
+        self.weights.write(self._all, x)
 
     def _open(self, opening: Opening, share: float) -> _Edge:
-        edge = _Edge(Mailbox(opening.link), self.weights.read().clone(), share)
+        edge = _Edge(Mailbox(opening.link), self.weights.flat(), share)
         if opening.founding:
             return edge
         if opening.senior:
@@ -151,7 +152,7 @@ class GossipMixer(Mixer):
         edges = [edge for edge in self._neighbourhood.edges() if edge.is_ready()]
         if not any(e.mailbox.has_mail() or (begin and e.offer is None) for e in edges):
             return
-        x = self.weights.read()
+        x = self.weights.read(self._all, out=self._x)
         for edge in edges:
             if edge.offer is not None and (theirs := edge.mailbox.take()) is not None:
                 self._land(x, edge, theirs)
@@ -161,7 +162,7 @@ class GossipMixer(Mixer):
                 self._offer(x, edge)
                 if (theirs := edge.mailbox.take()) is not None:
                     self._land(x, edge, theirs)
-        self.weights.write(x)
+        self.weights.write(self._all, x)
 
     def _offer(self, x: Tensor, edge: _Edge) -> None:
         link = edge.mailbox.link

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from looseknit.cluster.cluster import Cluster
 from looseknit.errors import UsageError
+from looseknit.replica import Replica, Weights
 from looseknit.strategies.base import Mixer, Strategy, require_at_least
-from looseknit.strategies.weights import Weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +22,8 @@ class Local(Strategy):
     def __post_init__(self) -> None:
         require_at_least(1, sync_every=self.sync_every)
 
-    def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
-        return LocalMixer(weights, cluster, self.sync_every)
+    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
+        return LocalMixer(replica.weights, cluster, self.sync_every)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +40,8 @@ class DiLoCo(Local):
         if not (0 < self.outer_lr < float("inf") and 0 <= self.outer_momentum < 1):
             raise UsageError("outer_lr must be above 0, and outer_momentum from 0 to below 1.")
 
-    def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
-        return DiLoCoMixer(weights, cluster, self)
+    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
+        return DiLoCoMixer(replica.weights, cluster, self)
 
 
 class LocalMixer(Mixer):
@@ -55,8 +55,7 @@ class LocalMixer(Mixer):
         return "average" if self._steps_apart >= self._sync_every else None
 
     def answer(self, request: str) -> None:
-        mean = self._cluster.collectives.mean(self.contribution)
-        self.weights.write(self._outer_step(mean))
+        self._cluster.collectives.mean(self.weights.fragments, self.weights.read, self._outer_step)
         self._steps_apart, self._averages = 0, self._averages + 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -65,15 +64,15 @@ class LocalMixer(Mixer):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._averages, self._steps_apart = state["rounds"], state["steps_apart"]
 
-    def _outer_step(self, mean: Tensor) -> Tensor:
-        return mean
+    def _outer_step(self, span: slice, mean: Tensor) -> None:
+        self.weights.write(span, mean)
 
 
 class DiLoCoMixer(LocalMixer):
     def __init__(self, weights: Weights, cluster: Cluster, settings: DiLoCo) -> None:
         super().__init__(weights, cluster, settings.sync_every)
         self._settings = settings
-        self._anchor = weights.read().clone()
+        self._anchor = weights.flat()
         self._velocity = torch.zeros_like(self._anchor)
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,9 +83,10 @@ class DiLoCoMixer(LocalMixer):
         self._anchor.copy_(state["anchor"])
         self._velocity.copy_(state["velocity"])
 
-    def _outer_step(self, mean: Tensor) -> Tensor:
+    def _outer_step(self, span: slice, mean: Tensor) -> None:
+        anchor, velocity = self._anchor[span], self._velocity[span]
         momentum = self._settings.outer_momentum
-        gradient = torch.sub(self._anchor, mean, out=mean)
-        self._velocity.mul_(momentum).add_(gradient)
-        gradient.add_(self._velocity, alpha=momentum)
-        return self._anchor.sub_(gradient, alpha=self._settings.outer_lr)
+        gradient = torch.sub(anchor, mean, out=mean)
+        velocity.mul_(momentum).add_(gradient)
+        gradient.add_(velocity, alpha=momentum)
+        self.weights.write(span, anchor.sub_(gradient, alpha=self._settings.outer_lr))

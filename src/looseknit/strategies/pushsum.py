@@ -1,21 +1,28 @@
 """Lock-step gossip: SGP, Overlap SGP and D-PSGD are one recurrence with different matrices."""
 
+import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from looseknit.cluster.cluster import Cluster
+from looseknit.cluster.collectives import Read
 from looseknit.cluster.link import Link, Network
 from looseknit.cluster.message import Message
+from looseknit.cluster.roster import Roster
 from looseknit.errors import UsageError
+from looseknit.replica import Replica, Weights
+from looseknit.replica.fragments import fragments_of
 from looseknit.strategies.base import Mixer, Strategy, require_at_least
 from looseknit.strategies.peers import Peers, parse_peers
 from looseknit.strategies.topologies import TOPOLOGIES, Graph, Topology, find_topology
-from looseknit.strategies.weights import Weights
+
+_WINDOW = 4
+"""How many fragments sending is ahead of receiving, where a message is due in its own round."""
 
 Shares = Callable[[Graph, int, int], float]
 """The part of its (x, w) that a sender gives to one receiver."""
@@ -47,8 +54,8 @@ class SGP(Strategy):
         find_topology(self.topology)
         object.__setattr__(self, "peers", parse_peers(self.peers))
 
-    def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
-        return _mixer(self, weights, cluster, delay=0, shares=equal_shares)
+    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
+        return _mixer(self, replica.weights, cluster, delay=0, shares=equal_shares)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +69,8 @@ class OSGP(SGP):
         super().__post_init__()
         require_at_least(0, tau=self.tau)
 
-    def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
-        return _mixer(self, weights, cluster, delay=self.tau, shares=equal_shares)
+    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
+        return _mixer(self, replica.weights, cluster, delay=self.tau, shares=equal_shares)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,13 +91,26 @@ class DPSGD(SGP):
                 f"{two_way}. For directed rounds use sgp."
             )
 
-    def _start(self, weights: Weights, cluster: Cluster) -> Mixer:
-        return _mixer(self, weights, cluster, delay=0, shares=metropolis_shares)
+    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
+        return _mixer(self, replica.weights, cluster, delay=0, shares=metropolis_shares)
 
 
-class _Expected(NamedTuple):
+@dataclass
+class _Incoming:
+    """A sender's share of its (x, w). It stays on the link unless it is needed before it is due."""
+
     due: int
     link: Link
+    x: Tensor | None = None
+    w: float = 0.0
+
+    def read(self, fragment: slice, like: Tensor) -> Tensor:
+        """Ask for every fragment, in order."""
+        if self.x is not None:
+            return self.x[fragment].to(like.device)
+        message = self.link.receive()
+        self.w = message.number
+        return message.vector(like.dtype).to(like.device)
 
 
 class PushSum:
@@ -106,8 +126,11 @@ class PushSum:
     ) -> None:
         self.x, self.w, self.rounds = x, 1.0, 0
         self._network, self._topology, self._delay, self._shares = network, topology, delay, shares
-        self._expected: deque[_Expected] = deque()
-        self._arrived: deque[Message] = deque()  # for the first of those expected
+        self._fragments = fragments_of(len(x)) or [slice(0, 0)]  # w travels with them
+        self._incoming: deque[_Incoming] = deque()
+        self._unsent: Iterator[slice] = iter(())
+        self._outgoing: dict[int, float] = {}
+        """This round's share for each out-peer."""
 
     def connect(self, peers: int) -> None:
         """Call it straight after a meeting: a link's two ends must ask for it at about one time."""
@@ -119,34 +142,41 @@ class PushSum:
         rank = self._network.id
         graph = self._topology.graph(self._network.size, self.rounds, peers)
         self.rounds += 1
-        shares = {peer: self._shares(graph, rank, peer) for peer in graph[rank]}
-        messages = {share: self._message(share) for share in set(shares.values())}
-        for peer, share in shares.items():
-            self._link(peer).send(messages[share])
-        kept = 1 - sum(shares.values())
-        self.x *= kept
-        self.w *= kept
+        self._outgoing = {peer: self._shares(graph, rank, peer) for peer in graph[rank]}
+        self._unsent = iter(self._fragments)
+        self._send(len(self._fragments) if self._delay else _WINDOW)
         senders = (sender for sender, receivers in enumerate(graph) if rank in receivers)
-        self._expected.extend(_Expected(self.rounds + self._delay, self._link(s)) for s in senders)
+        self._incoming.extend(_Incoming(self.rounds + self._delay, self._link(s)) for s in senders)
 
     def pull(self) -> None:
-        """End the round: wait for the messages that are due, and add them."""
-        while self._expected and self._expected[0].due <= self.rounds:
-            link = self._expected.popleft().link
-            message = self._arrived.popleft() if self._arrived else link.receive()
-            self.x += message.vector(self.x.dtype).to(self.x.device)
-            self.w += message.number
+        """End the round: send the rest, wait for the messages that are due, and add them."""
+        due = []
+        while self._incoming and self._incoming[0].due <= self.rounds:
+            due.append(self._incoming.popleft())
+        for fragment in self._fragments:
+            for message in due:
+                self.x[fragment].add_(message.read(fragment, like=self.x))
+            self._send(1)
+        self.w *= self._kept()
+        for message in due:
+            self.w += message.w
 
-    def with_incoming(self, x: Tensor) -> tuple[Tensor, float]:
-        """Add to `x` and to our w what is on its way here. The messages stay due when they were."""
-        for message in self._incoming():
-            x += message.vector(x.dtype).to(x.device)
-        return x, self.w + sum(message.number for message in self._arrived)
+    def in_flight(self) -> list[tuple[Tensor, float]]:
+        """The (x, w) that are on their way here. They stay due when they were."""
+        arrived = []
+        for message in self._incoming:
+            if message.x is None:
+                x = torch.empty_like(self.x, device="cpu")
+                for fragment in self._fragments:
+                    x[fragment] = message.read(fragment, like=x)
+                message.x = x
+            arrived.append((message.x, message.w))
+        return arrived
 
     def state_dict(self) -> dict[str, Any]:
         in_flight = [
-            (expected.due, expected.link.peer, message.vector(self.x.dtype), message.number)
-            for expected, message in zip(self._expected, self._incoming(), strict=True)
+            (message.due, message.link.peer, x, w)
+            for message, (x, w) in zip(self._incoming, self.in_flight(), strict=True)
         ]
         return {"x": self.x, "w": self.w, "rounds": self.rounds, "in_flight": in_flight}
 
@@ -154,21 +184,27 @@ class PushSum:
         self.x.copy_(state["x"])
         self.w, self.rounds = state["w"], state["rounds"]
         for due, sender, x, w in state["in_flight"]:
-            self._expected.append(_Expected(due, self._link(sender)))
-            self._arrived.append(Message.of_vector(x, w))
+            self._incoming.append(_Incoming(due, self._link(sender), x, w))
 
-    def _incoming(self) -> deque[Message]:
-        awaited = list(self._expected)[len(self._arrived) :]
-        self._arrived.extend(expected.link.receive() for expected in awaited)
-        return self._arrived
+    def _send(self, count: int) -> None:
+        """Split the next few fragments of x between this worker and its out-peers."""
+        for fragment in itertools.islice(self._unsent, count):
+            x = self.x[fragment]
+            messages = {share: self._message(x, share) for share in set(self._outgoing.values())}
+            for peer, share in self._outgoing.items():
+                self._link(peer).send(messages[share])
+            x *= self._kept()
 
-    def _message(self, share: float) -> Message:
-        message = Message.of_vector(self.x, number=share * self.w)
-        message.vector(self.x.dtype).mul_(share)
+    def _kept(self) -> float:
+        return 1 - sum(self._outgoing.values())
+
+    def _message(self, x: Tensor, share: float) -> Message:
+        message = Message.of_vector(x, number=share * self.w)
+        message.vector(x.dtype).mul_(share)
         return message
 
     def _link(self, peer: int) -> Link:
-        return self._network.link(peer, self.x.nbytes)
+        return self._network.link(peer, self.x[self._fragments[0]].nbytes)
 
 
 class PushSumMixer(Mixer):
@@ -177,10 +213,10 @@ class PushSumMixer(Mixer):
         weights: Weights,
         state: PushSum,
         schedule: dict[int, int],
-        report_rounds: Callable[[int], None],
+        roster: Roster,
     ) -> None:
         super().__init__(weights)
-        self._state, self._schedule, self._report_rounds = state, schedule, report_rounds
+        self._state, self._schedule, self._roster = state, schedule, roster
         self._peers = self._scheduled = schedule[0]
         self._needs_epochs = len(schedule) > 1
         for peers in schedule.values():
@@ -199,33 +235,46 @@ class PushSumMixer(Mixer):
     def step(self) -> None:
         if self._needs_epochs:
             raise UsageError("A schedule of peers follows epochs. Loop over job.epochs(n).")
-        state = self._state
-        self._stepped_x(out=state.x)
+        state, weights = self._state, self.weights
+        for fragment in weights.fragments:
+            self._stepped_x(fragment, out=state.x[fragment])
         self.rounds += 1
-        self._report_rounds(self.rounds)
-        state.push(self._peers)
-        state.pull()
-        self.weights.write(torch.div(state.x, state.w, out=self.weights.scratch))
+        self._roster.report_rounds(self.rounds)
+        with self._roster.transferring():
+            state.push(self._peers)
+            state.pull()
+        for fragment in weights.fragments:
+            weights.write(fragment, state.x[fragment] / state.w)
 
     def idle(self, rounds: int) -> None:
         while self.rounds < rounds:
             self.step()
 
-    def contribution(self) -> tuple[Tensor, float]:
-        return self._state.with_incoming(self._stepped_x(out=self.weights.scratch))
+    def contribution(self) -> tuple[Read, float]:
+        in_flight = self._state.in_flight()
+
+        def read(span: slice) -> Tensor:
+            x = self._stepped_x(span)
+            for incoming, _ in in_flight:
+                x += incoming[span].to(x.device)
+            return x
+
+        return read, self._state.w + sum(w for _, w in in_flight)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state.state_dict() | {"peers": self._peers}
+        with self._roster.transferring():
+            return self._state.state_dict() | {"peers": self._peers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state.load_state_dict(state)
         self.rounds, self._peers = state["rounds"], state["peers"]
 
-    def _stepped_x(self, out: Tensor) -> Tensor:
+    def _stepped_x(self, span: slice, out: Tensor | None = None) -> Tensor:
         """x + (z - x / w): the optimizer moved z, but left there its step would be scaled by w."""
-        return torch.add(self.weights.read(), self._state.x, alpha=1 - 1 / self._state.w, out=out)
+        z, state = self.weights.read(span), self._state
+        return torch.add(z, state.x[span], alpha=1 - 1 / state.w, out=z if out is None else out)
 
 
 def _mixer(settings: SGP, weights: Weights, cluster: Cluster, delay: int, shares: Shares) -> Mixer:
-    state = PushSum(weights.read().clone(), cluster, TOPOLOGIES[settings.topology], delay, shares)
-    return PushSumMixer(weights, state, parse_peers(settings.peers), cluster.roster.report_rounds)
+    state = PushSum(weights.flat(), cluster, TOPOLOGIES[settings.topology], delay, shares)
+    return PushSumMixer(weights, state, parse_peers(settings.peers), cluster.roster)

@@ -5,9 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from looseknit.strategies.weights import PADDING
-
-BLOCK = PADDING
+BLOCK = 256
 BYTES_A_BIT = BLOCK // 8
 SCALE_BYTES = 4
 WIDTHS = range(1, 7)

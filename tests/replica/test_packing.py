@@ -1,3 +1,4 @@
+import io
 from collections import Counter
 
 import numpy as np
@@ -6,7 +7,7 @@ import torch
 from torch.optim import lr_scheduler as schedulers
 
 from looseknit import UsageError
-from looseknit.job.packing import pack, unpack
+from looseknit.replica.packing import load, pack, unpack
 
 TENSORS = [
     torch.tensor(2**60 + 1),
@@ -19,9 +20,13 @@ TENSORS = [
 ]
 
 
+def round_trip(state, into=None):
+    return load(unpack(io.BytesIO(b"".join(pack(state)))), into)
+
+
 @pytest.mark.parametrize("tensor", TENSORS)
 def test_a_tensor_comes_back_as_it_was(tensor):
-    torch.testing.assert_close(unpack(pack([tensor, tensor])), [tensor] * 2, check_stride=True)
+    torch.testing.assert_close(round_trip([tensor, tensor]), [tensor] * 2, check_stride=True)
 
 
 def test_plain_values_keep_their_types():
@@ -30,7 +35,7 @@ def test_plain_values_keep_their_types():
         ("a", 1): ["list", [{1}], Counter([5, 5])],
         "numpy": [np.float64(0.1), np.int32(2), np.arange(3, dtype=np.uint32)],
     }
-    assert repr(unpack(pack(state))) == repr(state)
+    assert repr(round_trip(state)) == repr(state)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +52,7 @@ def test_plain_values_keep_their_types():
 )
 def test_torchs_schedulers_are_saved_whole(create):
     state = create(torch.optim.SGD([torch.zeros(1)], momentum=0.9)).state_dict()
-    assert unpack(pack(state)) == state
+    assert round_trip(state) == state
 
 
 def test_what_would_need_pickle_is_named():
