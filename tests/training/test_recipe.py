@@ -20,7 +20,10 @@ def zeros(device="cpu"):
 
 
 def step_with(stepper, model, gradients, rate):
-    stepper.step(lambda: sum((model[n] * g.to(model[n])).sum() for n, g in gradients.items()), rate)
+    def loss(inputs, targets):
+        return sum((model[n] * g.to(model[n])).sum() for n, g in gradients.items())
+
+    stepper.step(loss, rate, [torch.zeros(1)] * 2)
 
 
 def test_the_optimizer_has_no_bias_correction_and_filters_its_decay(device):

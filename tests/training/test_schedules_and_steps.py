@@ -33,10 +33,10 @@ def test_a_step_is_clipped_in_any_precision(precision, dtype, device):
     settings = LoopSettings(precision=precision, clip=0.001, momentum=0, weight_decay=0)
     before = model.weight.clone()
 
-    def loss():
-        seen.append(model(torch.ones(4, device=device)))
+    def loss(inputs, targets):
+        seen.append(model(inputs))
         return seen[0].float().sum() / 100
 
-    Stepper(model, settings, torch.device(device)).step(loss, rate=2.0)
+    Stepper(model, settings, torch.device(device)).step(loss, 2.0, [torch.ones(1, 4, device=device)] * 2)
     assert seen[0].dtype == dtype
     assert (model.weight - before).norm().item() == pytest.approx(0.002, rel=1e-2)

@@ -160,6 +160,7 @@ class _Given:
             command |= file.under(settings).model_dump(
                 exclude_none=True, exclude_unset=task != "image"
             )
+        file.under(loop).check_given()
         if task == "image":
             file.under(loop).check()
         else:

@@ -39,19 +39,19 @@ class Learner:
         rounds, step = self.plan.rounds, self.plan.step
         load_state(self.state, start)
         pull = (rounds.mu or _DEFAULT_MU) if rounds.algorithm == "fedprox" else 0.0
-        loss = self._train(examples, round, rounds.local_epochs, step.lr, step.batch_size, pull)
+        loss = self._train(examples, round, rounds.local_epochs, step.lr, step.step_size, pull)
         self.layout.subtract(self.state, start, out=self._change)
         return Update(self._change, len(examples), loss)
 
     def train_as_server(self, examples: Examples, round: int) -> None:
         rounds, step = self.plan.rounds, self.plan.step
         epochs = 1 if rounds.server_epochs is None else rounds.server_epochs
-        size = rounds.server_batch_size or step.batch_size
+        size = (rounds.server_batch_size or step.batch_size) * (step.accumulate or 1)
         self._train(examples, round, epochs, rounds.server_lr or step.lr, size, pull=0.0)
 
     def score(self, examples: Examples) -> dict[str, float]:
-        batches = batches_in_order(examples, self.plan.rounds.eval_batch_size)
-        return score(self.task, self.model, batches)
+        size = self.plan.rounds.eval_batch_size or self.task.scoring_batch_size
+        return score(self.task, self.model, batches_in_order(examples, size))
 
     def _train(
         self, examples: Examples, round: int, epochs: int, lr: float | None, size: int, pull: float
@@ -68,19 +68,17 @@ class Learner:
         anchors: list[tuple[Tensor, Tensor]] = [
             (w, w.detach().clone()) for w in self.model.parameters() if pull
         ]
+        loss = functools.partial(self._loss, anchors=anchors, pull=pull)
         torch.manual_seed(seed)
         self.model.train()
         random, reader = np.random.default_rng(seed), IndexedBatches(examples, seed)
         steps, total = math.ceil(len(examples) / size), torch.zeros((), device=self._device)
         for epoch in range(epochs):
             order = np.array_split(random.permutation(len(examples)), steps)  # no batch is tiny
-            for step, (inputs, targets) in reader.read(
-                epoch, enumerate(part.tolist() for part in order)
-            ):
+            for step, batch in reader.read(epoch, enumerate(part.tolist() for part in order)):
                 self.before_step()
                 rate = schedule.rate(round - 1 + (epoch * steps + step + 0.5) / (epochs * steps))
-                loss = functools.partial(self._loss, inputs, targets, anchors, pull)
-                total += stepper.step(loss, rate) * len(targets)
+                total += stepper.step(loss, rate, batch) * len(order[step])
         self.model.zero_grad()
         self.state.update(state_of(self.model))  # a model may replace a tensor, and not change it
         return total.item() / (epochs * len(examples))

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from looseknit.federated.settings import RoundSettings
 from looseknit.training.settings import Rate, StepSettings
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 class Privacy(BaseModel):

@@ -26,8 +26,8 @@ class RoundSettings(Settings):
     """The server's rate for the mean update. Default: 1, and 0.003 for fedadam."""
     sparse: float | None = Field(None, gt=0, le=1)
     """Send only this share of an update, its largest values, in 8 bits each."""
-    eval_batch_size: int = Field(256, ge=1)
-    """For scoring a global model."""
+    eval_batch_size: int | None = Field(None, ge=1)
+    """For scoring a global model. Default: 64, and for lm by the size of its logits."""
     server_epochs: int | None = Field(None, ge=0)
     """The server's passes over its own data, after each round. Default: 1."""
     server_lr: Rate | None = None

@@ -71,6 +71,7 @@ class FullTask(Task):
     """What looseknit's own tasks add, and what a user's is given by `OwnTask`."""
 
     exports_to: tuple[str, ...] = ()
+    scoring_batch_size = 64
 
     def read(self, data: Sequence[str], *, labelled: bool) -> Examples:
         """To score or to predict. Of data with a held-out part, that part."""

@@ -1,9 +1,14 @@
-"""The one training loop. It knows neither the task nor the strategy."""
+"""The one training loop. It knows neither the task nor the strategy.
 
-import functools
+Under --steps, what the job and this file call an epoch is a stretch of steps.
+"""
+
+import itertools
 import logging
 import math
 import time
+from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +23,7 @@ from looseknit.training.devices import loader_options
 from looseknit.training.evaluation import in_words, score
 from looseknit.training.settings import LoopSettings, MachineSettings
 from looseknit.training.stepper import Stepper, create_schedule
+from looseknit.training.stretches import Stretch, stretch_ends
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +40,19 @@ class Tally:
     examples: int = 0
     rises: int = 0
     """Epochs whose loss was above that of the one before."""
+    workers: int = 0
+    """The most that a stretch has been dealt to."""
     began: float = field(default_factory=time.monotonic)
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"figures": self.figures, "loss": self.loss, "examples": self.examples}
-        return counts | {"rises": self.rises, "seconds": time.monotonic() - self.began}
+        counts |= {"rises": self.rises, "workers": self.workers}
+        return counts | {"seconds": time.monotonic() - self.began}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.figures, self.loss, self.examples = state["figures"], state["loss"], state["examples"]
         self.began = time.monotonic() - state["seconds"]
-        self.rises = state.get("rises", 0)
+        self.rises, self.workers = state.get("rises", 0), state.get("workers", 0)
 
 
 @dataclass
@@ -58,33 +67,59 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._device = next(self.model.parameters()).device
+        steps, epochs = self.settings.steps, range(1, self.settings.epochs + 1)
+        self._ends = stretch_ends(steps, self.settings.val_every) if steps else epochs
+        """Of each epoch, in the unit that the user counts in."""
 
     def run(self) -> None:
-        job, epochs = self.job, self.settings.epochs
-        batches = self._loader(self.prepared.train, shuffle=True, balance=True)
-        to_score = self._loader(self.prepared.scored, shuffle=False)
+        job, settings, train = self.job, self.settings, self.prepared.train
+        to_score = self._loader(self.prepared.scored, settings.batch_size, shuffle=False)
+        whole = self._loader(train, settings.step_size, shuffle=True, balance=True)
         with showing_progress(lambda: job.is_leader) as show:
-            for epoch in job.epochs(epochs):
+            for epoch in job.epochs(len(self._ends)):
+                batches = self._stretch(epoch) if settings.steps else whole
                 figures: dict[str, Any] = {"train_loss": self._train_epoch(epoch, batches, show)}
-                if self.prepared.held_out or epoch + 1 == epochs:
+                if self._is_scored(self._ends[epoch]):
                     figures |= self._score(to_score)
                 if job.is_live:
                     job.record(self._conclude(epoch, figures))
 
-    def _train_epoch(self, epoch: int, batches: Any, show: Show) -> float:
+    def _stretch(self, epoch: int) -> Iterable[Any]:
+        """The batches that bring this worker to the stretch's last step."""
+        start, end = [0, *self._ends][epoch : epoch + 2]
+        train, size, tally = self.prepared.train, self.settings.step_size, self.tally
+        tally.workers = max(tally.workers, self.job.world_size)
+        # Twice what it takes: a worker that resumes behind the others has steps to make up.
+        places = range(start * size * tally.workers, (2 * end - start) * size * tally.workers)
+        options = loader_options(train, self.machine, self._device)
+        stretch, seed = Stretch(train, places, self.settings.seed), self.settings.seed
+        loader = self.job.loader(stretch, size, seed=seed, shuffle=False, **options)
+        return itertools.takewhile(lambda _: self.job.step < end, loader)
+
+    def _train_epoch(self, epoch: int, batches: Iterable[Any], show: Show) -> float:
         """Returns the mean loss over all workers."""
         self.model.train()
         tally, schedule = self.tally, create_schedule(self.settings, self.job.world_size)
+        no_sync = getattr(self.job.model, "no_sync", nullcontext)
         for inputs, targets in batches:
             # Rounded, so that a milestone is not missed by the last bit.
-            rate = schedule.rate(round(self.job.progress * self.settings.epochs, 9), tally.rises)
-            loss = self.stepper.step(functools.partial(self._loss, inputs, targets), rate)
+            rate = schedule.rate(round(self._progress() * self.settings.epochs, 9), tally.rises)
+            loss = self.stepper.step(self._loss, rate, (inputs, targets), no_sync)
             tally.loss = tally.loss + loss * len(targets)
             tally.examples += len(targets)
-            show(self.job.progress, self._words(epoch))
+            show(self._progress(), self._words(epoch))
         mean = self.job.mean(tally.loss.item() / max(tally.examples, 1), weight=tally.examples)
         tally.loss, tally.examples = torch.zeros(()), 0
         return float(mean)
+
+    def _progress(self) -> float:
+        return self.job.step / self.settings.steps if self.settings.steps else self.job.progress
+
+    def _is_scored(self, end: int) -> bool:
+        """To score, workers average their whole models, which takes long on a thin link."""
+        usual = 0 if self.settings.steps else 1
+        every = usual if self.settings.val_every is None else self.settings.val_every
+        return end == self._ends[-1] or (self.prepared.held_out and every > 0 and not end % every)
 
     def _score(self, batches: Any) -> dict[str, float]:
         with self.job.averaged():
@@ -97,16 +132,13 @@ class Loop:
     def _conclude(self, epoch: int, figures: dict[str, Any]) -> dict[str, Any]:
         if not all(map(math.isfinite, figures.values())):
             raise LooseknitError(
-                f"Training diverged in epoch {epoch + 1}. Lower --lr or set a small --clip, "
+                f"Training diverged in {self._words(epoch)}. Lower --lr or set a small --clip, "
                 "and start again with --overwrite."
             )
         self.tally.rises += figures["train_loss"] > self.tally.figures.get("train_loss", math.inf)
         seconds = round(time.monotonic() - self.tally.began, 3)
-        self.tally.figures = {
-            "epoch": epoch + 1,
-            "step": self.job.step,
-            "seconds": seconds,
-        } | figures
+        place = {} if self.settings.steps else {"epoch": epoch + 1}
+        self.tally.figures = place | {"step": self.job.step, "seconds": seconds} | figures
         if self.job.is_leader:
             scores = f"; {in_words(figures)}" if "examples" in figures else ""
             log.info("%s: loss %.4f%s", self._words(epoch), figures["train_loss"], scores)
@@ -123,10 +155,11 @@ class Loop:
             ) from error
         return self.prepared.task.loss(outputs, targets.to(self._device, non_blocking=True))
 
-    def _loader(self, examples: Examples, **order: bool) -> Any:
+    def _loader(self, examples: Examples, size: int, **order: bool) -> Any:
         options = loader_options(examples, self.machine, self._device)
-        size, seed = self.settings.batch_size, self.settings.seed
-        return self.job.loader(examples, size, seed=seed, **order, **options)
+        return self.job.loader(examples, size, seed=self.settings.seed, **order, **options)
 
     def _words(self, epoch: int) -> str:
+        if self.settings.steps:
+            return f"step {self.job.step}/{self.settings.steps}"
         return f"epoch {epoch + 1}/{self.settings.epochs}"

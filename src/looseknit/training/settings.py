@@ -19,18 +19,21 @@ _ONLY_WITH = (
     ("power", "schedule", "polynomial"),
     ("end_lr", "schedule", "polynomial"),
 )
+_IN_EPOCHS = {"epochs", "warmup_epochs", "milestones"}
 
 
 class StepSettings(Settings):
     batch_size: int = Field(32, ge=1)
-    """For one worker or client. For text the default is 16."""
+    """For one worker or client. For text the default is 16, and for lm 8."""
+    accumulate: int | None = Field(None, ge=1)
+    """Add up the gradients of so many batches for each step. Default: 1."""
     seed: int = Field(0, ge=0, lt=2**32)
     """For the first weights, the order of examples and augmentation."""
     optimizer: Literal["sgd", "adamw", "adam-weight-decay", "momentum-rmsprop"] = "sgd"
     """SGD has Nesterov momentum, and adam-weight-decay no bias correction.
-    For text and tracks the default is adamw."""
+    For text, lm and tracks the default is adamw."""
     lr: Rate | None = None
-    """The peak learning rate. Default: 0.03 for sgd, else 0.001; for text, by the model's width."""
+    """The peak learning rate. Default: 0.03 for sgd, else 0.001; for text and lm, by the model."""
     momentum: float | None = Field(None, ge=0, lt=1)
     """For sgd. Default: 0.9."""
     momentum_decay: float | None = Field(None, gt=0, le=1)
@@ -38,7 +41,7 @@ class StepSettings(Settings):
     update_decay: float | None = Field(None, gt=0, le=1)
     """For momentum-rmsprop: its share of the mean square, such as 0.01. Default: 1."""
     weight_decay: Amount | None = None
-    """Default: 0.01 for adamw, 0 for momentum-rmsprop, else 0.0001."""
+    """Default: 0.01 for adamw, 0 for momentum-rmsprop, else 0.0001; for lm, 0.1."""
     no_decay: list[str] | None = None
     """No weight decay on parameters whose names contain one of these, in any case."""
     schedule: Literal["cosine", "step", "constant", "polynomial", "plateau"] = "cosine"
@@ -51,7 +54,7 @@ class StepSettings(Settings):
     end_lr: Amount | None = None
     """Where the polynomial schedule ends. Default: 0."""
     clip: Rate | None = None
-    """Clip the gradient to this. For text the default is 1."""
+    """Clip the gradient to this. For text and lm the default is 1."""
     clip_by: Literal["norm", "tensor-norm", "value"] | None = None
     """The norm of the whole gradient, which is the default; of each tensor; or each value."""
     precision: Literal["fp32", "bf16", "fp16"] | None = None
@@ -60,6 +63,11 @@ class StepSettings(Settings):
     """Scale the loss, from this on, halving it on an overflow. Default: 65536 under fp16."""
     loss_scale_window: int | None = Field(None, ge=1)
     """The clean steps after which it doubles. Default: 2000."""
+
+    @property
+    def step_size(self) -> int:
+        """The examples in one worker's optimizer step."""
+        return self.batch_size * (self.accumulate or 1)
 
     def check(self) -> None:
         """For what no single option shows."""
@@ -81,7 +89,12 @@ class StepSettings(Settings):
 
 class LoopSettings(StepSettings):
     epochs: int = Field(10, ge=1)
-    """Passes over the data, by all workers together. For text the default is 3."""
+    """Passes over the data, by all workers together. For text the default is 3, and for lm 1."""
+    steps: int | None = Field(None, ge=1)
+    """In place of --epochs: each worker's optimizer steps, over as many passes as they take."""
+    val_every: int | None = Field(None, ge=0)
+    """Score the held-out data after every so many epochs, or with --steps so many steps, and at
+    the end. Default: 1; with --steps and for lm 0, which is at the end alone."""
     lr_batch: int | None = Field(None, ge=1)
     """Scale the rate by the batch of all workers over this."""
     warmup_epochs: Amount | None = None
@@ -90,6 +103,11 @@ class LoopSettings(StepSettings):
     """The epochs at which the step schedule falls. Default: 1/3, 2/3 and 8/9 of the run."""
     decay: float | None = Field(None, gt=0, le=1)
     """The step schedule's factor. Default: 0.1."""
+
+    def check_given(self) -> None:
+        """For what a task's defaults would hide."""
+        for name in sorted(self.model_fields_set & _IN_EPOCHS) if self.steps else ():
+            raise UsageError(f"{option(name)} has no effect with --steps. Leave one of them out.")
 
     def check(self) -> None:
         super().check()

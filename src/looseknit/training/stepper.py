@@ -1,6 +1,7 @@
-"""One optimizer step: the rate, mixed precision and clipping."""
+"""One optimizer step: the rate, accumulation, mixed precision and clipping."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ class Stepper:
         self.optimizer = _optimizer(model, settings)
         self._parameters, self._clip = list(model.parameters()), settings.clip
         self._clip_by, self._device = settings.clip_by, device.type
+        self._accumulate = settings.accumulate or 1
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self._dtype = _DTYPES[settings.precision or ("bf16" if has_bf16 else "fp32")]
         self.scaler = torch.GradScaler(
@@ -34,19 +36,31 @@ class Stepper:
             enabled=self._dtype == torch.float16 or bool(settings.loss_scale),
         )
 
-    def step(self, compute_loss: Callable[[], Tensor], rate: float) -> Tensor:
+    def step(
+        self,
+        mean_loss: Callable[[Tensor, Tensor], Tensor],
+        rate: float,
+        batch: Sequence[Tensor],
+        no_sync: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> Tensor:
+        """`batch` is all of the step's inputs and targets. It goes through the model in parts,
+        of which all but the last run under `no_sync`, as DistributedDataParallel's does."""
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.zero_grad()
-        with torch.autocast(self._device, self._dtype, enabled=self._dtype is not None):
-            loss = compute_loss()
-        self.scaler.scale(loss).backward()
+        count, losses = min(self._accumulate, examples := len(batch[1])), list[Tensor]()
+        for inputs, targets in zip(*(tensor.tensor_split(count) for tensor in batch), strict=True):
+            with no_sync() if len(losses) + 1 < count else nullcontext():
+                with torch.autocast(self._device, self._dtype, enabled=self._dtype is not None):
+                    loss = mean_loss(inputs, targets) * (len(targets) / examples)
+                self.scaler.scale(loss).backward()
+            losses.append(loss.detach())
         if self._clip:
             self.scaler.unscale_(self.optimizer)
             self._clip_gradient(self._clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return loss.detach()
+        return torch.stack(losses).sum()
 
     def _clip_gradient(self, bound: float) -> None:
         if self._clip_by == "value":
@@ -60,7 +74,7 @@ class Stepper:
 
 def create_schedule(settings: LoopSettings, workers: int) -> Schedule:
     rate, epochs = settings.lr or (0.03 if settings.optimizer == "sgd" else 1e-3), settings.epochs
-    scale = settings.batch_size * workers / settings.lr_batch if settings.lr_batch else 1
+    scale = settings.step_size * workers / settings.lr_batch if settings.lr_batch else 1
     thirds = [epochs / 3, epochs * 2 / 3, epochs * 8 / 9]
     start = rate if scale > 1 else rate * scale / 10  # Goyal et al. rise from the unscaled rate
     warmup = epochs / 20 if settings.warmup_share is None else epochs * settings.warmup_share

@@ -32,6 +32,8 @@ def train(
     min_workers: int | None,
 ) -> bool:
     """Returns whether this worker ended as the leader."""
+    if settings.val_every and not prepared.held_out:
+        raise UsageError("--val-every has no effect with nothing held out. Give --val.")
     strategy = create_strategy(mixing.strategy, **mixing.options())
     device = choose_device(machine.device)
     torch.manual_seed(settings.seed)
@@ -54,7 +56,7 @@ def train(
         min_workers=min_workers,
         **faults.model_dump(),
     ) as job:
-        if len(prepared.train) < 2 * job.world_size:
+        if not settings.steps and len(prepared.train) < 2 * job.world_size:
             raise UsageError(
                 f"{prepared.train.source} has {len(prepared.train)} examples, and each of "
                 f"{job.world_size} workers needs two. Add data, or lower --workers."

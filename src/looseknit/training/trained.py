@@ -21,8 +21,6 @@ from looseknit.training.settings import MachineSettings
 
 log = logging.getLogger(__name__)
 
-_BATCH_SIZE = 64
-
 
 class Trained:
     def __init__(
@@ -59,9 +57,8 @@ class Trained:
     def predict_in_memory(self, inputs: Sequence[Any]) -> Iterator[dict[str, Any]]:
         examples = self._task.examples_of(inputs)
         # Not through a loader, which seeds the process's random numbers.
-        parts = (
-            range(n, len(examples))[:_BATCH_SIZE] for n in range(0, len(examples), _BATCH_SIZE)
-        )
+        indices, size = range(len(examples)), self._task.scoring_batch_size
+        parts = (indices[first : first + size] for first in indices[::size])
         batches = (default_collate([examples[index] for index in part]) for part in parts)
         return self._task.rows(examples, self._outputs(batches))
 
@@ -77,7 +74,8 @@ class Trained:
     def _batches(self, examples: Examples) -> Iterator[Any]:
         log.info("Reading %s.", in_brief(examples))
         options = loader_options(examples, self._machine, self._device)
+        size = self._task.scoring_batch_size
         with showing_progress() as show:
-            for number, batch in enumerate(batches_in_order(examples, _BATCH_SIZE, **options)):
-                show(number * _BATCH_SIZE / len(examples), "reading")
+            for number, batch in enumerate(batches_in_order(examples, size, **options)):
+                show(number * size / len(examples), "reading")
                 yield batch
