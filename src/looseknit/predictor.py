@@ -4,9 +4,12 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from pydantic import ValidationError
+
 from looseknit.errors import UsageError
 from looseknit.fm.command import is_fm
 from looseknit.runs.folder import RunFolder
+from looseknit.settings import complaint
 
 if TYPE_CHECKING:
     from looseknit.tasks.task import Task
@@ -35,6 +38,22 @@ class Predictor:
         if not data:
             raise UsageError("predict_files takes one or more paths.")
         return list(self._trained.predict([os.fspath(name) for name in data]))
+
+    def generate(self, prompt: str, **sampling: Any) -> str:
+        """The text with which a language model goes on from the prompt.
+
+        Args:
+            sampling: the options of `looseknit generate`, such as `max_tokens=50`.
+        """
+        from looseknit.tasks.lm.settings import Sampling
+
+        if not hasattr(self._trained, "generate") or not isinstance(prompt, str):
+            raise UsageError("generate is for language models, and takes one string.")
+        try:
+            settings = Sampling(**sampling)
+        except ValidationError as error:
+            raise UsageError(complaint(error)) from None
+        return "".join(self._trained.generate(prompt, settings))
 
     def score(self, row: Any) -> float:
         """A factorization machine's prediction for one row, from any thread.

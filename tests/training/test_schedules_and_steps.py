@@ -37,6 +37,8 @@ def test_a_step_is_clipped_in_any_precision(precision, dtype, device):
         seen.append(model(inputs))
         return seen[0].float().sum() / 100
 
-    Stepper(model, settings, torch.device(device)).step(loss, 2.0, [torch.ones(1, 4, device=device)] * 2)
+    Stepper(model, settings, torch.device(device)).step(
+        loss, 2.0, [torch.ones(1, 4, device=device)] * 2
+    )
     assert seen[0].dtype == dtype
     assert (model.weight - before).norm().item() == pytest.approx(0.002, rel=1e-2)

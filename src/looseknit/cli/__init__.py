@@ -19,6 +19,7 @@ _COMMANDS = {
     "resume": ("resume:resume", "Go on with an unfinished run."),
     "evaluate": ("use:evaluate", "Score a run's model on labelled data."),
     "predict": ("use:predict", "Write a run's predictions."),
+    "generate": ("generate:generate", "Write text with a run's language model."),
     "export": ("use:export", "Write a run's model in another format."),
     "report": ("report:report", "Write one HTML page on runs, finished or not."),
     "launch": ("launch:launch", "Run your own script on several workers."),

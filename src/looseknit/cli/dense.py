@@ -1,4 +1,4 @@
-"""`looseknit train` for the dense tasks: image, text, tracks, and a user's own."""
+"""`looseknit train` for the dense tasks: image, text, lm, tracks, and a user's own."""
 
 import os
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from looseknit.cli.logs import leave_data_warnings_to_first_worker
 from looseknit.cli.options.dense import (
     ImageOptions,
+    LmOptions,
     LoopOptions,
     MachineOptions,
     StrategyOptions,
@@ -25,6 +26,7 @@ from looseknit.federated.options import OF_TRAINING
 from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
 from looseknit.tasks.image.settings import ImageSettings
+from looseknit.tasks.lm.settings import LmSettings
 from looseknit.tasks.settings import BUILT_IN, TaskSettings
 from looseknit.tasks.text.settings import TextSettings
 from looseknit.tasks.tracks.settings import TrackSettings
@@ -80,6 +82,33 @@ def text(
         raise UsageError("Name the data to train on: files, folders or patterns.")
     given = _Given(data, val, run, arguments, launching)
     given.train("text", [texts], loop, mixing, faults, machine)
+
+
+def lm(
+    *data: str,
+    run: RunOptions,
+    val: list[str] | None = None,
+    launching: LaunchOptions = LaunchSettings(),
+    of_lm: LmOptions = LmSettings(),
+    loop: LoopOptions = LoopSettings(),
+    mixing: StrategyOptions = StrategySettings(),
+    faults: FaultOptions = FaultSettings(),
+    machine: MachineOptions = MachineSettings(),
+    arguments: Annotated[list[str], Parameter(parse=False)],
+) -> None:
+    """Train a language model. The same command on an unfinished run resumes it.
+
+    Its defaults are adamw, batches of 8 windows, --clip 1, and one epoch.
+
+    Args:
+        data: Plain text; JSON Lines or Parquet with text, or with prompt and completion; or
+            their folders.
+        val: Data to score at the end. Default: the val or test files in DATA's folder.
+    """
+    if not data:
+        raise UsageError("Name the data to train on: files, folders or patterns.")
+    given = _Given(data, val, run, arguments, launching)
+    given.train("lm", [of_lm], loop, mixing, faults, machine)
 
 
 def tracks(

@@ -60,7 +60,7 @@ def simulate(
     """Train a federation on this machine. The same command on an unfinished run resumes it.
 
     Args:
-        task: image, text, tracks, or file.py:object.
+        task: image, text, lm, tracks, or file.py:object.
         data: The clients' data: a file or folder each, or data to split.
         val: Data to score after each round.
         server_data: The server's own data, which it trains on after each round.
@@ -101,7 +101,7 @@ def serve(
     The run folder also holds the clients' tokens, which --overwrite leaves.
 
     Args:
-        task: image, text, tracks, or file.py:object.
+        task: image, text, lm, tracks, or file.py:object.
         data: The server's own data, if it has any, which it trains on after each round.
         val: Data to score after each round.
     """

@@ -118,8 +118,8 @@ def export(run: str, /, *, to: Literal["text", "transformers", "npz"], out: str)
 
     Args:
         run: The folder that training wrote.
-        to: For fm, text has a line for each feature. For text, transformers is a folder that
-            its pipeline loads. For the GRUs of tracks, npz holds their arrays.
+        to: For fm, text has a line for each feature. For text and lm, transformers is a
+            folder that from_pretrained loads. For the GRUs of tracks, npz holds their arrays.
         out: The file or folder to write.
     """
     folder = RunFolder.at(run)

@@ -56,7 +56,7 @@ def read_chunks(path: Path, numbers: range | None = None, quoted: bool = False) 
             if quoted and text.count(b'"') % 2:
                 text += _rest_of_quotation(file, path)
             start, offset = offset, offset + len(text)
-            text = _as_plain_text(text, path) if start == 0 else text
+            text = as_plain_text(text, path) if start == 0 else text
             yield Chunk(path, number, start, text if text.endswith(b"\n") else text + b"\n")
 
 
@@ -90,7 +90,7 @@ def _rest_of_quotation(file: IO[bytes], path: Path) -> bytes:
     return bytes(text)
 
 
-def _as_plain_text(text: bytes, path: Path) -> bytes:
+def as_plain_text(text: bytes, path: Path) -> bytes:
     for mark, problem in _NOT_TEXT.items():
         if text.startswith(mark):
             raise UsageError(f"{path} {problem}.")

@@ -1,7 +1,7 @@
-"""Parquet files, read as the text that their CSV would hold."""
+"""Parquet files, read as records or as the text that their CSV would hold."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from looseknit.errors import UsageError
 from looseknit.files.cells import Cells, Part
 from looseknit.files.paths import plain_suffix, reading
 
-_ROWS = 8192
+_ROWS, _RECORDS = 8192, 64
 
 
 def is_parquet(path: Path) -> bool:
@@ -37,6 +37,16 @@ class Parquet:
             for batch in file.iter_batches(_ROWS, use_threads=False):
                 yield Part(first, functools.partial(self._read, batch, first))
                 first += batch.num_rows
+
+    def records(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each row with its place, few at a time. Columns that are not `wanted` hold None."""
+        with self._opened() as file:
+            blank = dict.fromkeys(file.schema_arrow.names)
+            columns = list(filter(wanted, blank)) or None
+            batches = file.iter_batches(_RECORDS, columns=columns, use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, start=1):
+                yield f"row {number}", blank | row
 
     def _read(self, batch: Any, first: int, wanted: Sequence[int]) -> Cells:
         columns = [self._as_text(batch, position) for position in wanted]

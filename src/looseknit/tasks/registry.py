@@ -5,6 +5,7 @@ from typing import Any
 
 from looseknit.errors import UsageError, require_extra
 from looseknit.tasks.image.settings import ImageSettings, ImageSpec
+from looseknit.tasks.lm.settings import LmSettings, LmSpec
 from looseknit.tasks.own import own_task
 from looseknit.tasks.settings import TaskSettings, kind_of
 from looseknit.tasks.task import FullTask, Prepared, Task
@@ -22,7 +23,7 @@ def prepare(task: str, settings: TaskSettings, data: Sequence[str], val: Sequenc
     train = full.read_training(data)
     held_out = full.read(val, labelled=True) if val else full.read_held_out(data)
     checksum = train.checksum() if hasattr(train, "checksum") else len(train)
-    scored = held_out or full.read(data, labelled=True)
+    scored = held_out or full.read_training_to_score(data)
     return Prepared(full, train, scored, bool(held_out), [checksum])
 
 
@@ -43,6 +44,11 @@ def create_task(
 
         at_server = given.pop("server_truncation", None)
         return create_text_task(TextSettings(**given), public, private, at_server)
+    if kind == "lm":
+        require_extra("lm", "tokenizers")
+        from looseknit.tasks.lm.creation import create_lm_task
+
+        return create_lm_task(LmSettings(**given), public)
     if kind == "tracks":
         from looseknit.tasks.tracks.creation import create_tracks_task
 
@@ -68,6 +74,11 @@ def restore_task(
         from looseknit.tasks.text.task import TextTask
 
         return TextTask(TextSpec.model_validate(description), read)
+    if kind == "lm":
+        require_extra("lm", "tokenizers")
+        from looseknit.tasks.lm.task import LmTask
+
+        return LmTask(LmSpec.model_validate(description), read)
     if kind == "tracks":
         from looseknit.tasks.tracks.task import TracksTask
 

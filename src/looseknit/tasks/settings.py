@@ -5,27 +5,35 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from looseknit.errors import UsageError, option, unknown_name
+from looseknit.settings import Settings, complaint
 from looseknit.tasks.image.settings import Augment, ImageSettings
+from looseknit.tasks.lm.settings import LmSettings
 from looseknit.tasks.text.settings import TextColumns, TextSettings, Truncation
 from looseknit.tasks.tracks.settings import TrackReading, TrackSettings
 
-BUILT_IN = ("image", "text", "tracks")
+BUILT_IN = ("image", "text", "lm", "tracks")
 
 _OPTIONS = {
     "image": {*ImageSettings.model_fields, "labels"},
     "text": {*TextSettings.model_fields, "server_truncation"},
+    "lm": set(LmSettings.model_fields),
     "tracks": set(TrackSettings.model_fields),
     "own": set(),
 }
+_STRICTER: dict[str, type[Settings]] = {"image": ImageSettings, "lm": LmSettings}
 
 
 class ReadingSettings(TextColumns, TrackReading):
     """For files that are laid out otherwise than the run's first were."""
 
 
-class TaskSettings(TextSettings, TrackSettings):
+class TaskSettings(TextSettings, LmSettings, TrackSettings):
     model: str | None = None
-    """As for `train image`, `train text` or `train tracks`."""
+    """As for `train image`, `train text`, `train lm` or `train tracks`."""
+    vocab: str | None = None
+    """As for `train text` or `train lm`."""
+    vocab_size: int | None = Field(None, ge=16, le=1 << 20)
+    """As for `train text` or `train lm`."""
     server_truncation: Truncation | None = None
     """For the server's own text. Default: head."""
     image_size: int | None = Field(None, ge=4, le=2048)
@@ -38,11 +46,11 @@ class TaskSettings(TextSettings, TrackSettings):
         given = self.model_dump(exclude_none=True)
         for name in sorted(given.keys() - _OPTIONS[kind]):
             raise UsageError(f"{option(name)} has no effect on this task.")
-        if kind == "image":
+        if stricter := _STRICTER.get(kind):
             try:
-                ImageSettings.model_validate({"model": self.model})
+                stricter.model_validate(self.model_dump(include=given.keys() - {"labels"}))
             except ValidationError as error:
-                raise UsageError(f"--model is {self.model}. {error.errors()[0]['msg']}.") from None
+                raise UsageError(complaint(error, option)) from None
         return given
 
 

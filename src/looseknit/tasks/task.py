@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from looseknit.errors import UsageError, option
+from looseknit.tasks.lm.settings import Sampling
 
 
 class Examples(Protocol):
@@ -105,6 +106,10 @@ class FullTask(Task):
         """The part of training data that it sets aside itself, such as a val/ folder."""
         return None
 
+    def read_training_to_score(self, data: Sequence[str]) -> Examples:
+        """What stands in where nothing is held out."""
+        return self.read(data, labelled=True)
+
     def examples_of(self, inputs: Any) -> Examples:
         """To predict, from what is in memory."""
         raise NotImplementedError
@@ -113,9 +118,9 @@ class FullTask(Task):
         """The files or folders in `data` that could each be a client's."""
         return list(data)
 
-    def column(self, data: Sequence[str], name: str) -> Sequence[str] | None:
-        """Its cell for each training example, or None if this task's data has no columns."""
-        return None
+    def read_by_column(self, data: Sequence[str], name: str) -> tuple[Examples, Sequence[str]]:
+        """The training examples, and that column's cell for each."""
+        raise UsageError("--partition-by is for tables. Give --clients, or a path for each client.")
 
     def conclude(self, means: dict[str, float]) -> dict[str, float]:
         """The figures to report. A score with k numbers an example has the means name.0 to k-1."""
@@ -129,6 +134,10 @@ class FullTask(Task):
         """For `predict`, in the order of the input."""
         rows = (row for batch in outputs for row in self.predictions(batch))
         return ({"input": examples.name(index)} | row for index, row in enumerate(rows))
+
+    def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> Iterator[str]:
+        """The text that follows the prompt, in pieces."""
+        raise UsageError("Only a run of `train lm` generates text. For this one, use predict.")
 
     def export(self, model: nn.Module, to: str, out: Path) -> None:
         """In one of `exports_to`."""

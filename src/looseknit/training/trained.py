@@ -1,4 +1,4 @@
-"""A finished run, opened to evaluate, to predict or to export."""
+"""A finished run, opened to evaluate, to predict, to generate or to export."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 from looseknit.errors import UsageError
 from looseknit.progress import showing_progress
 from looseknit.runs.folder import RunFolder
+from looseknit.tasks.lm.settings import Sampling
 from looseknit.tasks.registry import restore_task
 from looseknit.tasks.task import Examples, Task, in_brief
 from looseknit.tasks.weights import read_weights
@@ -61,6 +62,9 @@ class Trained:
         parts = (indices[first : first + size] for first in indices[::size])
         batches = (default_collate([examples[index] for index in part]) for part in parts)
         return self._task.rows(examples, self._outputs(batches))
+
+    def generate(self, prompt: str, sampling: Sampling) -> Iterator[str]:
+        return self._task.generate(self._model, prompt, sampling)
 
     def export(self, to: str, out: Path) -> None:
         if to not in (formats := self._task.exports_to):

@@ -1,9 +1,10 @@
-"""The options of image, text, tracks and a user's own task."""
+"""The options of image, text, lm, tracks and a user's own task."""
 
 from typing import Annotated
 
 from looseknit.cli.options.shared import group
 from looseknit.tasks.image.settings import ImageSettings
+from looseknit.tasks.lm.settings import LmSettings, Sampling
 from looseknit.tasks.settings import ReadingSettings
 from looseknit.tasks.text.settings import TextSettings
 from looseknit.tasks.tracks.settings import TrackOutput, TrackSettings
@@ -11,6 +12,8 @@ from looseknit.training.settings import LoopSettings, MachineSettings, StrategyS
 
 ImageOptions = Annotated[ImageSettings, group("Images")]
 TextOptions = Annotated[TextSettings, group("Text", lists=True)]
+LmOptions = Annotated[LmSettings, group("Language model", lists=True)]
+SamplingOptions = Annotated[Sampling, group("Sampling")]
 TrackOptions = Annotated[TrackSettings, group("Tracks", lists=True)]
 LoopOptions = Annotated[LoopSettings, group("Training", lists=True)]
 StrategyOptions = Annotated[StrategySettings, group("Strategy")]

@@ -34,7 +34,7 @@ def serve(
     """Run a federation's server until its last round. Returns the run's summary.
 
     Args:
-        task: "text", "image", a `looseknit.Task`, or "file.py:object".
+        task: "image", "text", "lm", "tracks", a `looseknit.Task`, or "file.py:object".
         data: the server's own paths or dataset, which it trains on after each round.
         out: the run folder, with the tokens. The same call on an unfinished run resumes it.
         val: paths or a dataset, to score each round's model on.

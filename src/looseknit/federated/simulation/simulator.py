@@ -44,7 +44,7 @@ def simulate(
     """Train a model by federated learning on this machine. Returns the run's summary.
 
     Args:
-        task: "text", "image", a `looseknit.Task`, or "file.py:object".
+        task: "image", "text", "lm", "tracks", a `looseknit.Task`, or "file.py:object".
         data: paths or a dataset, to split; or a dict of each client's paths or dataset.
         out: the run folder. The same call on an unfinished run resumes it.
         val: paths or a dataset, to score each round's model on.
@@ -73,7 +73,9 @@ def simulate(
         if not founding.val:
             paths = paths_in(data)
             pooled = OwnExamples(ConcatDataset(clients.values()), "the clients")  # type: ignore[arg-type]
-            scores = federation.learner.score(full.read(paths, labelled=True) if paths else pooled)
+            scores = federation.learner.score(
+                full.read_training_to_score(paths) if paths else pooled
+            )
             log.info("Nothing is held out. On the training data: %s.", in_words(scores))
             about |= scores
         return federation.finish(about)

@@ -47,11 +47,9 @@ def clients_from_files(
         return {
             name: task.read_training([owner]) for name, owner in zip(names, owners, strict=True)
         }
-    whole = task.read_training(data)
     if not settings.partition_by:
-        return dealt(whole, settings, seed)
-    if (cells := task.column(data, settings.partition_by)) is None:
-        raise UsageError("--partition-by is for tables. Give --clients, or a path for each client.")
+        return dealt(task.read_training(data), settings, seed)
+    whole, cells = task.read_by_column(data, settings.partition_by)
     rows = defaultdict(list)
     for row, cell in enumerate(cells):
         rows[cell.strip()].append(row)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from looseknit.errors import UsageError, quoted
 from looseknit.files.chunks import first_chunk
 from looseknit.files.paths import find_files, list_folder, locate, plain_suffix
-from looseknit.files.texts import read_lines
+from looseknit.files.texts import is_json_lines, read_json_lines, read_lines
 from looseknit.tasks.parts import train_and_held_out
 from looseknit.tasks.text.columns import Sheet, choose_columns, read_table
 from looseknit.tasks.text.settings import TextColumns
@@ -51,7 +51,7 @@ def read_corpus(path: Path, columns: TextColumns, labelled: bool) -> Corpus:
     suffix = plain_suffix(path)
     if suffix not in (".csv", ".tsv", ".parquet"):
         first = first_chunk(path).text.lstrip().split(b"\n", 1)[0].decode(errors="replace")
-        if suffix in (".jsonl", ".ndjson", ".json") or first.startswith('{"'):
+        if is_json_lines(path):
             return _from_sheet(_read_json_lines(path), columns, labelled)
         if _MARKED.search(first):
             return _read_marked(path)
@@ -71,19 +71,13 @@ def _from_sheet(sheet: Sheet, given: TextColumns, labelled: bool) -> Corpus:
 
 
 def _read_json_lines(path: Path) -> Sheet:
-    records, numbers = [], []
-    for number, line in enumerate(read_lines(path), start=1):
-        if line.strip():
-            try:
-                records.append({key.strip().lower(): v for key, v in json.loads(line).items()})
-            except (ValueError, AttributeError, RecursionError):
-                raise UsageError(
-                    f"{path}, line {number}: {quoted(line)} is not a JSON object. Write one a line."
-                ) from None
-            numbers.append(number)
+    records, places = [], []
+    for place, record in read_json_lines(path):
+        records.append({key.strip().lower(): value for key, value in record.items()})
+        places.append(place)
     names = list(dict.fromkeys(key for record in records for key in record))[:1000]
     cells = [[name, *(_as_cell(record.get(name)) for record in records)] for name in names]
-    return Sheet(path, cells, lambda row: f"line {numbers[row - 1]}", has_header=True)
+    return Sheet(path, cells, lambda row: places[row - 1], has_header=True)
 
 
 def _as_cell(value: object) -> str:

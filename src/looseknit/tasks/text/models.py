@@ -1,7 +1,5 @@
-"""Transformers' classifiers. No code is ever taken from a hub, a folder or a server."""
+"""Transformers' classifiers."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +7,8 @@ import transformers
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from looseknit.errors import UsageError
+from looseknit.tasks import hugging_face
+from looseknit.tasks.text.settings import FROM_SCRATCH
 
 PADDING = -1
 
@@ -31,9 +30,6 @@ SMALL_ALBERT = dict(
     layer_norm_eps=1e-12,
 )
 
-_NAMES_CODE = ("auto_map", "quantization", "implementation", "custom", "kernel", "_path")
-_OF_THE_SOURCE = ("architectures", "id2label", "label2id", "dtype", "transformers_version")
-
 
 class Classifier(nn.Module):
     """Takes token ids that end in `PADDING`, and gives logits."""
@@ -51,60 +47,27 @@ class Classifier(nn.Module):
 
 def fetch(name: str) -> tuple[dict[str, Any], Tokenizer]:
     """A pretrained model's architecture and tokenizer."""
-    with _loading(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
-    if tokenizer.get_vocab_size() <= len(loaded.all_special_tokens):
-        raise UsageError(f"--model {name} has no tokenizer. Put its files in that folder.")
-    architecture = {k: v for k, v in config.to_dict().items() if k not in _OF_THE_SOURCE}
+    architecture, loaded = hugging_face.fetch(name, FROM_SCRATCH)
     if architecture.get("pad_token_id") is None:  # GPT's classifier finds a text's end by it
         architecture["pad_token_id"] = loaded.pad_token_id or loaded.eos_token_id
-    return _without_code(architecture), tokenizer
+    return architecture, Tokenizer.from_str(loaded.backend_tokenizer.to_str())
 
 
 def build(architecture: dict[str, Any], classes: int) -> Classifier:
-    with _loading(str(architecture.get("model_type"))):
+    with hugging_face.loading(str(architecture.get("model_type")), FROM_SCRATCH):
         kind = transformers.AutoModelForSequenceClassification
-        config = _config(architecture, classes)
+        config = hugging_face.config_of(architecture, num_labels=classes)
         return Classifier(kind.from_config(config, trust_remote_code=False, dtype=torch.float32))
 
 
 def load_pretrained(name: str, architecture: dict[str, Any], classes: int) -> Classifier:
-    with _loading(name):
+    with hugging_face.loading(name, FROM_SCRATCH):
         transformer = transformers.AutoModelForSequenceClassification.from_pretrained(
             name,
-            config=_config(architecture, classes),
+            config=hugging_face.config_of(architecture, num_labels=classes),
             dtype=torch.float32,
             ignore_mismatched_sizes=True,  # a head for other classes
             trust_remote_code=False,
             use_safetensors=True,
         )
     return Classifier(transformer)
-
-
-def _config(architecture: dict[str, Any], classes: int) -> Any:
-    return transformers.AutoConfig.for_model(**_without_code(architecture), num_labels=classes)
-
-
-def _without_code(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    suspect = {key for key in value if any(word in str(key) for word in _NAMES_CODE)}
-    suspect -= {key for key in suspect if type(value[key]) is int}  # such as conv_kernel_size
-    kept = (key for key in value if key not in suspect and not str(key).startswith("_"))
-    return {key: _without_code(value[key]) for key in kept}
-
-
-@contextlib.contextmanager
-def _loading(name: str) -> Iterator[None]:
-    transformers.logging.set_verbosity_error()  # a new head is expected
-    transformers.logging.disable_progress_bar()
-    try:
-        yield
-    except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
-        reason = str(error).strip().split("\n")[0][:300]
-        raise UsageError(
-            f"The model {name} cannot be loaded: {reason} Give --model a Hugging Face name or "
-            "folder with safetensors weights, or albert to start from scratch."
-        ) from None

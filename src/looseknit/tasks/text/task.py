@@ -83,13 +83,13 @@ class TextTask(FullTask):
     def owners(self, data: Sequence[str]) -> list[str]:
         return list(map(str, find_parts(data)[0]))
 
-    def column(self, data: Sequence[str], name: str) -> list[str]:
-        cells = []
-        for corpus in self._corpora(find_parts(data)[0]):
+    def read_by_column(self, data: Sequence[str], name: str) -> tuple[TextExamples, list[str]]:
+        corpora, cells = self._corpora(find_parts(data)[0]), []
+        for corpus in corpora:
             if corpus.sheet is None:
                 raise UsageError(f"{corpus.path} has no columns, so none is {name}.")
             cells += corpus.sheet.column(name)
-        return cells
+        return self.examples(corpora, self.spec.truncation), cells
 
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         said, truth = (one_hot(x, len(self.spec.classes)) for x in (outputs.argmax(dim=1), targets))

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import os
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +11,19 @@ import safetensors
 import safetensors.numpy
 
 from looseknit.errors import UsageError
+from looseknit.files.cache import cache_folder, remove_old_beside
 from looseknit.files.paths import replacing, stamp
 from looseknit.tasks.tracks.points import read_points
 from looseknit.tasks.tracks.scene import Scene, scene_of
 from looseknit.tasks.tracks.settings import TrackReading
 
 _VERSION = 1
-_KEPT_SECONDS = 30 * 24 * 3600
 
 
 def read_scene(path: Path, given: TrackReading) -> Scene:
     key = f"{_VERSION} {path.absolute()!s} {given.model_dump_json(exclude={'min_agents'})}"
-    entry = _folder() / f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}.safetensors"
+    name = hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
+    entry = cache_folder("tracks") / f"{name}.safetensors"
     version = stamp(path)
     with contextlib.suppress(OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError):
         arrays = safetensors.numpy.load(entry.read_bytes())
@@ -36,16 +36,9 @@ def read_scene(path: Path, given: TrackReading) -> Scene:
     return scene
 
 
-def _folder() -> Path:
-    return Path(os.environ.get("LOOSEKNIT_CACHE") or Path.home() / ".cache/looseknit", "tracks")
-
-
 def _keep(scene: Scene, entry: Path, version: str) -> None:
-    entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not entry.exists() and entry.name.startswith("0"):  # now and then, since it lists them all
-        for old in entry.parent.glob("*.safetensors"):
-            if old.stat().st_mtime < time.time() - _KEPT_SECONDS:
-                old.unlink()
+    if not entry.exists():
+        remove_old_beside(entry)
     arrays = {name: value for name, value in vars(scene).items() if isinstance(value, np.ndarray)}
     facts = {name: value for name, value in vars(scene).items() if name not in arrays}
     arrays["facts"] = np.frombuffer(json.dumps(facts | {"stamp": version}).encode(), np.uint8)

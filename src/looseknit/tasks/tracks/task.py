@@ -81,13 +81,13 @@ class TracksTask(FullTask):
     def owners(self, data: Sequence[str]) -> list[str]:
         return list(map(str, find_parts(data)[0]))
 
-    def column(self, data: Sequence[str], name: str) -> list[str]:
+    def read_by_column(self, data: Sequence[str], name: str) -> tuple[Windows, list[str]]:
         windows, columns = self.read_training(data), ("scene", "id", "class")
         if name.lower() not in columns:
             raise unknown_name("column", name, columns)
         if name.lower() == "id":  # ids start again in each scene
-            return [windows.name(index) for index in range(len(windows))]
-        return [windows.about(index)[name.lower()] for index in range(len(windows))]
+            return windows, [windows.name(index) for index in range(len(windows))]
+        return windows, [windows.about(index)[name.lower()] for index in range(len(windows))]
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return scores.loss_of(outputs, targets, self.spec.scale)

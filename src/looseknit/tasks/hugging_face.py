@@ -1,0 +1,76 @@
+"""Reading and writing Transformers' models. No code is ever taken from a hub, folder or server."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import transformers
+from safetensors import SafetensorError
+from tokenizers import Tokenizer
+
+from looseknit.errors import UsageError
+from looseknit.files.paths import list_folder, replacing
+
+_NAMES_CODE = ("auto_map", "quantization", "implementation", "custom", "kernel", "_path")
+_OF_THE_SOURCE = ("architectures", "id2label", "label2id", "dtype", "transformers_version")
+_FAILURES = (OSError, ValueError, TypeError, AttributeError, ImportError, RuntimeError)
+
+
+def fetch(name: str, from_scratch: str) -> tuple[dict[str, Any], Any]:
+    """A pretrained model's architecture, and its tokenizer as Transformers has it."""
+    with loading(name, from_scratch):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        size = tokenizer.backend_tokenizer.get_vocab_size()
+    if size <= len(tokenizer.all_special_tokens):
+        raise UsageError(f"--model {name} has no tokenizer. Put its files in that folder.")
+    architecture = {k: v for k, v in config.to_dict().items() if k not in _OF_THE_SOURCE}
+    return _without_code(architecture), tokenizer
+
+
+def config_of(architecture: dict[str, Any], **more: Any) -> Any:
+    return transformers.AutoConfig.for_model(**_without_code(architecture), **more)
+
+
+@contextlib.contextmanager
+def loading(name: str, from_scratch: str) -> Iterator[None]:
+    """`from_scratch` is the task's own model, for the message."""
+    transformers.logging.set_verbosity_error()  # a new head is expected
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except (*_FAILURES, SafetensorError) as error:
+        reason = str(error).strip().split("\n")[0][:300]
+        raise UsageError(
+            f"The model {name} cannot be loaded: {reason} Give --model a Hugging Face name or "
+            f"folder with safetensors weights, or {from_scratch} to start from scratch."
+        ) from None
+
+
+def write_folder(out: Path, transformer: Any, tokenizer: Tokenizer, **of_tokenizer: Any) -> None:
+    """For `from_pretrained`."""
+    if out.exists() and (not out.is_dir() or list_folder(out)):
+        raise UsageError(f"{out} is in the way. Name a new or empty folder.")
+    transformers.logging.disable_progress_bar()
+    inputs = ["input_ids", "attention_mask"]
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, model_input_names=inputs, **of_tokenizer
+    )
+    with tempfile.TemporaryDirectory() as draft:
+        transformer.save_pretrained(draft)
+        wrapped.save_pretrained(draft)
+        for file in Path(draft).iterdir():
+            with replacing(out / file.name) as copy:
+                shutil.copyfile(file, copy)
+
+
+def _without_code(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    suspect = {key for key in value if any(word in str(key) for word in _NAMES_CODE)}
+    suspect -= {key for key in suspect if type(value[key]) is int}  # such as conv_kernel_size
+    kept = (key for key in value if key not in suspect and not str(key).startswith("_"))
+    return {key: _without_code(value[key]) for key in kept}

@@ -1,0 +1,1 @@
+"""Causal language models, from scratch or pretrained."""

@@ -1,0 +1,95 @@
+"""Fitting the language task to a new run: its vocabulary, its model's shape and its context."""
+
+import logging
+import zlib
+from collections.abc import Sequence
+from typing import IO
+
+import tokenizers
+
+from looseknit.errors import UsageError, option, require_extra
+from looseknit.files.cache import cached
+from looseknit.files.paths import locate
+from looseknit.files.texts import read_lines
+from looseknit.tasks.lm.corpus import Corpus, find_parts
+from looseknit.tasks.lm.settings import FROM_SCRATCH, GptShape, LmSettings, LmSpec, PretrainedShape
+from looseknit.tasks.lm.task import LmTask
+from looseknit.tasks.lm.vocabulary import BYTES_ALONE, END, Vocabulary, learn_vocabulary
+
+log = logging.getLogger(__name__)
+
+_VOCAB_SIZE, _CONTEXT, _PRETRAINED_CONTEXT = 4096, 128, 256
+
+
+def create_lm_task(settings: LmSettings, public: Sequence[str]) -> LmTask:
+    """Clients' text has no part in it, for the vocabulary is sent to everyone."""
+    name = settings.model or FROM_SCRATCH
+    return _from_scratch(settings, public) if name == FROM_SCRATCH else _pretrained(settings, name)
+
+
+def _from_scratch(settings: LmSettings, public: Sequence[str]) -> LmTask:
+    if settings.lora:
+        raise UsageError("--lora adapts a pretrained model. Give one with --model.")
+    special, saved = {"bos_token": END, "eos_token": END}, _choose_vocabulary(settings, public)
+    size = Vocabulary(saved, special, settings.vocab or "The vocabulary").size
+    given = settings.model_dump(include={"layers", "width"}, exclude_none=True)
+    shape = GptShape(vocab_size=size, **given)
+    return _task(settings, shape, settings.context or _CONTEXT, saved, special)
+
+
+def _pretrained(settings: LmSettings, name: str) -> LmTask:
+    require_extra("lm", "transformers")
+    from looseknit.tasks import hugging_face
+    from looseknit.tasks.lm import pretrained
+
+    for key in settings.model_dump(
+        include={"layers", "width", "vocab", "vocab_size"}, exclude_none=True
+    ):
+        raise UsageError(f"{option(key)} is for --model {FROM_SCRATCH}: {name} has its own.")
+    config, saved, special = pretrained.fetch(name)
+    most = pretrained.longest_context(hugging_face.config_of(config))
+    if (context := settings.context or min(_PRETRAINED_CONTEXT, most)) > most:
+        raise UsageError(f"--context is {context}, and {name} takes {most} at most.")
+    shape = PretrainedShape(config=config, lora=settings.lora)
+    return _task(settings, shape, context, saved, special)
+
+
+def _task(
+    settings: LmSettings,
+    shape: GptShape | PretrainedShape,
+    context: int,
+    saved: str,
+    special: dict[str, str],
+) -> LmTask:
+    spec = LmSpec(
+        shape=shape,
+        context=context,
+        activation_checkpointing=bool(settings.activation_checkpointing),
+        text=settings.text,
+        tokenizer=special,
+        tokenizer_checksum=zlib.crc32(saved.encode()),
+    )
+    return LmTask(spec, lambda _: saved, weights=settings.model)
+
+
+def _choose_vocabulary(settings: LmSettings, public: Sequence[str]) -> str:
+    if settings.vocab:
+        if settings.vocab_size:
+            raise UsageError("--vocab-size has no effect with --vocab. Give one of them.")
+        return "\n".join(read_lines(locate(settings.vocab)))
+    size = settings.vocab_size or (_VOCAB_SIZE if public else BYTES_ALONE)
+    if not public:
+        remedy = "For longer ones, give --vocab, --val, or the server text of its own."
+        if size > BYTES_ALONE:
+            raise UsageError(f"--vocab-size cannot be met from the clients' text. {remedy}")
+        log.info("Tokens are single bytes, so that they tell nothing of the clients. %s", remedy)
+    if size == BYTES_ALONE:
+        return learn_vocabulary([], size)
+    corpus = Corpus(find_parts(public)[0], settings.text)
+
+    def write(file: IO[bytes]) -> None:
+        log.info("Learning a vocabulary from %s.", corpus.source)
+        file.write(learn_vocabulary(corpus.passages(), size).encode())
+
+    key = ("vocabulary", tokenizers.__version__, corpus.text, size)
+    return cached("lm", corpus.files, key, write).read_text(encoding="utf-8")
