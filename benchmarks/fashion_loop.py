@@ -1,10 +1,6 @@
-"""One worker of a user's own loop: a small CNN on Fashion-MNIST. Worker 0 prints its result.
-
-The peers are plain torch, with no looseknit under them.
-"""
+"""One worker of a user's own loop: a small CNN on Fashion-MNIST. Worker 0 prints its result."""
 
 import argparse
-import contextlib
 import gzip
 import json
 import time
@@ -13,10 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+from together import together
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
-
-from looseknit import distribute
 
 BATCH_SIZE = 32
 HELD_OUT = 10_000
@@ -38,32 +32,6 @@ def cnn() -> nn.Module:
 
     head = [nn.Flatten(), nn.Linear(64 * 7 * 7, 256), nn.ReLU(), nn.Linear(256, 10)]
     return nn.Sequential(*block(1, 32), *block(32, 64), *head)
-
-
-@contextlib.contextmanager
-def together(method: str, model: nn.Module, optimizer: torch.optim.Optimizer):
-    if method == "floor":
-        yield model
-        for tensor in model.state_dict().values():
-            if tensor.is_floating_point():
-                dist.all_reduce(tensor.div_(dist.get_world_size()))
-    elif method == "ddp" or method.startswith("powersgd"):
-        # PowerSGD over gloo aborts with more than one bucket.
-        wrapped = nn.parallel.DistributedDataParallel(
-            model,
-            bucket_cap_mb=None if method == "ddp" else 100,
-            gradient_as_bucket_view=True,
-            forward_sync_buffers=False,
-            init_sync=False,
-        )
-        if method != "ddp":
-            rank = int(method.removeprefix("powersgd"))
-            state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2)
-            wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-        yield wrapped
-    else:
-        with distribute(model, optimizer, method) as job:
-            yield job.model
 
 
 def main() -> None:

@@ -1,14 +1,11 @@
 """Runs `fashion_loop.py` on four workers over a given link."""
 
-import contextlib
 import json
-import os
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from namespaces import slow_network
+from together import run_workers
 
 WORKERS = 4
 STEPS_AN_EPOCH = 469
@@ -40,31 +37,9 @@ def step_ms(data: Path, method: str, link: str) -> float:
 
 def run(data: Path, method: str, link_name: str, steps: int, *options: str) -> dict[str, float]:
     """The loop's result, with `megabytes` that one worker sent where there is a wire to count."""
-    script = Path(__file__).with_name("fashion_loop.py")
-    command = [sys.executable, str(script), str(data), method, f"--steps={steps}", *options]
+    script = [str(Path(__file__).with_name("fashion_loop.py")), str(data), method, *options]
     link = LINKS[link_name]
-    hosts = WORKERS if link.mbit else 1
-    with slow_network(hosts, link.mbit, link.delay_ms) as network, contextlib.ExitStack() as stack:
-        workers = []
-        for rank in range(WORKERS):
-            environment = os.environ | {
-                "RANK": str(rank),
-                "WORLD_SIZE": str(WORKERS),
-                "MASTER_ADDR": network.address(0) if link.mbit else "127.0.0.1",
-                "MASTER_PORT": "29500",
-                "GLOO_SOCKET_IFNAME": "eth0" if link.mbit else "lo",
-                "OMP_NUM_THREADS": "1",
-                "TORCH_CPP_LOG_LEVEL": "ERROR",
-            }
-            placed = network.command(rank % hosts, command)
-            worker = subprocess.Popen(placed, env=environment, stdout=subprocess.PIPE)
-            stack.enter_context(worker)
-            stack.callback(worker.kill)
-            workers.append(worker)
-        outputs = [worker.communicate(timeout=120 + steps)[0] for worker in workers]
-        if any(worker.returncode for worker in workers):
-            raise SystemExit(f"{method} failed.")
-        sent = {"megabytes": network.bytes_sent() / WORKERS / 1e6} if link.mbit else {}
-    result = {"steps": steps} | json.loads(outputs[0]) | sent
+    result = run_workers([*script, f"--steps={steps}"], WORKERS, link.mbit, link.delay_ms)
+    result = {"steps": steps} | result
     print(method, link_name, *options, json.dumps(result), file=sys.stderr, flush=True)
     return result

@@ -28,7 +28,7 @@ class Network:
 
 
 @contextlib.contextmanager
-def slow_network(size: int, mbit: int | None = None, delay_ms: int = 0) -> Iterator[Network]:
+def slow_network(size: int, mbit: float | None = None, delay_ms: int = 0) -> Iterator[Network]:
     """Each host has `mbit` each way (None: unshaped), and is `delay_ms` from every other."""
     hub = f"looseknit{os.getpid()}"
     network = Network([f"{hub}-{index}" for index in range(size)])

@@ -9,7 +9,7 @@ from support.memory import Wires, start_mixers
 
 from looseknit.replica import Weights
 from looseknit.strategies.adpsgd import ADPSGDMixer
-from looseknit.strategies.gossip import GossipMixer, neighbours
+from looseknit.strategies.gossip.mixer import GossipMixer
 from looseknit.strategies.topologies import TOPOLOGIES
 
 STARTS = {
@@ -44,7 +44,7 @@ def test_the_sum_of_the_models_is_the_sum_of_the_steps(start, size, length, devi
                 mixers[rank].idle(0)
             for link in wires.links.values():
                 if chance.random() < 0.3:
-                    link.deliver()
+                    link.pass_on()
         wires.settle(mixers)
         torch.testing.assert_close(models.sum(0), total, atol=1e-3, rtol=1e-5)
 

@@ -23,12 +23,12 @@ class MemoryLink(Link):
             self.in_flight.append(message)
             self.sent.append(len(message.body))
         if self.wires.instant:
-            self.deliver()
+            self.pass_on()
 
-    def deliver(self):
+    def pass_on(self):
         while self.in_flight:
             other_end = self.wires.link(self.peer, self.rank, self.capacity, self.name)
-            other_end._inbox.put(self.in_flight.popleft())
+            other_end.deliver(self.in_flight.popleft(), 0.0)
 
 
 class Wires:
@@ -54,7 +54,7 @@ class Wires:
     def settle(self, mixers):
         self.instant, was_instant = True, self.instant
         for link in list(self.links.values()):
-            link.deliver()
+            link.pass_on()
         with ThreadPoolExecutor(len(mixers)) as pool:
             list(pool.map(lambda mixer: mixer.settle([]), mixers))
         self.instant = was_instant

@@ -3,15 +3,11 @@
 import gc
 
 import sklearn.datasets  # noqa: F401
-import torch._dynamo  # the first optimizer imports it
+import torch._dynamo  # noqa: F401 - the first optimizer imports it
 from transformers import BertForSequenceClassification  # noqa: F401
 
 import looseknit.cli.train
 import looseknit.tasks.registry
 import looseknit.training.train  # noqa: F401
-from looseknit.strategies import codec
 
-x = torch.ones(256)
-message = codec.encode(x, x * 0, budget=100)
-codec.mix(x, x * 0, message, message, 0.5)
 gc.freeze()  # or a collection copies every page that a worker shares

@@ -1,8 +1,6 @@
 """A link over a gloo group of two. A group fails as a whole, so every pair has its own."""
 
-import itertools
 import queue
-import statistics
 import threading
 import time
 from collections import deque
@@ -17,12 +15,12 @@ from looseknit.cluster.link import Link
 from looseknit.cluster.message import Message
 from looseknit.cluster.meter import Meter
 
-_TAG, _LEAD_TAG = 0, 1
+_TAG = 0
 # A wait that times out closes the link, and a link may idle for hours. Those who wait for a
 # message have their own limits.
 _NO_TIMEOUT = timedelta(days=365)
-# A tiny lead goes before some messages: the gap between the two is the transfer, less latency.
-_TIMED_EVERY = 8
+# gloo sends only into a posted receive, so those posted ahead save a round trip each.
+_POSTED_AHEAD = 3
 
 
 class GlooLink(Link):
@@ -43,7 +41,6 @@ class GlooLink(Link):
         self._group: Any = None
         self._other = 0
         self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._timings: deque[float] = deque(maxlen=4)
         self._receiver = threading.Thread(target=self._receive_all, daemon=True)
         self._sender = threading.Thread(target=self._send_all, daemon=True)
         self._sender.start()
@@ -53,6 +50,7 @@ class GlooLink(Link):
             raise ValueError(f"{len(message.body)} bytes do not fit a link of {self._capacity}.")
         if not self.fault:
             self._meter.sent += len(message.data)
+            message.stamp(time.monotonic())
             self._outbox.put(message)
 
     def receive(self, timeout: float | None = None) -> Message:
@@ -89,9 +87,8 @@ class GlooLink(Link):
         self._other = 1 - self._group.rank()
         self._receiver.start()
         try:
-            for count in itertools.count():
-                if not self._send(self._outbox.get(), timed=count % _TIMED_EVERY == 0):
-                    break
+            while self._send(self._outbox.get()):
+                pass
         except RuntimeError:
             self._lose()
         sever(self._group)
@@ -101,34 +98,28 @@ class GlooLink(Link):
             self._on_closed()
         self.cut("closed its link")
 
-    def _send(self, message: Message | None, timed: bool) -> bool:
+    def _send(self, message: Message | None) -> bool:
         if message is None:
             return False
-        lead = self._group.send([torch.zeros(1)], self._other, _LEAD_TAG) if timed else None
+        if message.filled is not None and not message.filled.query():
+            message.filled.synchronize()
+            message.stamp(time.monotonic())
         self._group.send([torch.from_numpy(message.data)], self._other, _TAG).wait(_NO_TIMEOUT)
-        if lead:
-            lead.wait(_NO_TIMEOUT)
         return True
 
     def _receive_all(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         try:
-            for count in itertools.count():
-                self._inbox.put(self._receive(timed=count % _TIMED_EVERY == 0))
+            posted = deque(self._post() for _ in range(_POSTED_AHEAD))
+            while True:
+                posted[0][1].wait(_NO_TIMEOUT)
+                self.deliver(posted.popleft()[0], time.monotonic())
+                posted.append(self._post())
         except RuntimeError:
             self._lose()
 
-    def _receive(self, timed: bool) -> Message:
-        # gloo sends only into a posted receive. One posted ahead, for the longest message that
-        # can come, saves a round trip.
+    def _post(self) -> tuple[Message, Any]:
+        """A receive for the longest message that can come."""
         message = Message.blank(self._capacity, pinned=self._device.type == "cuda")
-        arrival = self._group.recv([torch.from_numpy(message.data)], self._other, _TAG)
-        if timed:
-            self._group.recv([torch.zeros(1)], self._other, _LEAD_TAG).wait(_NO_TIMEOUT)
-        began = time.perf_counter()
-        arrival.wait(_NO_TIMEOUT)
-        if timed and len(message.body):
-            self._timings.append((time.perf_counter() - began) / len(message.body))
-            self.arrival_rate = 1 / max(statistics.fmean(self._timings), 1e-12)
-        return message
+        return message, self._group.recv([torch.from_numpy(message.data)], self._other, _TAG)

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol
 
+from looseknit.cluster.arrivals import Arrivals
 from looseknit.cluster.limits import PATIENCE_SECONDS
 from looseknit.cluster.membership import View
 from looseknit.cluster.message import Message
@@ -22,13 +23,17 @@ class Link(ABC):
         """The rank at the other end."""
         self.fault = ""
         """Why the link is down; empty while it is up."""
-        self.arrival_rate = 0.0
-        """Bytes a second at which messages come in, apart from latency; 0 until measured."""
+        self.arrivals = Arrivals()
         self._inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
 
     @abstractmethod
     def send(self, message: Message) -> None:
         """Never waits. On a link that is down, the message is dropped."""
+
+    def deliver(self, message: Message, now: float) -> None:
+        """For the transport to call, as soon as a message is here."""
+        self.arrivals.record(len(message.body), message.sent_at, now)
+        self._inbox.put(message)
 
     def poll(self) -> Message | None:
         """The next message, if it is here."""

@@ -8,14 +8,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_HEADER = struct.Struct("<qd")
+_HEADER = struct.Struct("<qdd")
+_SENT = struct.Struct("<d")
 
 
 @dataclass(frozen=True)
 class Message:
-    """The body's length, one number whose meaning is the sender's, then the body."""
+    """The body's length, a number whose meaning is the sender's, when it was sent, the body."""
 
     data: NDArray[np.uint8]
+    filled: torch.cuda.Event | None = None
+    """If a GPU is still writing the body. The link waits for it, so that the sender need not."""
 
     @classmethod
     def blank(cls, length: int, number: float = 0.0, pinned: bool = False) -> "Message":
@@ -25,7 +28,7 @@ class Message:
             data = torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
         else:
             data = np.empty(size, np.uint8)
-        _HEADER.pack_into(data.data, 0, length, number)
+        _HEADER.pack_into(data.data, 0, length, number, 0.0)
         return cls(data)
 
     @classmethod
@@ -37,6 +40,14 @@ class Message:
     @property
     def number(self) -> float:
         return float(_HEADER.unpack_from(self.data.data)[1])
+
+    @property
+    def sent_at(self) -> float:
+        """By the sender's clock, which is not the receiver's."""
+        return float(_HEADER.unpack_from(self.data.data)[2])
+
+    def stamp(self, now: float) -> None:
+        _SENT.pack_into(self.data.data, _HEADER.size - _SENT.size, now)
 
     @property
     def body(self) -> NDArray[np.uint8]:

@@ -90,7 +90,7 @@ def distribute(
 
         with (
             lifetime.job() as job,
-            strategy._adjust(optimizer, lambda: len(cluster.roster.membership.members)),
+            strategy._adjust(replica, lambda: len(cluster.roster.membership.members)),
             optimizer.register_step_post_hook(after_step),
         ):
             yield job

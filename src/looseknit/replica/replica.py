@@ -30,6 +30,9 @@ class Replica:
         if not self.trainable:
             raise UsageError("The model has nothing to train: no parameter requires a gradient.")
         self.weights = Weights(self.trainable.values())
+        self.pending_moves: Mapping[Tensor, Tensor] | None = {}
+        """How far momentum has yet to carry each parameter, where a strategy keeps that for the
+        optimizer. None from a call of the optimizer's `state_dict` until its next step."""
 
     def optimized(self) -> Iterator[Tensor]:
         """The optimizer's parameters, in the order in which its `state_dict` numbers them."""

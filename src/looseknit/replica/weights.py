@@ -37,7 +37,7 @@ class Weights:
 
     def tensors(self) -> list[Tensor]:
         """The parameters' storage as it is now, with complex numbers as pairs of real ones."""
-        return [self._tensor(index) for index in range(len(self.parameters))]
+        return [self.tensor(index) for index in range(len(self.parameters))]
 
     def read(self, span: slice, out: Tensor | None = None) -> Tensor:
         """A copy of that span."""
@@ -94,7 +94,7 @@ class Weights:
         self._verdict = finite, torch.cuda.current_stream(self.device).record_event()
         return True
 
-    def _tensor(self, index: int) -> Tensor:
+    def tensor(self, index: int) -> Tensor:
         # Some optimizers and loops assign to `.data`, which moves a parameter's storage.
         if self.parameters[index].data_ptr() != self._tensors[index].data_ptr():
             self._tensors[index] = as_real(self.parameters[index].data)
@@ -105,7 +105,7 @@ class Weights:
         starts, done = self._starts, 0
         first, end = bisect.bisect_right(starts, span.start), bisect.bisect_left(starts, span.stop)
         for index in range(first - 1, end):
-            tensor, start = self._tensor(index).permute(self._orders[index]), starts[index]
+            tensor, start = self.tensor(index).permute(self._orders[index]), starts[index]
             within = max(span.start - start, 0), min(span.stop - start, tensor.numel())
             for view in views_of(tensor, *within):
                 yield view, values[done : done + view.numel()].view(view.shape)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from looseknit.cluster.cluster import Cluster
 from looseknit.cluster.limits import SLOWEST_RATE
 from looseknit.cluster.link import Link, Network
+from looseknit.cluster.membership import View
 from looseknit.cluster.message import Message
 from looseknit.errors import UsageError
 from looseknit.replica import Replica, Weights
@@ -50,8 +51,10 @@ class ADPSGDMixer(Mixer):
     def __init__(self, weights: Weights, network: Network, topology: Topology) -> None:
         super().__init__(weights)
 
-        def plan(place: int, size: int) -> dict[int, bool]:
-            return dict.fromkeys(topology.neighbours(place, size), place % 2 == 0)
+        def plan(view: View) -> dict[int, bool]:
+            place = view.workers.index(network.id)
+            places = topology.neighbours(place, len(view.workers))
+            return {view.workers[other]: place % 2 == 0 for other in places}
 
         def open_edge(opening: Opening, active: bool) -> _Edge:
             return _Edge(Mailbox(opening.link), active)

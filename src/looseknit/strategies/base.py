@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from looseknit.cluster.cluster import Cluster
 from looseknit.cluster.collectives import Read
@@ -83,9 +82,7 @@ class Strategy(ABC):
     def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
         """Called on every founder at once, and on each later worker when it is let in."""
 
-    def _adjust(
-        self, optimizer: Optimizer, workers: Callable[[], int]
-    ) -> AbstractContextManager[None]:
+    def _adjust(self, replica: Replica, workers: Callable[[], int]) -> AbstractContextManager[None]:
         """Whatever the strategy does to the optimizer, for the length of the job."""
         return nullcontext()
 

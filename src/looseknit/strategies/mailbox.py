@@ -4,13 +4,12 @@ import contextlib
 from collections import deque
 from collections.abc import Sequence
 
-from looseknit.cluster.limits import PATIENCE_SECONDS
+from looseknit.cluster.limits import PATIENCE_SECONDS, SLOWEST_RATE
 from looseknit.cluster.link import Link, Network
 from looseknit.cluster.message import Message
 from looseknit.errors import WorkerLostError
 
 _END = Message.blank(0)
-_SLOWEST_RATE = 125_000  # bytes a second
 
 
 class Mailbox:
@@ -45,7 +44,7 @@ class Mailbox:
 
 def patience(network: Network, capacity: int) -> float:
     """Seconds to wait for one message from a worker that is alive."""
-    return network.timeout + min(capacity / _SLOWEST_RATE, PATIENCE_SECONDS)
+    return network.timeout + min(capacity / SLOWEST_RATE, PATIENCE_SECONDS)
 
 
 def flush(mailboxes: Sequence[Mailbox], timeout: float) -> None:

@@ -25,11 +25,11 @@ class Neighbourhood(Generic[Role, Edge]):
     def __init__(
         self,
         network: Network,
-        plan: Callable[[int, int], Mapping[int, Role]],
+        plan: Callable[[View], Mapping[int, Role]],
         capacity: int,
         open_edge: Callable[[Opening, Role], Edge],
     ) -> None:
-        """`plan(place, size)` gives the places to link to. A new role means a new link."""
+        """`plan` gives the workers to link to, if this one is a member. A new role means a new link."""
         self._network, self._plan, self._capacity, self._open = network, plan, capacity, open_edge
         self._id = network.id
         self._edges: dict[tuple[int, Role], tuple[Link, Edge]] = {}
@@ -48,9 +48,7 @@ class Neighbourhood(Generic[Role, Edge]):
             self._seen += 1
 
     def _rewire(self, view: View, founding: bool) -> None:
-        workers = view.workers
-        plan = self._plan(workers.index(self._id), len(workers)) if self._id in workers else {}
-        wanted = [(workers[place], role) for place, role in plan.items()]
+        wanted = list(self._plan(view).items()) if self._id in view.workers else []
         for key in self._edges.keys() - wanted:
             self._edges.pop(key)[0].cut("is a neighbour no more")
         for peer, role in wanted:

@@ -1,0 +1,35 @@
+"""The default strategy: compressed averaging on every link at once, which never waits."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from looseknit.cluster.cluster import Cluster
+from looseknit.replica import Replica
+from looseknit.strategies.base import Mixer, Strategy
+from looseknit.strategies.gossip.adjusting import matching_allreduce
+from looseknit.strategies.gossip.mixer import GossipMixer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gossip(Strategy):
+    """Both ends of a link keep the same reference r, and swap q = compress(x - r). Then each does
+
+        x += (their q - our q) / (links + 1)
+        r += (their q + our q) / 2
+
+    The two moves of x are opposite, so the workers' mean is untouched, and what compression left
+    out is still in x - r for next time. Each link runs at its own pace, with as many bits as it
+    can sustain.
+    """
+
+    name = "gossip"
+    _free_running = True
+    match_adam: bool = True
+    """Adjust the steps of Adam and its kin, so that they go as they would under all-reduce."""
+
+    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
+        return GossipMixer(replica.weights, cluster, lambda: replica.pending_moves)
+
+    def _adjust(self, replica: Replica, workers: Callable[[], int]) -> AbstractContextManager[None]:
+        return matching_allreduce(replica, workers) if self.match_adam else nullcontext()

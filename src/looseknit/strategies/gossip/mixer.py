@@ -1,0 +1,80 @@
+"""One worker's side of gossip: a link to each neighbour, served after every step."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from looseknit.cluster.link import Network
+from looseknit.replica import Weights
+from looseknit.strategies.base import Mixer
+from looseknit.strategies.gossip.edge import Edge
+from looseknit.strategies.gossip.formats import FINEST
+from looseknit.strategies.gossip.graph import neighbours
+from looseknit.strategies.gossip.offer import message_size
+from looseknit.strategies.gossip.pacing import Timer
+from looseknit.strategies.gossip.workspace import Pending, Workspace
+from looseknit.strategies.mailbox import flush, patience
+from looseknit.strategies.neighbourhood import Neighbourhood
+
+
+class GossipMixer(Mixer):
+    """It has no state to save: x holds all that is owed, and new references can be agreed."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        network: Network,
+        pending: Pending = dict,
+        clock: Callable[[], float] = time.monotonic,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> None:
+        super().__init__(weights)
+        self._network, self._clock, self._timer = network, clock, Timer(clock())
+        self._sleep = sleep
+        self._workspace = workspace = Workspace(weights, pending, seed=network.id)
+        self._capacity = max(message_size(part, FINEST) for part in workspace.parts)
+        self._neighbourhood = Neighbourhood(
+            network,
+            lambda view: dict.fromkeys(neighbours(network.id, view, network.views)),
+            self._capacity,
+            lambda opening, _: Edge(opening, workspace, self._timer),
+        )
+
+    def step(self) -> None:
+        began = self._clock()
+        self._neighbourhood.follow()
+        self._exchange(begin=True)
+        self._timer.record(began, self._clock())
+        bits = [edge.allowance.bits for edge in self._neighbourhood.edges()]
+        if bits and (pause := self._timer.pause(max(bits))):
+            self._sleep(pause)
+
+    def idle(self, rounds: int) -> None:
+        self._exchange(begin=False)
+
+    def settle(self, steps: list[int]) -> None:
+        self._neighbourhood.follow(self._network.version)
+        edges = self._neighbourhood.edges()
+        timeout = patience(self._network, self._capacity * len(edges))
+        flush([edge.mailbox for edge in edges], timeout)
+        with self._in_full_precision():
+            for edge in edges:
+                edge.settle()
+
+    def _exchange(self, begin: bool) -> None:
+        edges = self._neighbourhood.edges()
+        if not edges or not self._workspace.is_readable():
+            return
+        share = 1 / (len(edges) + 1)
+        with self._in_full_precision():
+            for edge in edges:
+                edge.land_matched()
+            # Answers land at once, so the offers that follow carry their news onward.
+            for edge in edges:
+                edge.answer(share)
+            for edge in edges if begin else ():
+                edge.begin(share)
+
+    def _in_full_precision(self) -> torch.autocast:
+        return torch.autocast(self.weights.device.type, enabled=False)

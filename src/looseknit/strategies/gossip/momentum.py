@@ -1,0 +1,107 @@
+"""Momentum after mixing, in place of Adam's own.
+
+Adam's momentum holds a worker's last ten gradients where no neighbour can see them, and so keeps
+pulling the workers apart. Here Adam runs without it. A part of each move, whether a step or a swap,
+is made at once, and the rest is pending: it is mixed along with the weights, and reaches them a
+little at each step. This is a form of primal averaging.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from looseknit.replica import Replica
+
+AT_ONCE = 0.12
+_LATER = (1 - AT_ONCE) / AT_ONCE
+_LEAST_BETA = 0.8
+_LARGEST_MOMENT = 8.0  # over the root of the second moment
+
+Group = dict[str, Any]
+
+
+def released(beta: float) -> float:
+    """The part of the pending moves that each step makes. Adam's own is 1 - beta."""
+    return 0.75 * (1 - beta)
+
+
+class Momentum:
+    """The pending moves take the room of Adam's first moments.
+
+    `restore_moments` turns them into the moments that would carry the weights as far, so that a
+    `state_dict` is always one that plain Adam can go on from. The next step turns them back.
+    """
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica, self._optimizer = replica, replica.optimizer
+        self._pending: dict[Tensor, Tensor] = {}
+        self._stepping: list[tuple[Group, list[Tensor], list[Tensor]]] = []
+
+    @torch.no_grad()
+    def begin_step(self, group: Group) -> bool:
+        """If so, the group must take this step with no momentum, and at `AT_ONCE` of its rate."""
+        self._replica.pending_moves = self._pending
+        states = self._optimizer.state
+        parameters = [p for p in group["params"] if p.grad is not None or states.get(p)]
+        # Adam makes a parameter's state in its first step.
+        if not (parameters and self._suits(group, parameters) and all(map(states.get, parameters))):
+            self._restore(group)
+            return False
+        for parameter in parameters:
+            state = states[parameter]
+            if state["exp_avg"] is not self._pending.get(parameter):
+                self._pending[parameter] = state["exp_avg"].div_(_size(state)).mul_(-_reach(group))
+            if parameter.grad is not None:  # Adam will copy the gradient here, and no more
+                state["exp_avg"] = parameter.grad
+        moves = [self._pending[parameter] for parameter in parameters]
+        torch._foreach_add_(moves, parameters, alpha=-_LATER)
+        self._stepping.append((group, parameters, moves))
+        return True
+
+    @torch.no_grad()
+    def end_step(self, taken: bool) -> None:
+        """The groups must have the user's settings again."""
+        while self._stepping:
+            group, parameters, moves = self._stepping.pop()
+            for parameter, move in zip(parameters, moves, strict=True):
+                self._optimizer.state[parameter]["exp_avg"] = move
+            torch._foreach_add_(moves, parameters, alpha=_LATER)
+            if taken:
+                part = released(float(group["betas"][0]))
+                torch._foreach_add_(parameters, moves, alpha=part)
+                torch._foreach_mul_(moves, 1 - part)
+
+    @torch.no_grad()
+    def restore_moments(self) -> None:
+        if self._pending:
+            for group in self._optimizer.param_groups:
+                self._restore(group)
+            self._pending, self._replica.pending_moves = {}, None
+
+    def _restore(self, group: Group) -> None:
+        for parameter in group["params"] if self._pending else ():
+            state = self._optimizer.state.get(parameter)
+            if state and (move := self._pending.pop(parameter, None)) is state["exp_avg"]:
+                move.div_(-_reach(group)).clamp_(-_LARGEST_MOMENT, _LARGEST_MOMENT)
+                move.mul_(_size(state))
+
+    def _suits(self, group: Group, parameters: list[Tensor]) -> bool:
+        """Elsewhere the step is not known to be Adam's, or it would change the gradients."""
+        return (
+            type(self._optimizer) in (optim.Adam, optim.AdamW)
+            and group["betas"][0] >= _LEAST_BETA
+            and (group["decoupled_weight_decay"] or not group["weight_decay"])
+            and not (group["maximize"] or group["capturable"] or group["differentiable"])
+            and all(p.dtype in (torch.float32, torch.float64) for p in parameters)
+        )
+
+
+def _size(state: dict[str, Tensor]) -> Tensor:
+    return state["exp_avg_sq"].sqrt().add_(1e-12)
+
+
+def _reach(group: Group) -> Any:
+    """How far Adam's momentum carries a weight, for a first moment of that size."""
+    beta = group["betas"][0]
+    return (group["lr"] + 1e-30) * beta / (1 - beta)
