@@ -1,6 +1,8 @@
 """Workers in one process, whose messages arrive when the test says so."""
 
-from collections import deque
+import heapq
+import math
+from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -20,22 +22,26 @@ class MemoryLink(Link):
     def send(self, message):
         assert len(message.body) <= self.capacity
         if not self.fault:
+            message.stamp(self.wires.now)
             self.in_flight.append(message)
             self.sent.append(len(message.body))
-        if self.wires.instant:
-            self.pass_on()
+            self.wires.carry(self, message)
 
-    def pass_on(self):
-        while self.in_flight:
+    def pass_on(self, messages=None):
+        for _ in range(len(self.in_flight) if messages is None else messages):
             other_end = self.wires.link(self.peer, self.rank, self.capacity, self.name)
-            other_end.deliver(self.in_flight.popleft(), 0.0)
+            other_end.deliver(self.in_flight.popleft(), self.wires.now)
 
 
 class Wires:
     def __init__(self, size, instant=True):
         self.size, self.instant, self.links = size, instant, {}
-        self.membership = Membership(size)
+        self.membership, self.now = Membership(size), 0.0
         self.networks = [_Network(self, rank, size) for rank in range(size)]
+
+    def carry(self, link, message):
+        if self.instant:
+            link.pass_on()
 
     def link(self, rank, peer, capacity, name):
         key = (rank, peer) if name in ("", "0") else (rank, peer, name)
@@ -58,6 +64,35 @@ class Wires:
         with ThreadPoolExecutor(len(mixers)) as pool:
             list(pool.map(lambda mixer: mixer.settle([]), mixers))
         self.instant = was_instant
+
+
+class ShapedWires(Wires):
+    """Each worker's links share one token bucket, as behind `tc tbf`. Time is `now`."""
+
+    def __init__(self, size, rate, burst, latency=0.0):
+        super().__init__(size, instant=False)
+        self.rate, self.burst, self.latency = rate, burst, latency
+        self.delays, self._arriving, self._empty_at = [], [], defaultdict(lambda: -math.inf)
+
+    def carry(self, link, message):
+        if self.instant:
+            return link.pass_on()
+        full_at = self.now - self.burst / self.rate
+        empty_at = max(self._empty_at[link.rank], full_at) + len(message.data) / self.rate
+        self._empty_at[link.rank], leaves = empty_at, max(empty_at, self.now)
+        self.delays.append(leaves - self.now)
+        heapq.heappush(self._arriving, (leaves + self.latency, len(self.delays), link))
+
+    def advance(self, seconds):
+        end = self.now + seconds
+        while self._arriving and self._arriving[0][0] <= end:
+            self.now, _, link = heapq.heappop(self._arriving)
+            link.pass_on(1)
+        self.now = end
+
+    def settle(self, mixers):
+        self._arriving.clear()
+        super().settle(mixers)
 
 
 @dataclass

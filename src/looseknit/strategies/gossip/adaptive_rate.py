@@ -19,7 +19,12 @@ _SMOOTHING = 0.25
 
 
 def is_adaptive(optimizer: optim.Optimizer) -> bool:
-    return isinstance(optimizer, _ADAPTIVE)
+    return isinstance(optimizer, _ADAPTIVE) or is_muon(optimizer)
+
+
+def is_muon(optimizer: optim.Optimizer) -> bool:
+    """torch's, or one of those that do AdamW's step too, for groups whose `use_muon` is false."""
+    return type(optimizer).__name__ == "Muon" or "use_muon" in optimizer.param_groups[0]
 
 
 class Gain:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from looseknit.replica import Replica
-from looseknit.strategies.gossip.adaptive_rate import Gain, is_adaptive
+from looseknit.strategies.gossip.adaptive_rate import Gain, is_adaptive, is_muon
 from looseknit.strategies.gossip.momentum import AT_ONCE, Group, Momentum
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -73,7 +73,8 @@ class _Step:
         gain = self._gain.for_workers(workers)
         for group in self._optimizer.param_groups:
             changed = {"lr": group["lr"] * gain}
-            if group.get("decoupled_weight_decay"):  # it is multiplied by the rate
+            decoupled = group.get("decoupled_weight_decay") or is_muon(self._optimizer)
+            if decoupled and "weight_decay" in group:  # it is multiplied by the rate
                 changed["weight_decay"] = group["weight_decay"] / gain
             if self._momentum.begin_step(group):
                 changed |= {"lr": changed["lr"] * AT_ONCE, "betas": (0.0, group["betas"][1])}

@@ -16,7 +16,6 @@ from looseknit.strategies.neighbourhood import Opening
 
 _CATCHING_UP = 16  # swaps of each part in which a newcomer follows a neighbour without moving it
 _JITTER_SECONDS = 0.03  # a busy host alone can delay a message by this much
-_MOST_IN_A_STEP = 1 << 23  # weights, or half of them: a GPU holds a copy of what it is coding
 _MOST_DEBT = 64  # steps
 
 
@@ -59,9 +58,8 @@ class Edge:
     def begin(self, share: float) -> None:
         """Make the offers that are due after one more step."""
         self._steps_in_hand = min(max(self._steps_in_hand + 1, -_MOST_DEBT), 1)
-        room = max(_MOST_IN_A_STEP, self._workspace.length // 2)
-        while self._steps_in_hand > 1e-6 and len(self._offers) < len(self._parts) and room > 0:
-            room -= self._offer(share).length
+        while self._steps_in_hand > 1e-6 and len(self._offers) < len(self._parts):
+            self._offer(share)
 
     def settle(self) -> None:
         """After a flush. Both ends land what is matched, and withdraw the rest."""
@@ -71,7 +69,7 @@ class Edge:
         while self.mailbox.take() is not None:
             pass
 
-    def _offer(self, share: float) -> Part:
+    def _offer(self, share: float) -> None:
         swap, seconds = self._landed + len(self._offers), self._timer.step_seconds
         part, bits = self._parts[swap % len(self._parts)], self.allowance.bits
         formats = self._formats_for(swap, bits * self._period())
@@ -85,7 +83,6 @@ class Edge:
         self._offers.append((offer, message))
         crossing = 8 * len(message.body) / (bits * self._workspace.length)
         self._steps_in_hand -= max(self._turn(part), crossing)
-        return part
 
     def _formats_for(self, swap: int, bits: float) -> list[Format]:
         stacks = self._parts[swap % len(self._parts)].stacks
@@ -112,12 +109,13 @@ class Edge:
 
     def _adapt(self, theirs: Terms, part: Part) -> None:
         self._their_period, seconds = theirs.period, self._timer.step_seconds
-        longest_turn = max(map(self._turn, self._parts))
-        if theirs.delay > max(seconds * max(longest_turn, 1), _JITTER_SECONDS):
-            delivered = 8 * theirs.rate * seconds / self._workspace.length
-            self.allowance.fall(delivered, len(self._offers))
-        else:
-            self.allowance.grow(self._turn(part))
+        delay, rate, arrivals = theirs.delay, theirs.rate, self.mailbox.link.arrivals
+        if self.allowance.is_starting and arrivals.delay > delay:
+            # Their report is as late as the message that brought it, and most links are symmetric.
+            delay, rate = arrivals.delay, min(rate, arrivals.rate)
+        in_time = max(seconds * max(1, *map(self._turn, self._parts)), _JITTER_SECONDS)
+        delivered = 8 * rate * seconds / self._workspace.length
+        self.allowance.update(delay / in_time, delivered, self._turn(part), len(self._offers))
 
     def _turn(self, part: Part) -> float:
         """The steps for which an offer of that part has the link."""

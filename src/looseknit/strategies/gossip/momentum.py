@@ -42,6 +42,8 @@ class Momentum:
     def begin_step(self, group: Group) -> bool:
         """If so, the group must take this step with no momentum, and at `AT_ONCE` of its rate."""
         self._replica.pending_moves = self._pending
+        if type(self._optimizer) not in (optim.Adam, optim.AdamW):  # a subclass may step otherwise
+            return False
         states = self._optimizer.state
         parameters = [p for p in group["params"] if p.grad is not None or states.get(p)]
         # Adam makes a parameter's state in its first step.
@@ -51,7 +53,8 @@ class Momentum:
         for parameter in parameters:
             state = states[parameter]
             if state["exp_avg"] is not self._pending.get(parameter):
-                self._pending[parameter] = state["exp_avg"].div_(_size(state)).mul_(-_reach(group))
+                move = state["exp_avg"].div_(_size(state, group)).mul_(-_reach(group))
+                self._pending[parameter] = move.nan_to_num_(0, 0, 0)
             if parameter.grad is not None:  # Adam will copy the gradient here, and no more
                 state["exp_avg"] = parameter.grad
         moves = [self._pending[parameter] for parameter in parameters]
@@ -84,21 +87,23 @@ class Momentum:
             state = self._optimizer.state.get(parameter)
             if state and (move := self._pending.pop(parameter, None)) is state["exp_avg"]:
                 move.div_(-_reach(group)).clamp_(-_LARGEST_MOMENT, _LARGEST_MOMENT)
-                move.mul_(_size(state))
+                move.mul_(_size(state, group))
 
     def _suits(self, group: Group, parameters: list[Tensor]) -> bool:
-        """Elsewhere the step is not known to be Adam's, or it would change the gradients."""
+        """Other steps would change the gradients, or round the pending moves away."""
         return (
-            type(self._optimizer) in (optim.Adam, optim.AdamW)
-            and group["betas"][0] >= _LEAST_BETA
+            group["betas"][0] >= _LEAST_BETA
             and (group["decoupled_weight_decay"] or not group["weight_decay"])
             and not (group["maximize"] or group["capturable"] or group["differentiable"])
             and all(p.dtype in (torch.float32, torch.float64) for p in parameters)
         )
 
 
-def _size(state: dict[str, Tensor]) -> Tensor:
-    return state["exp_avg_sq"].sqrt().add_(1e-12)
+def _size(state: dict[str, Tensor], group: Group) -> Tensor:
+    """What Adam divides by."""
+    unbiased = state["exp_avg_sq"] / (1 - group["betas"][1] ** state["step"])
+    size: Tensor = unbiased.sqrt_().add_(1e-12)
+    return size
 
 
 def _reach(group: Group) -> Any:

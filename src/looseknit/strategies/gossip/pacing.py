@@ -4,13 +4,15 @@ import math
 
 _CODING_SHARE = 0.06  # of a step
 _FREE_SECONDS = 0.0005  # of coding in a step, which nobody would miss
-_LONGEST_PERIOD = 8.0
+# In steps. A swap at every step does worse: it corrects what a worker's own next step also does.
+_PERIODS = (2.0, 8.0)
 _SMOOTHING = 0.1
 
 _FIRST_BITS = 0.1
-_FIRST_GROWTH = 1.08  # a step; a shaper's burst hides any excess at first, and then it queues
-_GROWTH = 0.004
-_BACKOFF = 0.85
+_FIRST_GROWTH = 0.05  # a step; a shaper's burst hides any excess at first, and then it queues
+_GROWTH = 0.0007
+_BACKOFF = 0.9
+_EARLY = 0.6  # of the delay at which a message is late
 
 # With fewer bits on every link, workers drift so far apart that their mean is worse than one alone.
 _FEWEST_BITS = 0.004
@@ -21,7 +23,7 @@ class Timer:
 
     def __init__(self, now: float) -> None:
         self.step_seconds = 0.0
-        self.period = 2.0
+        self.period = _PERIODS[0]
         """The fewest steps between two swaps of a part at which coding keeps within its share."""
         self._stepped_at, self._coding_seconds = now, 0.0
 
@@ -33,7 +35,7 @@ class Timer:
         self.step_seconds = known + _SMOOTHING * (min(seconds, 3 * known) - known)
         self._coding_seconds += _SMOOTHING * (ended - began - self._coding_seconds)
         excess = self._coding_seconds / max(_CODING_SHARE * self.step_seconds, _FREE_SECONDS)
-        self.period = min(max(self.period * min(excess, 2) ** 0.05, 1), _LONGEST_PERIOD)
+        self.period = min(max(self.period * min(excess, 2) ** 0.05, _PERIODS[0]), _PERIODS[1])
 
     def pause(self, bits: float) -> float:
         """Seconds to add to each step, so that a link which allows too few bits allows more."""
@@ -49,28 +51,28 @@ class Allowance:
 
     def __init__(self, most: float) -> None:
         self.bits = _FIRST_BITS
+        self.is_starting = True
+        """No message has been late yet."""
         self._most = most
-        self._calm_steps = math.inf
+        self._calm_steps = self._delay = 0.0
         self._stale = 0
 
-    def grow(self, steps: float) -> None:
-        """Messages came in time for that many steps."""
-        if self._stale:
+    def update(self, delay: float, delivered: float, steps: float, unanswered: int) -> None:
+        """After a swap that was to last for `steps`. Above 1, `delay` means that it came late."""
+        rising, self._delay = delay > self._delay, delay
+        if self._stale:  # it was sent before the last fall
             self._stale -= 1
-        elif self._calm_steps == math.inf:
-            self.bits = min(self.bits * _FIRST_GROWTH**steps, self._most)
-        else:
-            # By the root, so that links which share a wire end up with equal parts of it.
-            self._calm_steps += steps
-            gain = _GROWTH * math.sqrt(self.bits) * (1 + self._calm_steps / 8)
-            self.bits = min(self.bits + steps * min(gain, (_FIRST_GROWTH - 1) * self.bits), self._most)
+        elif delay < _EARLY:
+            self._grow(steps)
+        elif delay > 1 and rising:
+            # Once the link is known, a delay is more likely someone else's passing traffic.
+            least = self.bits / (16 if self.is_starting else 2)
+            self.bits = max(_BACKOFF * min(delivered, self.bits), least)
+            self.is_starting, self._calm_steps, self._stale = False, 0, unanswered + 1
 
-    def fall(self, delivered: float, unanswered: int) -> None:
-        """A message came late, with `delivered` bits arriving. Those sent since will be late too."""
-        if self._stale:
-            self._stale -= 1
-            return
-        # Once the link is known, a delay is more likely someone else's passing traffic.
-        least = self.bits / (16 if self._calm_steps == math.inf else 2)
-        self.bits = max(_BACKOFF * min(delivered, self.bits), least)
-        self._calm_steps, self._stale = 0, unanswered + 1
+    def _grow(self, steps: float) -> None:
+        self._calm_steps += steps
+        # By the root, so that links which share a wire end up with equal parts of it.
+        growth = _GROWTH * (1 + self._calm_steps / 8) / math.sqrt(self.bits)
+        growth = _FIRST_GROWTH if self.is_starting else min(growth, _FIRST_GROWTH)
+        self.bits = min(self.bits * (1 + growth) ** steps, self._most)
