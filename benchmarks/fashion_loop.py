@@ -34,10 +34,22 @@ def cnn() -> nn.Module:
     return nn.Sequential(*block(1, 32), *block(32, 64), *head)
 
 
+def convolutions() -> nn.Module:
+    """Its weights are in many convolutions, where those of `cnn` are in one large matrix."""
+    layers = []
+    for before, after, stride in [(1, 16, 2), (16, 48, 2), (48, 96, 2), (96, 192, 2), (192, 192, 2)]:
+        layers += [nn.Conv2d(before, after, 3, stride, 1), nn.BatchNorm2d(after), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(192, 10))
+
+
+MODELS = {"cnn": cnn, "convolutions": convolutions}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("method", help="floor, ddp, powersgdRANK, or a looseknit strategy")
+    parser.add_argument("--model", choices=MODELS, default="cnn")
     parser.add_argument("--steps", type=int, default=938)
     parser.add_argument("--lr", type=float, default=0.03)
     parser.add_argument("--seed", type=int, default=0)
@@ -51,7 +63,7 @@ def main() -> None:
         images, test_images = images[:-HELD_OUT], images[-HELD_OUT:]
         labels, test_labels = labels[:-HELD_OUT], labels[-HELD_OUT:]
     torch.manual_seed(args.seed)
-    model = cnn()
+    model = MODELS[args.model]()
     optimizer = torch.optim.SGD(model.parameters(), args.lr, momentum=0.9, nesterov=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
     passes = args.steps * BATCH_SIZE * size // len(images) + 1

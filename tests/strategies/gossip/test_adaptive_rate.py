@@ -44,8 +44,7 @@ def test_the_user_sees_their_own_settings_and_gets_their_own_decay():
         with pytest.raises(ZeroDivisionError):
             optimizer.step(lambda: 1 / 0)
     assert [optimizer.param_groups[0][key] for key in ("lr", "weight_decay")] == [0.01, 0.5]
-    # Momentum holds back the last dozen steps of it.
-    assert idle.item() == pytest.approx((1 - 0.01 * 0.5) ** (STEPS - 11), rel=0.02)
+    assert idle.item() == pytest.approx((1 - 0.01 * 0.5) ** STEPS, rel=0.01)
 
 
 def together(rank, strategy):

@@ -70,7 +70,7 @@ def test_a_saved_state_resumes_here_and_under_plain_adam():
     torch.testing.assert_close(resumed(4), unbroken)
     assert (resumed(1) - unbroken).norm() < 0.2 * (unbroken - halfway).norm()
     moments = optimizer.state[weights]["exp_avg"]
-    assert moments.mean() == pytest.approx(GRADIENTS.mean(), rel=0.3)
+    assert moments.mean().item() == pytest.approx(GRADIENTS.mean().item(), rel=0.3)
 
 
 @pytest.mark.parametrize(

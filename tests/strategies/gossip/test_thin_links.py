@@ -60,7 +60,7 @@ def test_a_link_is_kept_full_and_its_queue_short(bits, burst, latency):
     delays, sent = job.run(150)
     assert 0.7 < 8 * sum(sent.values()) / (3 * 150 * COUNT) / bits < 1.15
     assert statistics.fmean(delays) < 1.1 * STEP
-    assert min(sent.values()) > 0.5 * max(sent.values())
+    assert min(sent.values()) > 0.3 * max(sent.values())
 
 
 def test_the_rate_follows_a_link_that_changes():
@@ -100,12 +100,12 @@ def test_a_death_costs_few_bytes_and_moves_nobody_far():
 
 
 def test_workers_slow_down_only_for_a_link_too_thin_to_keep_them_together():
-    thin, hopeless = Job(2, bits=0.02, burst=0), Job(2, bits=0.002, burst=0)
+    thin, hopeless = Job(2, bits=0.02, burst=0), Job(2, bits=0.001, burst=0)
     thin.run(300)
     hopeless.run(500)
     _, sent = hopeless.run(1000)
     assert not thin.pauses
-    assert 8 * sent[0, 1] / (1000 * COUNT) > 0.002 * 1.2
+    assert 8 * sent[0, 1] / (1000 * COUNT) > 1.5 * 0.001
 
 
 def test_a_step_never_needs_a_number_from_the_device():

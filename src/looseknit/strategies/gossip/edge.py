@@ -39,7 +39,8 @@ class Edge:
         self._unmoved_swaps = self._opening_swaps + catching_up * len(self._parts)
         self._offers: deque[tuple[Offer, Message]] = deque()
         self._landed = 0
-        self.allowance, self._formats = Allowance(MOST_BITS), Formats(self._parts)
+        self.allowance = Allowance(workspace.length, MOST_BITS)
+        self._formats = Formats(self._parts)
         self._their_period = 0.0
         self._steps_in_hand = 0.0
         """Each step adds one, and each offer takes as many as it is meant to last for."""

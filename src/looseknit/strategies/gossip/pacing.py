@@ -8,7 +8,7 @@ _FREE_SECONDS = 0.0005  # of coding in a step, which nobody would miss
 _PERIODS = (2.0, 8.0)
 _SMOOTHING = 0.1
 
-_FIRST_BITS = 0.1
+_FIRST_BITS, _FIRST_BYTES = (0.01, 0.1), 1 << 18  # a step
 _FIRST_GROWTH = 0.05  # a step; a shaper's burst hides any excess at first, and then it queues
 _GROWTH = 0.0007
 _BACKOFF = 0.9
@@ -49,8 +49,8 @@ class Allowance:
     the rate at which they arrive is the one that the link sustains. It falls to just below that.
     """
 
-    def __init__(self, most: float) -> None:
-        self.bits = _FIRST_BITS
+    def __init__(self, weights: int, most: float) -> None:
+        self.bits = min(max(8 * _FIRST_BYTES / weights, _FIRST_BITS[0]), _FIRST_BITS[1])
         self.is_starting = True
         """No message has been late yet."""
         self._most = most
