@@ -10,6 +10,7 @@ import pytest
 import torch
 from support.commands import ROOT
 from support.federation import write_rows
+from support.language import write_rhymes, write_sums, write_tiny_model
 from support.pictures import colour_folders
 from support.sparse import clicks, command, write_libsvm
 from support.texts import write_reviews, write_tiny_bert
@@ -24,8 +25,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ELSEWHERE = re.compile(
     r"node1|://|0\.0\.0\.0|fed token|benchmarks/|looseknit resume|federated\.join"
 )
-# A worker takes seconds to start, so only the README's lines get theirs.
-WORKERS = re.compile(r" --(workers|max-restarts) \d+")
+# A worker takes seconds to start, so only the README's lines get their workers and steps.
+WORKERS = re.compile(r" --(workers|max-restarts|steps) \d+")
 
 
 def blocks(page):
@@ -65,6 +66,9 @@ STAND_INS = {
     "reviews.csv more.csv": lambda path: write_reviews(path, 8),
     "new.txt": lambda path: path.write_text("great film\n"),
     "classes.txt": lambda path: path.write_text("good\nbad\n"),
+    "books.txt held-out.txt": lambda path: write_rhymes(path, 8),
+    "sums.jsonl": lambda path: write_sums(path, 8),
+    "distilgpt2": lambda _: write_tiny_model(Path("distilbert/distilgpt2"), "gpt2"),
     "phones": write_phones,
     "clicks.csv new.csv tomorrow.csv": write_clicks,
     "train.svm val.svm test.svm": lambda path: write_libsvm(path, *clicks(200)),

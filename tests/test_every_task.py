@@ -3,6 +3,7 @@
 import pytest
 from support.commands import ROOT
 from support.federation import write_rows
+from support.language import TINY, write_rhymes
 from support.pictures import colour_folders
 from support.sparse import command, summary
 from support.texts import write_reviews, write_tiny_bert
@@ -16,10 +17,12 @@ def tasks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     text = [write_reviews(folder / "a.csv", 128), "--model", write_tiny_bert(folder / "bert")]
     tracks = [write_tracks(folder / "b.csv", agents=9, points=30), "--observe=4", "--horizon=6"]
+    lm = [write_rhymes(folder / "e.jsonl", 48), *TINY, "--vocab-size=257", "--batch-size=4"]
     own = [ROOT / "examples/own_task.py:Rows", write_rows(folder / "c.txt", 200, seed=0)]
     return {
         "image": (["image", colour_folders(folder / "d"), "--batch-size=4", "--lr=0.01"], accurate),
         "text": (["text", *text, "--lr=0.005", "--batch-size=8"], accurate),
+        "lm": (["lm", *lm], lambda s: s["bits_per_byte"] < 3.5),  # its letters alone take 4
         "tracks": (["tracks", *tracks, "--batch-size=16"], lambda s: s["ade"] < 0.9 * s["cv_ade"]),
         "own": ([*own, "--batch-size=16"], accurate),
     }
@@ -34,7 +37,7 @@ def train(rank, *arguments):
 
 
 @pytest.mark.parametrize("way", [*STRATEGIES, "federated"])
-@pytest.mark.parametrize("task", ["image", "text", "tracks", "own"])
+@pytest.mark.parametrize("task", ["image", "text", "lm", "tracks", "own"])
 def test_every_dense_task_learns_in_every_way(tasks, task, way, tmp_path):
     arguments, has_learned = tasks[task]
     arguments = [*arguments, "--device=cpu", "--out", tmp_path]

@@ -37,7 +37,7 @@ def _overview(runs: Sequence[History]) -> Html:
         ends = [last, *(readings[-1] for readings in run.workers.values())]
         if run.kept_epoch:
             last = next((line for line in run.metrics if line.get("epoch") == run.kept_epoch), last)
-        unit = "round" if "round" in last else "epoch"
+        unit = next((name for name in ("round", "epoch") if name in last), "step")
         rows.append(
             [
                 _keyed(number, run.name),

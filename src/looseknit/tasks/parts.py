@@ -1,14 +1,15 @@
 """Telling by their names which of a folder's entries is to train on, and which is held out."""
 
-import logging
 import re
+import string
+from collections.abc import Sequence
 from pathlib import Path
-
-log = logging.getLogger(__name__)
+from typing import NamedTuple
 
 _TRAIN = ("train", "training")
 # The first that is found is used.
 _HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing", "t10k")
+_HELD_OUT_SHARDS = (*_HELD_OUT, "holdout", "heldout", "testset")
 
 
 def train_and_held_out(paths: list[Path]) -> list[Path]:
@@ -22,23 +23,32 @@ def train_and_held_out(paths: list[Path]) -> list[Path]:
     return train + named(_HELD_OUT)[:1] if len(train) == 1 else []
 
 
-def shards_by_part(folder: Path, files: list[Path]) -> tuple[list[Path], list[Path]]:
-    """A part may be many files. All are to train on, unless each one's path names its part."""
-    parts: dict[str | None, list[Path]] = {}
-    for file in files:
-        words = _words("/".join(file.parts[len(folder.parts) :]))
-        part = next((word for word in words if word in (*_TRAIN, *_HELD_OUT)), None)
-        parts.setdefault(_TRAIN[0] if part in _TRAIN else part, []).append(file)
-    held_out = next((parts[name] for name in _HELD_OUT if name in parts), None)
-    if not held_out or _TRAIN[0] not in parts:
-        return files, []
-    if None in parts:
-        log.warning(
-            "%s belongs to no part, so all of %s is read, even %s. To keep them apart, name files.",
-            *(parts[None][0], folder, held_out[0]),
-        )
-        return files, []
-    return parts[_TRAIN[0]], held_out
+class Shards(NamedTuple):
+    train: list[Path]
+    held_out: list[Path]
+    """The one part that is scored."""
+    doubtful: list[Path]
+    """Set aside, though beside files that name no part: their names may be chance."""
+
+
+def part_of(file: Path, folder: Path) -> str | None:
+    """By the first such word in its path inside the folder, or else by the folder's whole name."""
+    inside = _words("/".join(file.parts[len(folder.parts) :]))
+    words = [*inside, *(word.rstrip(string.digits) for word in inside), folder.name.lower()]
+    part = next((word for word in words if word in (*_TRAIN, *_HELD_OUT_SHARDS)), None)
+    return _TRAIN[0] if part in _TRAIN else part
+
+
+def shards_by_part(parts: Sequence[tuple[Path, str | None]]) -> Shards:
+    """A part may be many files. One that is held out is trained on only if there is no other."""
+
+    def named(*names: str | None) -> list[Path]:
+        return [file for file, part in parts if part in names]
+
+    if len({part for _, part in parts}) < 2:
+        return Shards([file for file, _ in parts], [], [])
+    held_out = next(filter(None, map(named, _HELD_OUT_SHARDS)), [])
+    return Shards(named(_TRAIN[0], None), held_out, named(*_HELD_OUT_SHARDS) * bool(named(None)))
 
 
 def _words(name: str) -> list[str]:

@@ -22,6 +22,9 @@ def prepare(task: str, settings: TaskSettings, data: Sequence[str], val: Sequenc
     full = create_task(task, settings, data)
     train = full.read_training(data)
     held_out = full.read(val, labelled=True) if val else full.read_held_out(data)
+    trained, aside = (set(getattr(examples, "files", ())) for examples in (train, held_out))
+    for file in sorted(trained & aside) if trained != aside else ():  # all alike is on purpose
+        raise UsageError(f"{file} is in both DATA and --val. Move it, or leave one of them out.")
     checksum = train.checksum() if hasattr(train, "checksum") else len(train)
     scored = held_out or full.read_training_to_score(data)
     return Prepared(full, train, scored, bool(held_out), [checksum])
@@ -48,7 +51,7 @@ def create_task(
         require_extra("lm", "tokenizers")
         from looseknit.tasks.lm.creation import create_lm_task
 
-        return create_lm_task(LmSettings(**given), public)
+        return create_lm_task(LmSettings(**given), public, private)
     if kind == "tracks":
         from looseknit.tasks.tracks.creation import create_tracks_task
 

@@ -10,13 +10,13 @@ from looseknit.errors import UsageError, quoted
 from looseknit.files.parquet import Parquet, is_parquet
 from looseknit.files.paths import find_files, locate, plain_suffix
 from looseknit.files.texts import JSON_SUFFIXES, is_json_lines, read_json_lines, stream_text
-from looseknit.tasks.parts import shards_by_part
+from looseknit.tasks.parts import Shards, part_of, shards_by_part
 
 _PASSAGE_CHARACTERS = 1 << 14
 # Tokenizers part words before a space, or else at a new line, so a cut there changes no token.
 _CUTS = [re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=\n\S)", re.DOTALL)]
 _ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|dataset_infos?", re.IGNORECASE)
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Passage(NamedTuple):
@@ -94,19 +94,22 @@ class Corpus(NamedTuple):
             raise UsageError(f"{option} is for JSON Lines and Parquet, and {path} is plain text.")
 
 
-def find_parts(data: Sequence[str]) -> tuple[list[Path], list[Path]]:
-    """The files to train on, and those that folders set aside by their names."""
-    train, held_out = list[Path](), list[Path]()
+def find_parts(data: Sequence[str]) -> Shards:
+    """The names count however the files are given, since a shell turns `data/*` into a list."""
+    parts = list[tuple[Path, str | None]]()
     for name in data:
-        files, aside = find_files([name]), list[Path]()
+        files = find_files([name])
         if (folder := locate(name)).is_dir():
             if any(plain_suffix(file) in (*JSON_SUFFIXES, ".parquet") for file in files):
                 files = [f for f in files if not _ABOUT_THE_DATA.fullmatch(f.name.split(".")[0])]
-            files, aside = shards_by_part(folder, files)
-        elif not files[0].is_file():
+            if not files:
+                raise UsageError(f"{name} holds only notes about data. Name the data itself.")
+            parts += [(file, part_of(file, folder)) for file in files]
+        elif files[0].is_file():
+            parts += [(file, part_of(file, file.parent)) for file in files]
+        else:
             raise UsageError(f"{name} is a pipe or a device, and is read twice. Save it first.")
-        train, held_out = train + files, held_out + aside
-    return train, held_out
+    return shards_by_part(parts)
 
 
 def _cut(document: Iterable[str], owner: str = "") -> Iterator[Passage]:
@@ -145,6 +148,6 @@ def _field(record: Mapping[str, Any], name: str, place: str) -> Any:
 def _string(record: Mapping[str, Any], name: str, place: str) -> str:
     if not isinstance(value := _field(record, name, place), str):
         raise UsageError(f'{place}: "{name}" is {quoted(repr(value))[1:-1]}. Make it a string.')
-    if _SURROGATE.search(value):
+    if SURROGATE.search(value):
         raise UsageError(f'{place}: "{name}" has half of a surrogate pair. Make it whole.')
     return value

@@ -3,6 +3,7 @@
 import logging
 import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import IO
 
 import tokenizers
@@ -21,13 +22,17 @@ log = logging.getLogger(__name__)
 _VOCAB_SIZE, _CONTEXT, _PRETRAINED_CONTEXT = 4096, 128, 256
 
 
-def create_lm_task(settings: LmSettings, public: Sequence[str]) -> LmTask:
+def create_lm_task(settings: LmSettings, public: Sequence[str], private: Sequence[str]) -> LmTask:
     """Clients' text has no part in it, for the vocabulary is sent to everyone."""
-    name = settings.model or FROM_SCRATCH
-    return _from_scratch(settings, public) if name == FROM_SCRATCH else _pretrained(settings, name)
+    if (name := settings.model or FROM_SCRATCH) != FROM_SCRATCH:
+        return _pretrained(settings, name)
+    parts = find_parts(public)
+    of_clients = {file.resolve() for file in find_parts(private).train}
+    files = [file for file in parts.train if file.resolve() not in of_clients]
+    return _from_scratch(settings, files or parts.held_out)
 
 
-def _from_scratch(settings: LmSettings, public: Sequence[str]) -> LmTask:
+def _from_scratch(settings: LmSettings, public: Sequence[Path]) -> LmTask:
     if settings.lora:
         raise UsageError("--lora adapts a pretrained model. Give one with --model.")
     special, saved = {"bos_token": END, "eos_token": END}, _choose_vocabulary(settings, public)
@@ -72,7 +77,7 @@ def _task(
     return LmTask(spec, lambda _: saved, weights=settings.model)
 
 
-def _choose_vocabulary(settings: LmSettings, public: Sequence[str]) -> str:
+def _choose_vocabulary(settings: LmSettings, public: Sequence[Path]) -> str:
     if settings.vocab:
         if settings.vocab_size:
             raise UsageError("--vocab-size has no effect with --vocab. Give one of them.")
@@ -85,7 +90,7 @@ def _choose_vocabulary(settings: LmSettings, public: Sequence[str]) -> str:
         log.info("Tokens are single bytes, so that they tell nothing of the clients. %s", remedy)
     if size == BYTES_ALONE:
         return learn_vocabulary([], size)
-    corpus = Corpus(find_parts(public)[0], settings.text)
+    corpus = Corpus(public, settings.text)
 
     def write(file: IO[bytes]) -> None:
         log.info("Learning a vocabulary from %s.", corpus.source)

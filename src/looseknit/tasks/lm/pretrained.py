@@ -104,12 +104,15 @@ def _probe(transformer: Any) -> tuple[bool, bool]:
     def are_equal(a: Tensor, b: Tensor) -> bool:
         return bool((a - b).norm() <= 1e-5 * b.norm())
 
-    is_causal = are_equal(logits([4, 5, 6, 7])[:2], logits([4, 5, 8, 9])[:2])
+    whole = logits([4, 5, 6, 7])
+    is_causal = are_equal(whole[:2], logits([4, 5, 8, 9])[:2])
     try:
         packed = logits([4, 5, 6, 7], position_ids=torch.tensor([[0, 1, 0, 1]]))
     except (TypeError, ValueError):
         return is_causal, False
-    return is_causal, are_equal(packed[2:], logits([6, 7]))
+    alone = logits([6, 7])
+    # First weights may pass nothing from token to token, and then the probe shows nothing.
+    return is_causal, are_equal(packed[2:], alone) and not are_equal(whole[2:], alone)
 
 
 def _with_adapters(transformer: Any, rank: int) -> nn.Module:

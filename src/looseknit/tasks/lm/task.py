@@ -1,5 +1,6 @@
 """Predicting the next token, as a `Task`."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,14 +11,17 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from looseknit.errors import UsageError, require_extra
-from looseknit.tasks.lm.corpus import Corpus, find_parts
+from looseknit.tasks.lm.corpus import SURROGATE, Corpus, find_parts
 from looseknit.tasks.lm.gpt import Gpt
 from looseknit.tasks.lm.model import LanguageModel
 from looseknit.tasks.lm.sampling import continuation
 from looseknit.tasks.lm.settings import GptShape, LmSpec, Sampling
 from looseknit.tasks.lm.vocabulary import Vocabulary
 from looseknit.tasks.lm.windows import Windows
+from looseknit.tasks.parts import Shards
 from looseknit.tasks.task import Examples, FullTask
+
+log = logging.getLogger(__name__)
 
 TOKENIZER = "tokenizer.json"
 
@@ -40,6 +44,7 @@ class LmTask(FullTask):
         self.spec, self._text, self._weights = spec, spec.text, weights
         self.vocabulary = Vocabulary(read(TOKENIZER), spec.tokenizer, f"The model's {TOKENIZER}")
         self.scoring_batch_size = max(_LOGITS_AT_ONCE // (spec.context * self.vocabulary.size), 1)
+        self._told_of = set[Path]()
 
     def use_options(self, given: dict[str, Any]) -> None:
         super().use_options({name: given[name] for name in given.keys() - {"text"}})
@@ -77,14 +82,14 @@ class LmTask(FullTask):
     def read(self, data: Sequence[str], *, labelled: bool) -> Windows:
         if not labelled:
             raise UsageError(_NO_PREDICTIONS)
-        parts = (find_parts([name]) for name in data)
-        return self._windows([file for train, held_out in parts for file in held_out or train])
+        parts = (self._parts([name]) for name in data)
+        return self._windows([file for part in parts for file in part.held_out or part.train])
 
     def read_training(self, data: Sequence[str], *, at_server: bool = False) -> Windows:
-        return self._windows(find_parts(data)[0])
+        return self._windows(self._training_files(data))
 
     def read_held_out(self, data: Sequence[str]) -> Windows | None:
-        return self._windows(files) if (files := find_parts(data)[1]) else None
+        return self._windows(files) if (files := self._parts(data).held_out) else None
 
     def read_training_to_score(self, data: Sequence[str]) -> Windows:
         """A sample: scoring all of a corpus could take far longer than the training did."""
@@ -93,14 +98,14 @@ class LmTask(FullTask):
         return windows
 
     def read_by_column(self, data: Sequence[str], name: str) -> tuple[Windows, list[str]]:
-        windows = self._windows(find_parts(data)[0], owner=name)
+        windows = self._windows(self._training_files(data), owner=name)
         return windows, windows.totals.owners
 
     def examples_of(self, inputs: Any) -> Examples:
         raise UsageError(_NO_PREDICTIONS)
 
     def owners(self, data: Sequence[str]) -> list[str]:
-        return list(map(str, find_parts(data)[0]))
+        return list(map(str, self._training_files(data)))
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         ids, weights, _ = targets.unbind(-1)
@@ -120,6 +125,8 @@ class LmTask(FullTask):
 
     def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> Iterator[str]:
         assert isinstance(model, LanguageModel)
+        if SURROGATE.search(prompt):
+            raise UsageError("The prompt is not UTF-8 text. Check the terminal's encoding.")
         return continuation(model, self.vocabulary, prompt, sampling)
 
     def export(self, model: nn.Module, to: str, out: Path) -> None:
@@ -132,6 +139,22 @@ class LmTask(FullTask):
             config.bos_token_id, config.eos_token_id = vocabulary.opening([])[0], vocabulary.end
         known = self.spec.tokenizer | {"model_max_length": model.longest}
         write_folder(out, transformer, vocabulary.tokenizer, **known)
+
+    def _parts(self, data: Sequence[str]) -> Shards:
+        parts = find_parts(data)
+        if new := [file for file in parts.doubtful if file not in self._told_of]:
+            self._told_of.update(new)
+            more = f" and {len(new) - 1:,} more" * (len(new) > 1)
+            log.warning("Held out by name: %s%s. If that is chance, rename it.", new[0], more)
+        return parts
+
+    def _training_files(self, data: Sequence[str]) -> list[Path]:
+        if not (parts := self._parts(data)).train:
+            raise UsageError(
+                f"Every file is named as held out, such as {parts.held_out[0]}. "
+                "Add files to train on, or name only one part."
+            )
+        return parts.train
 
     def _windows(self, files: Sequence[Path], owner: str | None = None) -> Windows:
         return Windows(Corpus(files, self._text, owner), self.vocabulary, self.spec.context)
