@@ -92,7 +92,8 @@ def test_a_pretrained_model_is_tuned_on_completions(kind, options, tmp_path, cap
     assert_scores_are_of(before, *(first := opened(base)), sums(12))
     run = train(tmp_path / "run", *options, "--steps=5", "--lr=0.01")
     shutil.rmtree(base)  # the run folder is enough
-    assert (scores := evaluated(run, data, capsys))["loss"] < before["loss"] - 0.1
+    scores = evaluated(run, data, capsys)
+    assert scores["loss"] < before["loss"] - 0.1
     model, tokenizer = exported(run, tmp_path / "out")
     assert_scores_are_of(scores, model, tokenizer, sums(12))
     embeddings = (one.get_input_embeddings().weight for one in (model, first[0]))
@@ -176,16 +177,16 @@ def test_held_out_files_reach_neither_the_weights_nor_the_vocabulary(tmp_path, c
     assert "bits_per_byte" in page.read_text() and "step 2" in page.read_text()
 
 
-def test_a_federations_vocabulary_has_no_word_of_its_clients(tmp_path):
+def test_a_federations_vocabulary_is_of_the_servers_own_text_alone(tmp_path):
     for name in ("oslo", "lima"):
         write(tmp_path / f"sites/{name}.txt", "zebra " * 30)
-    write_rhymes(tmp_path / "sites/val.txt", 9)
-    for number, val in enumerate([[], ["--val", tmp_path / "sites"]]):
-        options = [*TINY, *val, "--rounds=1", "--out", run := tmp_path / str(number)]
+    val, own = write(tmp_path / "sites/val.txt", "zulu " * 9), write_rhymes(tmp_path / "a.txt", 9)
+    for number, more in enumerate([[], ["--val", val], ["--server-data", own]]):
+        options = [*TINY, *more, "--rounds=1", "--out", run := tmp_path / str(number)]
         command("fed", "simulate", "lm", tmp_path / "sites", *options)
         tokens = json.loads((run / "tokenizer.json").read_text())["model"]["vocab"]
         assert [token for token in tokens if "z" in token] == ["z"]
-        assert ("the" in tokens) == bool(val)
+        assert ("the" in tokens) == (own in more)
 
 
 def test_a_federation_parted_by_a_field_tunes_adapters_alone(tmp_path, capsys):

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 from support.language import RHYMES, json_lines, rhymes, write, write_rhymes
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from looseknit.errors import UsageError
 from looseknit.tasks.lm.corpus import Corpus, Passage, find_parts
@@ -91,7 +92,6 @@ def test_bad_text_gets_its_file_and_line(tmp_path, name, content, message):
         ("extra.txt train.txt", "test.txt", ""),
         ("a.txt latest.txt", "Test2.txt", ""),
         ("train/a.txt", "test/a.txt", ""),
-        ("test.txt", "", ""),
     ],
 )
 def test_files_named_for_testing_are_not_trained_on(tmp_path, train, held_out, unused):
@@ -102,6 +102,28 @@ def test_files_named_for_testing_are_not_trained_on(tmp_path, train, held_out, u
     everything = [*train, *held_out, *unused]
     for data in ([tmp_path], [tmp_path / "**/*.txt"], everything, sorted(tmp_path.iterdir())):
         assert find_parts(list(map(str, data)))[:2] == (train, held_out)
+
+
+def test_a_test_file_alone_is_trained_on_only_if_it_is_itself_named(tmp_path):
+    file = write(tmp_path / "test.txt", "text")
+    assert find_parts([str(file)])[:2] == ([file], [])
+    assert find_parts([str(tmp_path)])[:2] == ([], [file])
+
+
+def test_the_name_of_the_one_folder_holds_nothing_out(tmp_path):
+    files = [write(tmp_path / "dev" / name, "text") for name in ("extra.txt", "train.txt")]
+    assert find_parts([str(tmp_path / "dev")]) == (files, [], [])
+
+
+def test_a_completion_has_the_tokens_that_it_has_after_its_prompt():
+    tokens = [END, "▁", "a", "b", "▁b", "aa"]
+    merges = [("▁", "b"), ("a", "a")]
+    tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()  # as in Llama 2 and Mistral
+    passages = [Passage("b", prompt="a"), Passage(" b", prompt="a"), Passage("a", prompt="a")]
+    segments = segments_of(passages, Vocabulary(tokenizer.to_str(), {}, ""), 8)
+    completions = [[tokens[n] for n in one.ids[one.given : -1]] for one in segments]
+    assert completions == [["b"], ["▁b"], ["▁", "a"]]
 
 
 def test_a_vocabulary_is_the_same_in_any_order_and_codes_any_text():
@@ -135,7 +157,8 @@ def test_short_documents_share_windows(tmp_path):
 
 def test_a_long_document_has_the_tokens_that_it_has_whole(tmp_path):
     vocabulary, path = vocabulary_of(RHYMES * 2, 300), write_rhymes(tmp_path / "a.txt", 2000)
-    assert len(passages := list(Corpus([path]).passages())) > 2
+    passages = list(Corpus([path]).passages())
+    assert len(passages) > 2
     found = [id for segment in segments_of(passages, vocabulary, 50) for id in segment.ids[1:]]
     assert [found] == vocabulary.encode(["\n".join(rhymes(2000)) + END])
 

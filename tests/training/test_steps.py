@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import pytest
@@ -73,8 +74,16 @@ def test_accumulated_batches_are_one_large_batch(rows, tmp_path, way):
 
 
 @pytest.mark.parametrize(
-    "options", [["--steps=5", "--epochs=2"], ["--steps=5", "--warmup-epochs=1"], ["--val-every=2"]]
+    "options",
+    [
+        "--steps=5 --epochs=2",
+        "--steps=5 --warmup-epochs=1",
+        "--steps=5 --strategy=sgp --peers=0:1,2:2",
+        "--val-every=2",
+    ],
 )
 def test_an_option_that_would_be_ignored_is_refused(rows, tmp_path, capsys, options):
-    command("train", *rows, *options, "--out", tmp_path / "run", code=2)
-    assert f"{options[-1].split('=')[0]} has no effect" in capsys.readouterr().err
+    command("train", *rows, *options.split(), "--out", tmp_path / "run", code=2)
+    assert re.search(
+        f"{options.split()[-1].split('=')[0]} .*has no effect", capsys.readouterr().err
+    )

@@ -189,7 +189,7 @@ class _Given:
             command |= file.under(settings).model_dump(
                 exclude_none=True, exclude_unset=task != "image"
             )
-        file.under(loop).check_given()
+        file.under(loop).check_given(file.under(mixing))
         if task == "image":
             file.under(loop).check()
         else:

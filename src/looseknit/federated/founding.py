@@ -66,7 +66,9 @@ class Founding:
         command |= {"server_data": paths_in(own), "options": self.options.given(of_training=True)}
         with occupying(self.folder.path, uuid.uuid4().hex, rank=0):
             self._journal = Journal(self.folder, command, overwrite)
-            settings, public = self.options[TaskSettings], paths_in(own) or paths_in(val)
+            settings, public = self.options[TaskSettings], paths_in(own)
+            if self._named != "lm":  # whose vocabulary would flatter the scores, and reach clients
+                public = public or paths_in(val)
             self._require_no_peeking(settings, bool(public))
             self._task = task = create_task(self._named, settings, public, clients)
             self._own = as_examples(own, "Python", lambda p: task.read_training(p, at_server=True))

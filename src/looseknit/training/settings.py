@@ -104,10 +104,12 @@ class LoopSettings(StepSettings):
     decay: float | None = Field(None, gt=0, le=1)
     """The step schedule's factor. Default: 0.1."""
 
-    def check_given(self) -> None:
+    def check_given(self, mixing: "StrategySettings") -> None:
         """For what a task's defaults would hide."""
         for name in sorted(self.model_fields_set & _IN_EPOCHS) if self.steps else ():
             raise UsageError(f"{option(name)} has no effect with --steps. Leave one of them out.")
+        if self.steps and "," in (mixing.peers or ""):
+            raise UsageError("--peers by epoch has no effect with --steps. Give one number.")
 
     def check(self) -> None:
         super().check()

@@ -10,7 +10,7 @@ from looseknit.errors import UsageError, quoted
 from looseknit.files.parquet import Parquet, is_parquet
 from looseknit.files.paths import find_files, locate, plain_suffix
 from looseknit.files.texts import JSON_SUFFIXES, is_json_lines, read_json_lines, stream_text
-from looseknit.tasks.parts import Shards, part_of, shards_by_part
+from looseknit.tasks.parts import Shards, shards_by_part
 
 _PASSAGE_CHARACTERS = 1 << 14
 # Tokenizers part words before a space, or else at a new line, so a cut there changes no token.
@@ -96,7 +96,7 @@ class Corpus(NamedTuple):
 
 def find_parts(data: Sequence[str]) -> Shards:
     """The names count however the files are given, since a shell turns `data/*` into a list."""
-    parts = list[tuple[Path, str | None]]()
+    found = list[tuple[Path, Path]]()
     for name in data:
         files = find_files([name])
         if (folder := locate(name)).is_dir():
@@ -104,12 +104,12 @@ def find_parts(data: Sequence[str]) -> Shards:
                 files = [f for f in files if not _ABOUT_THE_DATA.fullmatch(f.name.split(".")[0])]
             if not files:
                 raise UsageError(f"{name} holds only notes about data. Name the data itself.")
-            parts += [(file, part_of(file, folder)) for file in files]
+            found += [(file, folder) for file in files]
         elif files[0].is_file():
-            parts += [(file, part_of(file, file.parent)) for file in files]
+            found += [(file, file.parent) for file in files]
         else:
             raise UsageError(f"{name} is a pipe or a device, and is read twice. Save it first.")
-    return shards_by_part(parts)
+    return shards_by_part(found, are_named=not any(locate(name).is_dir() for name in data))
 
 
 def _cut(document: Iterable[str], owner: str = "") -> Iterator[Passage]:

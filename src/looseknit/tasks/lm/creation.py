@@ -23,13 +23,14 @@ _VOCAB_SIZE, _CONTEXT, _PRETRAINED_CONTEXT = 4096, 128, 256
 
 
 def create_lm_task(settings: LmSettings, public: Sequence[str], private: Sequence[str]) -> LmTask:
-    """Clients' text has no part in it, for the vocabulary is sent to everyone."""
+    """Neither clients' text nor held-out text has a part in it: the vocabulary goes to everyone."""
     if (name := settings.model or FROM_SCRATCH) != FROM_SCRATCH:
         return _pretrained(settings, name)
-    parts = find_parts(public)
     of_clients = {file.resolve() for file in find_parts(private).train}
-    files = [file for file in parts.train if file.resolve() not in of_clients]
-    return _from_scratch(settings, files or parts.held_out)
+    files = [
+        file for file in find_parts(public).require_train() if file.resolve() not in of_clients
+    ]
+    return _from_scratch(settings, files)
 
 
 def _from_scratch(settings: LmSettings, public: Sequence[Path]) -> LmTask:
@@ -84,7 +85,7 @@ def _choose_vocabulary(settings: LmSettings, public: Sequence[Path]) -> str:
         return "\n".join(read_lines(locate(settings.vocab)))
     size = settings.vocab_size or (_VOCAB_SIZE if public else BYTES_ALONE)
     if not public:
-        remedy = "For longer ones, give --vocab, --val, or the server text of its own."
+        remedy = "For longer ones, give --vocab, or the server text of its own."
         if size > BYTES_ALONE:
             raise UsageError(f"--vocab-size cannot be met from the clients' text. {remedy}")
         log.info("Tokens are single bytes, so that they tell nothing of the clients. %s", remedy)

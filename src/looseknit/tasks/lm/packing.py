@@ -71,8 +71,13 @@ def _encoded(
     """With the ids of the prompt and of the text. The tokenizer spreads a batch over the cores."""
     for batch in _batches(passages):
         prompts = vocabulary.encode([passage.prompt or "" for passage in batch])
-        texts = vocabulary.encode([passage.text for passage in batch])
-        yield from zip(batch, prompts, texts, strict=True)
+        wholes = vocabulary.encode([(passage.prompt or "") + passage.text for passage in batch])
+        for passage, prompt, whole in zip(batch, prompts, wholes, strict=True):
+            # SentencePiece would begin a completion that is encoded alone with a space.
+            if whole[: len(prompt)] == prompt:
+                yield passage, prompt, whole[len(prompt) :]
+            else:  # a token spans the two
+                yield passage, prompt, vocabulary.encode([passage.text])[0]
 
 
 def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:

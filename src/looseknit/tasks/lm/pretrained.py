@@ -1,5 +1,6 @@
 """Transformers' causal models, whole or with LoRA adapters."""
 
+import math
 import warnings
 from typing import Any
 
@@ -58,6 +59,9 @@ def fetch(name: str) -> tuple[dict[str, Any], str, dict[str, str]]:
         raise UsageError(
             f"--model {name} is not a causal language model. Give one, such as {_EXAMPLE}."
         )
+    rows = getattr(hugging_face.config_of(config).get_text_config(), "vocab_size", math.inf)
+    if tokenizer.vocab_size > rows:
+        raise UsageError(f"--model {name} has more tokens than embeddings. Give it its tokenizer.")
     known = {key: getattr(tokenizer, key) for key in _OF_THE_TOKENIZER}
     known = {key: value for key, value in known.items() if isinstance(value, str)}
     return config, tokenizer.backend_tokenizer.to_str(), known

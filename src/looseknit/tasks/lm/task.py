@@ -149,12 +149,7 @@ class LmTask(FullTask):
         return parts
 
     def _training_files(self, data: Sequence[str]) -> list[Path]:
-        if not (parts := self._parts(data)).train:
-            raise UsageError(
-                f"Every file is named as held out, such as {parts.held_out[0]}. "
-                "Add files to train on, or name only one part."
-            )
-        return parts.train
+        return self._parts(data).require_train()
 
     def _windows(self, files: Sequence[Path], owner: str | None = None) -> Windows:
         return Windows(Corpus(files, self._text, owner), self.vocabulary, self.spec.context)
