@@ -68,7 +68,7 @@ def assert_scores_are_of(scores, model, tokenizer, records):
 @pytest.fixture(scope="module")
 def poet(tmp_path_factory):
     data = write_rhymes(tmp_path_factory.mktemp("poet") / "a.jsonl", 60)
-    return train(data.with_name("run"), data, *TINY, "--steps=60")
+    return train(data.with_name("run"), data, *TINY, "--steps=100", "--lr=0.015")
 
 
 def test_a_model_from_scratch_learns_and_exports_as_it_is(poet, tmp_path, capsys):
@@ -103,8 +103,10 @@ def test_a_pretrained_model_is_tuned_on_completions(kind, options, tmp_path, cap
 
 def assert_greedy_text_is_of(run, model, tokenizer, prompt):
     given = tokenizer(prompt, return_tensors="pt")
-    ids = model.generate(**given, max_new_tokens=12, do_sample=False)[0]
-    expected = tokenizer.decode(ids, skip_special_tokens=True).removeprefix(prompt)
+    spare = list(range(len(tokenizer), model.config.vocab_size)) or None
+    ids = model.generate(**given, max_new_tokens=12, do_sample=False, suppress_tokens=spare)[0]
+    whole = tokenizer.decode(ids).removesuffix(tokenizer.eos_token)
+    expected = whole.split(prompt, 1)[1].rstrip("\ufffd")  # half a character is not written
     assert looseknit.load(run).generate(prompt, max_tokens=12, temperature=0) == expected
 
 

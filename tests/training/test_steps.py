@@ -67,7 +67,9 @@ def test_steps_resume_from_any_checkpoint_to_the_same_model(rows, tmp_path):
     "way", [["train", "--epochs=2"], ["train", "--steps=4"], ["fed", "simulate", "--clients=2"]]
 )
 def test_accumulated_batches_are_one_large_batch(rows, tmp_path, way):
-    way = [*way[:-1], *rows, way[-1]]
+    source = (ROOT / "examples/own_task.py").read_text()
+    (task := tmp_path / "plain.py").write_text(source.replace("BatchNorm1d", "LayerNorm"))
+    way = [*way[:-1], f"{task}:Rows", rows[1], way[-1]]
     command(*way, "--batch-size=12", "--out", tmp_path / "one")
     command(*way, "--batch-size=4", "--accumulate=3", "--out", tmp_path / "parts")
     torch.testing.assert_close(weights(tmp_path / "parts"), weights(tmp_path / "one"))

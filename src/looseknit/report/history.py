@@ -54,6 +54,8 @@ def read_history(name: str) -> History:
             figures = {
                 k: v for k, v in line.items() if type(v) in (int, float) and math.isfinite(v)
             }
+            if "steps" in command:  # the job's epochs are then only stretches of steps
+                figures.pop("epoch", None)
             if clock.starts and "time" in figures:
                 figures["seconds"] = clock.seconds(figures["time"])
             history.metrics.append(figures)

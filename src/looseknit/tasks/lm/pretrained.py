@@ -15,6 +15,7 @@ from looseknit.tasks.lm.settings import FROM_SCRATCH, LONGEST_CONTEXT, Pretraine
 
 _EXAMPLE = "distilbert/distilgpt2"
 _OF_THE_TOKENIZER = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
+_CACHES = ("cache", "past_key_values")  # Transformers renamed it
 
 
 class Pretrained(LanguageModel):
@@ -31,7 +32,8 @@ class Pretrained(LanguageModel):
         if activation_checkpointing:
             if not transformer.supports_gradient_checkpointing:
                 raise UsageError(f"A {kind} model cannot do --activation-checkpointing.")
-            transformer.gradient_checkpointing_enable({"use_reentrant": False})
+            renamed = getattr(transformer, "activation_checkpointing_enable", None)
+            (renamed or transformer.gradient_checkpointing_enable)({"use_reentrant": False})
         self.transformer: Any = _with_adapters(transformer, lora) if lora else transformer
 
     def forward(self, windows: Tensor) -> Tensor:
@@ -44,9 +46,9 @@ class Pretrained(LanguageModel):
         return torch.cat(logits, dim=1).view(*ids.shape, -1)
 
     def read_on(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        new, past = (ids[-1:], {"past_key_values": cache}) if cache is not None else (ids, {})
-        output = self.transformer(input_ids=new[None], use_cache=True, **past)
-        return output.logits[0, -1], output.get("past_key_values")
+        new = ids[-1:] if cache else ids
+        output = self.transformer(input_ids=new[None], use_cache=True, **cache or {})
+        return output.logits[0, -1], {name: x for name, x in output.items() if name in _CACHES}
 
     def as_transformers(self) -> Any:
         return self.transformer.merge_and_unload() if self._has_adapters else self.transformer
