@@ -66,7 +66,7 @@ STAND_INS = {
     "reviews.csv more.csv": lambda path: write_reviews(path, 8),
     "new.txt": lambda path: path.write_text("great film\n"),
     "classes.txt": lambda path: path.write_text("good\nbad\n"),
-    "books.txt held-out.txt": lambda path: write_rhymes(path, 8),
+    "books.txt held-out.txt oslo.txt lima.txt": lambda path: write_rhymes(path, 8),
     "sums.jsonl": lambda path: write_sums(path, 8),
     "distilgpt2": lambda _: write_tiny_model(Path("distilbert/distilgpt2"), "gpt2"),
     "phones": write_phones,
