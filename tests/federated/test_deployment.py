@@ -22,6 +22,7 @@ from support.federation import (
     weights,
     write_sites,
 )
+from support.language import write_sums, write_tiny_model
 from support.sparse import command, metrics
 from support.texts import write_reviews
 from support.workers import free_port, wait_until
@@ -269,6 +270,19 @@ def test_text_needs_nothing_at_a_site_but_its_data_even_behind_a_proxy(deploymen
     options += ["--server-data", deployment.data["s"]]
     assert_same_weights(deployment.run, deployment.simulated(*options, names="ab", task="text"))
     command("predict", tmp_path / "a", deployment.data["b"], "--out", tmp_path / "out.csv")
+
+
+def test_sites_tune_a_language_model_and_send_only_its_adapters(deployment, tmp_path):
+    command("fed", "token", deployment.run, "c", "--revoke")
+    deployment.data = {n: write_sums(tmp_path / f"{n}.jsonl", 12, ord(n)) for n in "ab"}
+    options = ["--model", write_tiny_model(tmp_path / "base", "gpt2"), "--lora=2", "--rounds=2"]
+    deployment.serve(*options, task="lm")
+    for process in [deployment.started[0], *(deployment.join(n, task=None) for n in "ab")]:
+        process.ends()
+    simulated = deployment.simulated(*options, names="ab", task="lm")
+    assert_same_weights(tmp_path / "a", simulated)
+    size = sum(weight.nbytes for weight in weights(simulated).values())
+    assert max(line["bytes"] for line in deployment.sent("a")) < size / 8
 
 
 @pytest.mark.parametrize(

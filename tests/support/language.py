@@ -14,6 +14,7 @@ _ARCHITECTURES = {
     "llama": dict(intermediate_size=16, max_position_embeddings=48, **_SIZES),
     "bloom": _SIZES,  # ignores position_ids
     "bert": dict(intermediate_size=16, **_SIZES),  # not causal
+    "opt": dict(vocab_size=99, ffn_dim=16, **_SIZES),  # fewer than its tokenizer has
 }
 
 
@@ -65,7 +66,7 @@ def write_tiny_model(folder, kind):
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **marks)
     wrapped.save_pretrained(folder)
     usual = dict(vocab_size=280, initializer_range=0.3, bos_token_id=0, eos_token_id=0)
-    config = transformers.AutoConfig.for_model(kind, **usual, **_ARCHITECTURES[kind])
+    config = transformers.AutoConfig.for_model(kind, **usual | _ARCHITECTURES[kind])
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder

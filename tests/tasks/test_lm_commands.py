@@ -21,6 +21,7 @@ from support.language import (
     write_tiny_model,
 )
 from support.sparse import command, summary
+from support.workers import run_workers
 
 import looseknit
 from looseknit.tasks.lm.sampling import probabilities
@@ -146,6 +147,17 @@ def test_ways_to_save_memory_give_the_same_model(tmp_path):
     assert 0 < abs(coarse - summary(plain)["loss"]) < 0.01
 
 
+def train_as_worker(rank, *arguments):
+    train(*arguments)
+
+
+def test_two_workers_that_accumulate_take_the_steps_of_one_large_batch(tmp_path):
+    usual = [write_sums(tmp_path / "a.jsonl", 50), *TINY, "--steps=12", "--optimizer=sgd"]
+    parts = ["--batch-size=2", "--accumulate=2", "--strategy=allreduce"]
+    run_workers(2, train_as_worker, tmp_path / "two", *usual, *parts)
+    assert_same_weights(tmp_path / "two", train(tmp_path / "one", *usual, "--batch-size=8"))
+
+
 def test_it_trains_on_each_device(tmp_path, device):
     data = [write_rhymes(tmp_path / "a.txt", 40), *TINY, "--vocab-size=257", "--steps=30"]
     command("train", "lm", *data, "--device", device, "--out", tmp_path / "run")
@@ -208,6 +220,7 @@ def test_a_federation_parted_by_a_field_tunes_adapters_alone(tmp_path, capsys):
         ("a --model=gpt2 --width=64", "--width is for --model gpt"),
         ("a --model=gpt2 --context=49", "takes 48 at most"),
         ("a --model=bert", "sees the tokens that it is to predict"),
+        ("a --model=opt", "has more tokens than embeddings"),
         ("a --vocab=a/1.txt", "is not a tokenizer.json"),
         ("a --text=body", "--text is for JSON Lines and Parquet"),
         ("a --val=a/2.txt", "2.txt is in both DATA and --val"),
@@ -218,7 +231,7 @@ def test_a_mistake_is_named(options, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in ("a/1", "a/2", "b/val", "b/test"):
         write_rhymes(tmp_path / f"{name}.txt", 4)
-    for kind in (kind for kind in ("gpt2", "bert") if kind in options):
+    for kind in (kind for kind in ("gpt2", "bert", "opt") if kind in options):
         write_tiny_model(tmp_path / kind, kind)
     train("run", *options.split(), code=2)
     assert message in capsys.readouterr().err
