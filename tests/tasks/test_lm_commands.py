@@ -164,16 +164,22 @@ def test_it_trains_on_each_device(tmp_path, device):
     assert summary(tmp_path / "run")["bits_per_byte"] < 3.5  # its letters alone take 4
 
 
-def test_a_run_resumes_to_the_same_model_but_not_on_other_text(tmp_path, capsys):
+@pytest.mark.parametrize("is_pretrained", [False, True])
+def test_a_run_resumes_to_the_same_model_but_not_on_other_text(tmp_path, capsys, is_pretrained):
+    model = (
+        ["--lora=2", "--model", write_tiny_model(tmp_path / "base", "gpt2")]
+        if is_pretrained
+        else TINY
+    )
     data = write_rhymes(tmp_path / "a.txt", 40)
-    run = train(tmp_path / "run", data, *TINY, "--steps=10", "--checkpoint-seconds=1e-9")
+    run = train(tmp_path / "run", data, *model, "--steps=10", "--checkpoint-seconds=1e-9")
     (whole := tmp_path / "whole").mkdir()
     shutil.move(run / "model.safetensors", whole)
     for later in sorted((run / "checkpoints").iterdir())[1:]:
         shutil.rmtree(later)
     write_rhymes(data, 40, seed=1)
     command("resume", run, code=2)
-    assert "Traceback" not in capsys.readouterr().err
+    assert "The data has changed" in capsys.readouterr().err
     write_rhymes(data, 40)
     command("resume", run)
     assert_same_weights(run, whole, tolerance=0)
