@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import pytest
@@ -66,15 +67,25 @@ def test_steps_resume_from_any_checkpoint_to_the_same_model(rows, tmp_path):
     "way", [["train", "--epochs=2"], ["train", "--steps=4"], ["fed", "simulate", "--clients=2"]]
 )
 def test_accumulated_batches_are_one_large_batch(rows, tmp_path, way):
-    way = [*way[:-1], *rows, way[-1]]
+    source = (ROOT / "examples/own_task.py").read_text()
+    (task := tmp_path / "plain.py").write_text(source.replace("BatchNorm1d", "LayerNorm"))
+    way = [*way[:-1], f"{task}:Rows", rows[1], way[-1]]
     command(*way, "--batch-size=12", "--out", tmp_path / "one")
     command(*way, "--batch-size=4", "--accumulate=3", "--out", tmp_path / "parts")
     torch.testing.assert_close(weights(tmp_path / "parts"), weights(tmp_path / "one"))
 
 
 @pytest.mark.parametrize(
-    "options", [["--steps=5", "--epochs=2"], ["--steps=5", "--warmup-epochs=1"], ["--val-every=2"]]
+    "options",
+    [
+        "--steps=5 --epochs=2",
+        "--steps=5 --warmup-epochs=1",
+        "--steps=5 --strategy=sgp --peers=0:1,2:2",
+        "--val-every=2",
+    ],
 )
 def test_an_option_that_would_be_ignored_is_refused(rows, tmp_path, capsys, options):
-    command("train", *rows, *options, "--out", tmp_path / "run", code=2)
-    assert f"{options[-1].split('=')[0]} has no effect" in capsys.readouterr().err
+    command("train", *rows, *options.split(), "--out", tmp_path / "run", code=2)
+    assert re.search(
+        f"{options.split()[-1].split('=')[0]} .*has no effect", capsys.readouterr().err
+    )

@@ -1,5 +1,6 @@
 """Transformers' causal models, whole or with LoRA adapters."""
 
+import math
 import warnings
 from typing import Any
 
@@ -14,6 +15,7 @@ from looseknit.tasks.lm.settings import FROM_SCRATCH, LONGEST_CONTEXT, Pretraine
 
 _EXAMPLE = "distilbert/distilgpt2"
 _OF_THE_TOKENIZER = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
+_CACHES = ("cache", "past_key_values")  # Transformers renamed it
 
 
 class Pretrained(LanguageModel):
@@ -30,7 +32,8 @@ class Pretrained(LanguageModel):
         if activation_checkpointing:
             if not transformer.supports_gradient_checkpointing:
                 raise UsageError(f"A {kind} model cannot do --activation-checkpointing.")
-            transformer.gradient_checkpointing_enable({"use_reentrant": False})
+            renamed = getattr(transformer, "activation_checkpointing_enable", None)
+            (renamed or transformer.gradient_checkpointing_enable)({"use_reentrant": False})
         self.transformer: Any = _with_adapters(transformer, lora) if lora else transformer
 
     def forward(self, windows: Tensor) -> Tensor:
@@ -43,9 +46,9 @@ class Pretrained(LanguageModel):
         return torch.cat(logits, dim=1).view(*ids.shape, -1)
 
     def read_on(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        new, past = (ids[-1:], {"past_key_values": cache}) if cache is not None else (ids, {})
-        output = self.transformer(input_ids=new[None], use_cache=True, **past)
-        return output.logits[0, -1], output.get("past_key_values")
+        new = ids[-1:] if cache else ids
+        output = self.transformer(input_ids=new[None], use_cache=True, **cache or {})
+        return output.logits[0, -1], {name: x for name, x in output.items() if name in _CACHES}
 
     def as_transformers(self) -> Any:
         return self.transformer.merge_and_unload() if self._has_adapters else self.transformer
@@ -58,6 +61,9 @@ def fetch(name: str) -> tuple[dict[str, Any], str, dict[str, str]]:
         raise UsageError(
             f"--model {name} is not a causal language model. Give one, such as {_EXAMPLE}."
         )
+    rows = getattr(hugging_face.config_of(config).get_text_config(), "vocab_size", math.inf)
+    if tokenizer.vocab_size > rows:
+        raise UsageError(f"--model {name} has more tokens than embeddings. Give it its tokenizer.")
     known = {key: getattr(tokenizer, key) for key in _OF_THE_TOKENIZER}
     known = {key: value for key, value in known.items() if isinstance(value, str)}
     return config, tokenizer.backend_tokenizer.to_str(), known
@@ -104,12 +110,15 @@ def _probe(transformer: Any) -> tuple[bool, bool]:
     def are_equal(a: Tensor, b: Tensor) -> bool:
         return bool((a - b).norm() <= 1e-5 * b.norm())
 
-    is_causal = are_equal(logits([4, 5, 6, 7])[:2], logits([4, 5, 8, 9])[:2])
+    whole = logits([4, 5, 6, 7])
+    is_causal = are_equal(whole[:2], logits([4, 5, 8, 9])[:2])
     try:
         packed = logits([4, 5, 6, 7], position_ids=torch.tensor([[0, 1, 0, 1]]))
     except (TypeError, ValueError):
         return is_causal, False
-    return is_causal, are_equal(packed[2:], logits([6, 7]))
+    alone = logits([6, 7])
+    # First weights may pass nothing from token to token, and then the probe shows nothing.
+    return is_causal, are_equal(packed[2:], alone) and not are_equal(whole[2:], alone)
 
 
 def _with_adapters(transformer: Any, rank: int) -> nn.Module:
