@@ -12,6 +12,7 @@ from support.workers import outcomes
 from torch import nn
 
 import looseknit
+from looseknit.cluster.collectives import Collectives
 
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 
@@ -89,6 +90,19 @@ def test_a_loss_in_mid_transfer(strategy, fault):
         assert all(str(error).startswith("Worker 2 ") for error in (first, second))
     else:
         assert torch.equal(first, second)
+
+
+def lose_as_the_group_forms(rank):
+    model = nn.BatchNorm1d(1)
+    with looseknit.distribute(model, torch.optim.SGD(model.parameters()), "local", timeout=2):
+        model.running_mean.fill_(rank + 1)
+        if rank == 2:
+            Collectives.new_group = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    return model.running_mean.item()
+
+
+def test_buffers_are_the_survivors_mean_if_one_is_lost_as_the_sum_begins():
+    assert outcomes(3, lose_as_the_group_forms, absent=[2]) == [1.5, 1.5, None]
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])

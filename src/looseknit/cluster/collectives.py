@@ -77,9 +77,14 @@ class Collectives:
 
         If a member is lost on the way, the survivors call `contribute` again and start over.
         """
+        sums: list[Tensor] = []
+
+        def contributed() -> Iterator[Tensor]:  # not before the group is made: that may lose one
+            sums[:] = contribute()
+            yield from sorted(sums, key=lambda tensor: -tensor.nbytes)
+
         for _ in self._attempts():
-            sums = contribute()
-            list(self._run(dist.all_reduce, sorted(sums, key=lambda tensor: -tensor.nbytes)))
+            list(self._run(dist.all_reduce, contributed()))
             if self._confer()[0]:
                 break
         return sums
