@@ -1,5 +1,6 @@
 """Telling workers how they differ, before any weights move."""
 
+import hashlib
 import logging
 import zlib
 from collections import defaultdict
@@ -19,6 +20,7 @@ from looseknit.strategies.base import Strategy
 log = logging.getLogger(__name__)
 
 PROTOCOL = 3  # raise it when messages change
+_PROTOCOL_FACT = "looseknit's protocol"
 _MOST_SHOWN = 8
 _LONGEST_SHOWN = 200
 
@@ -32,7 +34,7 @@ def describe(
     replica: Replica, strategy: Strategy, settings: Mapping[str, Any], state: Iterable[str]
 ) -> dict[str, str]:
     """All that workers must have in common."""
-    facts = {"looseknit's protocol": str(PROTOCOL)}
+    facts = {_PROTOCOL_FACT: str(PROTOCOL)}
     facts["the strategy"] = f"{strategy.name} {vars(strategy) or ''}".strip()
     facts |= {f"setting {name}": str(value) for name, value in settings.items()}
     facts |= {f"state {name}": "present" for name in state}
@@ -100,4 +102,10 @@ def _listed(lines: list[str]) -> str:
 
 
 def _compare(cluster: Cluster, facts: dict[str, str]) -> str:
-    return differences(cluster.roster.meet(facts))
+    """By a digest first, as the facts of a deep model would take a thin link seconds."""
+    digest = hashlib.sha256(str(sorted(facts.items())).encode()).hexdigest()[:16]
+    briefs = cluster.roster.meet({_PROTOCOL_FACT: str(PROTOCOL), "digest": digest})
+    protocols = {w: {_PROTOCOL_FACT: brief.get(_PROTOCOL_FACT, "")} for w, brief in briefs.items()}
+    if listed := differences(protocols):
+        return listed
+    return differences(cluster.roster.meet(facts)) if differences(briefs) else ""

@@ -1,5 +1,8 @@
 """The one model that the workers stand for: the mean of their weights and buffers."""
 
+import hashlib
+import time
+
 import torch
 from torch import Tensor
 
@@ -7,10 +10,14 @@ from looseknit.cluster.cluster import Cluster
 from looseknit.cluster.collectives import Read
 from looseknit.errors import UsageError
 from looseknit.job.agreement import describe_tensor, differences
+from looseknit.job.last_mean import LastMean
 from looseknit.replica import Replica, Weights
 from looseknit.replica.checks import checksum, has_nan
 
 Buffers = dict[str, Tensor]
+
+_FAST = 20e6
+"""Bytes a second. A mean that came faster is not worth a trip to the disk."""
 
 
 class Consensus:
@@ -18,10 +25,14 @@ class Consensus:
 
     def __init__(self, replica: Replica, cluster: Cluster) -> None:
         self._replica, self._weights, self._cluster = replica, replica.weights, cluster
+        self._last = LastMean()
+
+    def close(self) -> None:
+        self._last.close()
 
     def start_from_first_worker(self) -> None:
         weights = self._weights
-        if self._differs(weights.read, 1.0):
+        if self._compare(weights.read, 1.0)[0]:
             self._cluster.collectives.broadcast(weights.fragments, weights.read, weights.write)
         first = self._cluster.id == self._cluster.roster.members[0]
         self._replica.swap_buffers(self.mean_buffers(float(first)))
@@ -29,20 +40,19 @@ class Consensus:
     def mean_weights(self, read: Read, w: float, out: Weights) -> None:
         """sum(x) / sum(w) of the members' (x, w). `out` may be the model's own weights."""
         weights = self._weights
-        if not self._differs(read, w):
+        source, all_have_it = self._compare(read, w)
+        if not source:
             for fragment in weights.fragments:
                 out.write(fragment, read(fragment).div_(w))
-            return
-        gaps, lengths = [], []
-
-        def write(fragment: slice, mean: Tensor) -> None:
-            gaps.append(weights.read(fragment).sub_(mean).norm())
-            lengths.append(mean.norm())
-            out.write(fragment, mean)
-
-        self._cluster.collectives.mean(weights.fragments, read, write, w)
-        distance = torch.stack(gaps).norm() / torch.stack(lengths).norm().clamp(min=1e-30)
-        self._cluster.roster.meter.distance = float(f"{float(distance):.4g}")
+        elif all_have_it:
+            self._last.copy_to(out)
+        else:
+            self._last.close()
+            began = time.monotonic()
+            self._send_for_mean(read, w, out)
+            slow = time.monotonic() - began > weights.count * weights.dtype.itemsize / _FAST
+            if slow and out is not weights:
+                self._last.keep(out, source)
 
     def mean_buffers(self, weight: float = 1.0) -> Buffers:
         """For those that differ: the weighted mean, or for integers the first worker's value."""
@@ -69,11 +79,29 @@ class Consensus:
             return {}
         return self._combine({name: buffers[name] for name in names}, weights)
 
-    def _differs(self, read: Read, w: float) -> bool:
+    def _send_for_mean(self, read: Read, w: float, out: Weights) -> None:
+        weights, gaps, lengths = self._weights, [], []
+
+        def write(fragment: slice, mean: Tensor) -> None:
+            gaps.append(weights.read(fragment).sub_(mean).norm())
+            lengths.append(mean.norm())
+            out.write(fragment, mean)
+
+        self._cluster.collectives.mean(weights.fragments, read, write, w)
+        distance = torch.stack(gaps).norm() / torch.stack(lengths).norm().clamp(min=1e-30)
+        self._cluster.roster.meter.distance = float(f"{float(distance):.4g}")
+
+    def _compare(self, read: Read, w: float) -> tuple[str, bool]:
+        """A name for the members' (x, w), empty if all are equal; and whether all have its mean."""
         if self._cluster.roster.alone:
-            return False
+            return "", False
         ours = f"{checksum(map(read, self._weights.fragments))} {w}"
-        return len(set(self._cluster.roster.meet(ours).values())) > 1
+        said = self._cluster.roster.meet([ours, self._last.source])
+        marks = {worker: mark for worker, (mark, _) in said.items()}
+        if len(set(marks.values())) == 1:
+            return "", False
+        source = hashlib.sha256(str(marks).encode()).hexdigest()[:16]
+        return source, all(kept == source for _, kept in said.values())
 
     def _combine(self, buffers: Buffers, weights: dict[int, float]) -> Buffers:
         by_dtype: dict[torch.dtype, Buffers] = {}

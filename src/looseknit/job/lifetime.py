@@ -45,6 +45,7 @@ class Lifetime:
     @contextmanager
     def job(self) -> Iterator[Job]:
         with self._held:
+            self._held.callback(self._consensus.close)
             try:
                 self._enter()
                 job = Job(self._worker, self._meetings, self._course, self._run)
