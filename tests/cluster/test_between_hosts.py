@@ -1,49 +1,61 @@
 """Workers in network namespaces, with no interface named."""
 
-import contextlib
-import json
+import ctypes
 import os
 import shutil
-import subprocess
-import sys
+import time
+from pathlib import Path
 
 import pytest
+import torch
 from namespaces import slow_network
+from support.workers import run_workers
+
+import looseknit
 
 pytestmark = pytest.mark.skipif(
     os.geteuid() != 0 or not shutil.which("tc"), reason="needs root and iproute2"
 )
 
-LORA = """
-import json, time, torch, looseknit
-torch.manual_seed(0)
-base = torch.nn.Linear(3000, 3000).requires_grad_(False)
-model = torch.nn.ModuleList([base, torch.nn.Linear(3000, 4, bias=False)])
-optimizer = torch.optim.SGD(model.parameters(), 0.01)
-with looseknit.distribute(model, optimizer) as job:
-    model[1].weight.data.fill_(job.rank)
-    deadline = time.monotonic() + 30
-    while abs(model[1].weight.mean() - 0.5) > 0.01 and time.monotonic() < deadline:
-        optimizer.step()
-        time.sleep(0.05)
-    print(json.dumps(model[1].weight.mean().item()))
-"""
+
+def as_slurm_task(rank, hosts, function):
+    with Path("/run/netns", hosts[rank]).open() as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[name]
+    os.environ["SLURM_PROCID"], os.environ["SLURM_NTASKS"] = str(rank), str(len(hosts))
+    os.environ["SLURM_JOB_NODELIST"] = f"10.77.0.[1-{len(hosts)}]"
+    return function()
+
+
+def mix_an_adapter():
+    torch.manual_seed(0)
+    base = torch.nn.Linear(3000, 3000).requires_grad_(False)
+    model = torch.nn.ModuleList([base, torch.nn.Linear(3000, 4, bias=False)])
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with looseknit.distribute(model, optimizer) as job:
+        model[1].weight.data.fill_(job.rank)
+        deadline = time.monotonic() + 30
+        while abs(model[1].weight.mean() - 0.5) > 0.01 and time.monotonic() < deadline:
+            optimizer.step()
+            time.sleep(0.05)
+        return model[1].weight.mean().item()
 
 
 def test_hosts_under_slurm_mix_and_send_no_frozen_weights():
-    with slow_network(2, mbit=100) as network, contextlib.ExitStack() as stack:
-        workers = []
-        for rank in range(2):
-            environment = os.environ | {
-                "SLURM_PROCID": str(rank),
-                "SLURM_NTASKS": "2",
-                "SLURM_JOB_NODELIST": "10.77.0.[1-2]",
-            }
-            command = network.command(rank, [sys.executable, "-c", LORA])
-            worker = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
-            workers.append(stack.enter_context(worker))
-            stack.callback(worker.kill)
-        means = [json.loads(worker.communicate(timeout=120)[0]) for worker in workers]
-        assert [worker.returncode for worker in workers] == [0, 0]
+    with slow_network(2, mbit=100) as network:
+        means = run_workers(2, as_slurm_task, network.hosts, mix_an_adapter)
         assert means == pytest.approx([0.5, 0.5], abs=0.01)
         assert network.bytes_sent() < 3000 * 3000 * 4 / 10
+
+
+def average_once():
+    model = torch.nn.ParameterList([torch.zeros(100_000)])
+    with looseknit.distribute(model, torch.optim.SGD(model.parameters()), "local") as job:
+        model[0].data.fill_(job.rank)
+    return model[0].unique().item()
+
+
+def test_a_mean_that_takes_longer_than_the_timeout_loses_nobody():
+    with slow_network(4, mbit=0.25) as network:  # 600 kB from each, so 15 seconds
+        assert run_workers(4, as_slurm_task, network.hosts, average_once) == [1.5] * 4

@@ -62,11 +62,11 @@ class Ledger:
     def claim(self, worker: int, status: Status) -> bool:
         """Whether this process is the first to be that founder."""
         key = self._ensured(f"{self._job}/status/{worker}")
-        holder = self._store.compare_set(key, _NOTHING, json.dumps(vars(status)))
+        holder = self._store.compare_set(key, _NOTHING, _in_brief(status))
         return bool(json.loads(holder)["process"] == status.process)
 
     def publish(self, worker: int, status: Status) -> None:
-        self._store.set(f"{self._job}/status/{worker}", json.dumps(vars(status)))
+        self._store.set(f"{self._job}/status/{worker}", _in_brief(status))
 
     def read(self, version: int, workers: Sequence[int]) -> Reading:
         """With the event that follows `version`, if there is one yet."""
@@ -111,6 +111,13 @@ class Ledger:
             self._store.compare_set(key, "", _NOTHING)
             self._known.add(key)
         return key
+
+
+def _in_brief(status: Status) -> str:
+    """Every worker reads every status at every look, all through the coordinator's link."""
+    blank = vars(Status())
+    said = {name: value for name, value in vars(status).items() if value != blank[name]}
+    return json.dumps(said, separators=(",", ":"))
 
 
 def _parse_event(text: bytes) -> Event:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from looseknit.cluster.addresses import is_loopback, route_to
 from looseknit.cluster.clock import WakingClock
 from looseknit.cluster.ledger import Ledger, Status
 from looseknit.cluster.limits import Limits
@@ -33,7 +34,7 @@ from looseknit.errors import WorkerLostError
 
 log = logging.getLogger(__name__)
 
-_HEARTBEAT = 0.25
+_HEARTBEAT, _REMOTE_HEARTBEAT = 0.25, 0.5
 _FASTEST_POLL, _SLOWEST_POLL = 0.002, 0.1
 _IDLE_POLL = 0.01
 _NOBODY = -1
@@ -64,13 +65,14 @@ class Roster:
         self.version = 0
         """The membership's, at that meeting or when this worker was let in."""
         self.meetings = 0
-        self.own = Status(process=uuid.uuid4().hex, life=own_life())
+        self.own = Status(process=uuid.uuid4().hex[:12], life=own_life())
         self.failure = ""
         """How the coordinator was lost, if it was."""
         self.on_loss: Callable[[int], None] = lambda worker: None
         self.on_failure: Callable[[], None] = lambda: None
         self.clock, self.meter, self.changes = WakingClock(), Meter(), list[Change]()
         self._rendezvous = rendezvous
+        self._remote = not is_loopback(route_to(rendezvous.host))
         self._events: deque[Event] = deque()
         self._value: str | None = None
         self._outcome: tuple[int, dict[int, Any]] | None = None
@@ -254,9 +256,12 @@ class Roster:
     def _pause(self) -> float:
         """While waiting, a tenth of the time waited so far: quick, yet light on the store."""
         since = self._waiting_since
+        beat = min(_REMOTE_HEARTBEAT if self._remote else _HEARTBEAT, self.limits.timeout / 4)
         if since is None:
-            return _HEARTBEAT
-        return min(max((self.clock.now() - since) / 10, _FASTEST_POLL), _SLOWEST_POLL)
+            return beat
+        # A worker that follows the others' rounds takes one step for each look.
+        slowest = beat if self._remote and not self.own.rounds else _SLOWEST_POLL
+        return min(max((self.clock.now() - since) / 10, _FASTEST_POLL), slowest)
 
     def _speak(self, ledger: Ledger) -> None:
         while self._events:

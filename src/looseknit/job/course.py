@@ -213,7 +213,7 @@ class Course:
     def _move(self, epochs: range, part: float) -> None:
         position = self._worker.position
         position.fraction = (position.epoch - epochs.start + part) / len(epochs)
-        self._roster.own.progress = position.fraction
+        self._roster.own.progress = round(position.fraction, 6)
 
     def _head_start(self) -> float:
         """How far this worker was ahead of the members' mean, at the last look."""

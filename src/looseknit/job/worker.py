@@ -59,6 +59,7 @@ class Worker:
 
     def start_mixer(self, saved: Mapping[str, Any] | None = None) -> None:
         """`saved` is from a snapshot, and is read straight into what the new mixer holds."""
+        self.mixer = Mixer(self.replica.weights)  # frees what an earlier one held
         self.mixer = self.strategy._start(self.replica, self.cluster)
         if saved is not None:
             self.mixer.load_state_dict(load(saved, into=self.mixer.state_dict()))

@@ -7,7 +7,7 @@ import queue
 import socket
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from looseknit.cluster.addresses import is_own_address, listen
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _POLL = 0.1
+_QUIET_POLL = 1.0
+"""While all goes well. Ten looks a second from each host would fill a thin link."""
 _JOINING_SECONDS = 30.0
 
 
@@ -180,17 +182,27 @@ class Hosts:
             time.sleep(_POLL)
 
     def _run(self) -> None:
+        waited = 0.0
         try:
             while not self._closing.is_set():
-                self._speak()
-                self._listen_to_others()
+                said = self._speak()
+                self._listen_to_others(waited)
                 self._heard_at = time.monotonic()
-                self._closing.wait(_POLL)
+                waited = self._await_news(said)
             self._speak()
         except RuntimeError:
             self._lost = True
 
-    def _speak(self) -> None:
+    def _await_news(self, said: Standing) -> float:
+        """Returns for how long it waited."""
+        own, waited = self.own, _POLL
+        while not self._closing.wait(_POLL) and waited < _QUIET_POLL:
+            if own != said or not self._deaths.empty() or not own.busy or own.stop or own.failed:
+                break
+            waited += _POLL
+        return waited
+
+    def _speak(self) -> Standing:
         from looseknit.cluster.store import of_attempt
 
         assert self._store is not None
@@ -199,9 +211,11 @@ class Hosts:
             store: Any = of_attempt(self._whole, attempt)
             store.append(DEATHS_KEY, json.dumps(death) + "\n")
         self.own.beat += 1
-        self._store.set(f"host/{self._index}", json.dumps(vars(self.own)))
+        said = replace(self.own)
+        self._store.set(f"host/{self._index}", json.dumps(vars(said), separators=(",", ":")))
+        return said
 
-    def _listen_to_others(self) -> None:
+    def _listen_to_others(self, waited: float) -> None:
         assert self._store is not None
         for host in range(self._founding_hosts + self._store.add("joined", 0)):
             new = host not in self._others and host != self._index
@@ -212,5 +226,5 @@ class Hosts:
         for host, text in zip(hosts, texts, strict=True):
             standing = Standing(**json.loads(text))
             heard = standing.beat != self._others[host].beat or standing.gone
-            self._silence[host] = 0.0 if heard else self._silence[host] + _POLL
+            self._silence[host] = 0.0 if heard else self._silence[host] + waited
             self._others[host] = standing
