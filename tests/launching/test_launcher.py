@@ -4,7 +4,9 @@ import signal
 from pathlib import Path
 
 import pytest
-from support.commands import ROOT, ending, in_background, looseknit
+from support import commands
+from support.commands import ROOT, in_background
+from support.forked import Command, looseknit
 from support.workers import free_port, wait_until
 
 REPORT = """
@@ -67,8 +69,9 @@ def assert_gone(pids):
 
 def test_what_follows_the_script_is_the_scripts(tmp_path):
     arguments = ["--workers", "9", "--help", "a b", "--", "-x"]
-    output = looseknit("launch", "--workers", 2, script(tmp_path, REPORT), *arguments).stdout
-    assert sorted(map(json.loads, output.splitlines())) == [[r, "2", arguments] for r in "01"]
+    result = commands.looseknit("launch", "--workers", 2, script(tmp_path, REPORT), *arguments)
+    lines = result.stdout.splitlines()
+    assert sorted(map(json.loads, lines)) == [[rank, "2", arguments] for rank in "01"]
 
 
 def test_workers_given_too_late_is_pointed_out(tmp_path):
@@ -76,7 +79,7 @@ def test_workers_given_too_late_is_pointed_out(tmp_path):
 
 
 def test_an_error_before_training_stops_all(tmp_path):
-    result = looseknit("launch", "--workers", 3, script(tmp_path, SLEEP), 1, code=1)
+    result = commands.looseknit("launch", "--workers", 3, script(tmp_path, SLEEP), 1, code=1)
     assert "Worker 1 exited with code 7" in result.stderr
     assert "[1] a log line" in result.stderr.splitlines()
     assert_gone(result.stdout.split())
@@ -134,11 +137,12 @@ def test_hosts_start_a_job_together_and_another_joins(tmp_path):
     launch = ["launch", "--coordinator", f"127.0.0.1:{free_port()}"]
     job = faulty(tmp_path, "gossip", -1, 3)
     with (
-        in_background(*launch, "--hosts=2", *job) as first,
-        in_background(*launch, "--hosts=2", *job) as second,
+        Command(*launch, "--hosts=2", *job) as first,
+        Command(*launch, "--hosts=2", *job) as second,
     ):
         wait_until((tmp_path / "trains0").exists)
-        outputs = [looseknit(*launch, "--join", *job).stdout, ending(first)[0], ending(second)[0]]
+        hosts = [looseknit(*launch, "--join", *job), first.ending(), second.ending()]
+    outputs = [host.stdout for host in hosts]
     assert finishers(outputs[0]) == [2]
     assert finishers("".join(outputs)) == [0, 1, 2]
     assert len({output.split()[1] for output in outputs}) == 1
@@ -147,12 +151,12 @@ def test_hosts_start_a_job_together_and_another_joins(tmp_path):
 def test_a_host_that_loses_the_coordinator_saves_and_writes_no_model(tmp_path):
     launch = ["launch", "--coordinator", f"127.0.0.1:{free_port()}", "--hosts=2"]
     job = faulty(tmp_path, "gossip", -1, 9)
-    with in_background(*launch, *job) as coordinator:
-        assert "Waiting" in coordinator.stderr.readline()
-        with in_background(*launch, *job) as other:
+    with Command(*launch, *job) as coordinator:
+        wait_until(lambda: "Waiting" in coordinator.stderr)
+        with Command(*launch, *job) as other:
             wait_until((tmp_path / "trains1").exists)
-            coordinator.kill()
-            last_words = ending(other, code=1)[1].splitlines()[-1]
+            coordinator.process.kill()
+            last_words = other.ending(code=1).stderr.splitlines()[-1]
     assert "coordinator is gone" in last_words
     assert f"To resume from {tmp_path}" in last_words
     assert list(tmp_path.glob("run/checkpoints/*/worker1.*"))
