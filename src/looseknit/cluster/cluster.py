@@ -139,7 +139,8 @@ class Cluster:
             link.cut("is out of reach")
         if link.fault:
             return None
-        return gloo_group(store, int(own == high), 2, self.address, self.timeout)
+        timeout = self.timeout + self.roster.lookout.grace
+        return gloo_group(store, int(own == high), 2, self.address, timeout)
 
     def _forget(self, worker: int) -> None:
         for (own, peer, _), link in self._links.items():

@@ -1,7 +1,6 @@
 """Sums, means and broadcasts over the members, which start again among the survivors."""
 
 import contextlib
-import functools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,7 +26,6 @@ _ATTEMPTS = 3
 _WINDOW = 4
 """Collectives under way at once, so that a link's latency is not paid for each."""
 _POLL = timedelta(milliseconds=50)
-_broadcast = functools.partial(dist.broadcast, group_src=0)
 
 
 class Collectives:
@@ -59,9 +57,8 @@ class Collectives:
 
         def connect(store: dist.Store) -> tuple[dist.Store, Any]:
             store = dist.PrefixStore(name, store)
-            return store, gloo_group(
-                store, seat, len(members), self._address(), self._limits.timeout, _WINDOW
-            )
+            seconds = self._limits.timeout + self._roster.lookout.grace
+            return store, gloo_group(store, seat, len(members), self._address(), seconds, _WINDOW)
 
         self._group_members = members
         store, gloo = self._clerk.result(self._clerk.begin(connect))
@@ -84,7 +81,7 @@ class Collectives:
             yield from sorted(sums, key=lambda tensor: -tensor.nbytes)
 
         for _ in self._attempts():
-            list(self._run(dist.all_reduce, contributed()))
+            list(self._run(contributed()))
             if self._confer()[0]:
                 break
         return sums
@@ -100,8 +97,8 @@ class Collectives:
         written = 0
         for _ in self._attempts():
             held: deque[Tensor] = deque()
-            for total in self._run(dist.all_reduce, [torch.tensor([w], dtype=torch.float64)]):
-                for summed in self._run(dist.all_reduce, map(read, fragments[written:])):
+            for total in self._run([torch.tensor([w], dtype=torch.float64)]):
+                for summed in self._run(map(read, fragments[written:])):
                     held.append(summed.div_(float(total)))
                     if len(held) > _WINDOW:
                         write(fragments[written], held.popleft())
@@ -113,9 +110,18 @@ class Collectives:
                 return
 
     def broadcast(self, fragments: Sequence[slice], read: Read, write: Write) -> None:
-        """Write the first member's vector. After a loss, start over from whoever is then first."""
+        """Write the first member's vector. After a loss, start over from whoever is then first.
+
+        It is a sum, in which no link carries it more than twice. gloo's own broadcast sends it from
+        the first member to each of the others.
+        """
+
+        def own_part(fragment: slice) -> Tensor:
+            is_first = self._roster.members[0] == self._roster.id
+            return read(fragment) if is_first else read(fragment).fill_(-0.0)  # changes no bit
+
         for _ in self._attempts():
-            received = self._run(_broadcast, map(read, fragments))
+            received = self._run(map(own_part, fragments))
             for values, fragment in zip(received, fragments, strict=False):
                 write(fragment, values)
             if self._confer()[0]:
@@ -154,8 +160,8 @@ class Collectives:
             self._group, self._fault = None, next(filter(None, faults))
         return not any(faults), min(places)
 
-    def _run(self, collective: Callable[..., Any], tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-        """Each tensor when its collective is done. At a fault it takes note, and ends early."""
+    def _run(self, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Each tensor when it holds the sum. At a fault it takes note, and ends early."""
         roster = self._roster
         if len(roster.members) == 1:
             yield from tensors
@@ -165,7 +171,7 @@ class Collectives:
                 self.sever(self._group)
                 self._group = self.new_group(self._limits.timeout)
             with roster.transferring():
-                yield from self._overlapped(collective, tensors)
+                yield from self._overlapped(tensors)
         except WorkerLostError:
             raise
         except RuntimeError as error:
@@ -173,9 +179,7 @@ class Collectives:
             roster.lookout.suspect(*roster.members)
             self.sever()
 
-    def _overlapped(
-        self, collective: Callable[..., Any], tensors: Iterable[Tensor]
-    ) -> Iterator[Tensor]:
+    def _overlapped(self, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
         """The first tensor must be the largest: the time allowed for each follows from it.
 
         gloo shows no progress, so that is enough for a whole window to cross the thinnest link. It
@@ -186,9 +190,9 @@ class Collectives:
             for index, tensor in enumerate(tensors):
                 if index == 0:
                     crossing = 2 * _WINDOW * tensor.nbytes / SLOWEST_RATE
-                    gloo.set_timeout(timedelta(seconds=self._limits.timeout + crossing))
-                running.append((tensor, collective(tensor, group=self._group, async_op=True)))
-                self._count(tensor, summed=collective is dist.all_reduce)
+                    gloo.set_timeout(timedelta(seconds=self._limits.lease + crossing))
+                running.append((tensor, dist.all_reduce(tensor, group=self._group, async_op=True)))
+                self._roster.meter.add_sum(tensor.nbytes, len(self._group_members))
                 if len(running) == _WINDOW:
                     yield self._finish_first(running)
             while running:
@@ -221,10 +225,3 @@ class Collectives:
         if any(other.failed > self._roster.meetings for other in self._roster.others()):
             raise RuntimeError("another member's connection failed")
         return gloo
-
-    def _count(self, tensor: Tensor, summed: bool) -> None:
-        roster, members = self._roster, self._roster.members
-        if summed:
-            roster.meter.add_sum(tensor.nbytes, len(members))
-        elif members[0] == roster.id:
-            roster.meter.sent += tensor.nbytes * (len(members) - 1)

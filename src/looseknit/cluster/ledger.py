@@ -22,6 +22,8 @@ class Status:
     life: int = -1
     """How often the launcher had restarted this rank."""
     beat: int = 0
+    lag: float = 0.0
+    """Seconds that the store has lately taken to answer it, if they are many."""
     work: int = 0
     """Rises with every sign that the loop is running."""
     steps: int = 0

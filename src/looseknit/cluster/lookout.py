@@ -9,6 +9,7 @@ from looseknit.cluster.membership import Membership
 _LONGEST_GAP = 1.0
 _SUSPECTS_SILENCE = 2.0
 _STEPS_TO_MISS = 10
+_LAGS_TO_WAIT = 4  # TCP resends a lost heartbeat after about two round trips, and then after four
 
 
 class Lookout:
@@ -24,6 +25,12 @@ class Lookout:
         self._membership, self._timeout = membership, timeout
         self._silence: dict[int, float] = {}
         self._suspected_at: dict[int, float] = {}
+
+    @property
+    def grace(self) -> float:
+        """Added to each wait for a sign of life: on a full link, those queue behind the weights."""
+        lag = max((status.lag for status in self.statuses.values()), default=0.0)
+        return min(_LAGS_TO_WAIT * lag, 2 * self._timeout)
 
     def suspect(self, *workers: int) -> None:
         """A link to one of them has closed, so a short silence is proof enough."""
@@ -47,11 +54,12 @@ class Lookout:
         return dict(self._silent()) | dict(self._dead(reading))
 
     def _silent(self) -> Iterator[tuple[int, str]]:
+        longest, suspects = self._timeout + self.grace, _SUSPECTS_SILENCE + self.grace
         for worker, seconds in self._silence.items():
             since = self.looked_at - self._suspected_at.get(worker, -float("inf"))
-            if seconds > self._timeout:
-                yield worker, f"was silent for {self._timeout:g} s"
-            elif seconds > _SUSPECTS_SILENCE and since < 2 * _SUSPECTS_SILENCE:
+            if seconds > longest:
+                yield worker, f"was silent for {longest:g} s"
+            elif seconds > suspects and since < 2 * suspects:
                 yield worker, "closed its links and went silent"
 
     def _dead(self, reading: Reading) -> Iterator[tuple[int, str]]:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from looseknit.cluster.addresses import is_loopback, route_to
 from looseknit.cluster.clock import WakingClock
-from looseknit.cluster.ledger import Ledger, Status
+from looseknit.cluster.ledger import Ledger, Reading, Status
 from looseknit.cluster.limits import Limits
 from looseknit.cluster.lookout import Lookout
 from looseknit.cluster.membership import (
@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 _HEARTBEAT, _REMOTE_HEARTBEAT = 0.25, 0.5
 _FASTEST_POLL, _SLOWEST_POLL = 0.002, 0.1
 _IDLE_POLL = 0.01
+_LEAST_LAG = 0.5
+_LAG_FADING = 0.1  # seconds a second
 _NOBODY = -1
 COORDINATOR_GONE = "The coordinator is gone: the launcher or worker 0, which held it, ended."
 
@@ -77,7 +79,7 @@ class Roster:
         self._value: str | None = None
         self._outcome: tuple[int, dict[int, Any]] | None = None
         self._waiting_since: float | None = None
-        self._transfers = 0
+        self._transfers, self._lag = 0, 0.0
         self._changed = threading.Condition()
         self._wake, self._stop = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="looseknit-roster", daemon=True)
@@ -234,8 +236,9 @@ class Roster:
 
     def _watch_lease(self) -> None:
         while not self._stop.wait(_HEARTBEAT):
-            if self.clock.now() - self.lookout.looked_at > self.limits.lease:
-                self.fail(f"The coordinator has not answered for {self.limits.lease:g} s.")
+            lease = self.limits.lease + self.lookout.grace
+            if self.clock.now() - self.lookout.looked_at > lease:
+                self.fail(f"The coordinator has not answered for {lease:g} s.")
 
     def _run(self) -> None:
         try:
@@ -284,7 +287,7 @@ class Roster:
 
     def _listen(self, ledger: Ledger) -> None:
         pauses, membership = self.clock.pauses(), self.membership
-        while (reading := ledger.read(membership.version, membership.present)).event:
+        while (reading := self._read(ledger)).event:
             self._apply(reading.event)
         number, outcome = self.own.meeting, None
         if number > self.meetings and self.is_member and self._all_at(number, reading.statuses):
@@ -300,6 +303,14 @@ class Roster:
             for worker in gone.keys() - {self.id}:
                 self._events.append(Lose(self.id, worker, gone[worker]))
                 self._wake.set()
+
+    def _read(self, ledger: Ledger) -> Reading:
+        began = self.clock.now()
+        reading = ledger.read(self.membership.version, self.membership.present)
+        faded = self._lag - _LAG_FADING * (began - self.lookout.looked_at)
+        self._lag = min(max(self.clock.now() - began, faded), self.limits.timeout)
+        self.own.lag = round(self._lag, 1) if self._lag >= _LEAST_LAG else 0.0
+        return reading
 
     def _all_at(self, meeting: int, statuses: dict[int, Status]) -> bool:
         admissions = self.membership.admissions
