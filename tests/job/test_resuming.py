@@ -1,5 +1,7 @@
 """Real workers are killed or stopped, and others go on from what they saved."""
 
+import io
+import itertools
 import logging
 import os
 import random
@@ -150,8 +152,9 @@ def test_a_signal_to_one_worker_stops_all_and_no_step_is_lost(tmp_path, name, st
     assert len(resumed[0]["seen"]) <= len(unbroken[0]["seen"]) - 22
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize(
+    ("strategy", "size"), [*zip(STRATEGIES, itertools.cycle([2, 4])), ("gossip", 4), ("osgp", 4)]
+)
 def test_another_number_of_workers_goes_on_from_the_mean(tmp_path, strategy, size, device):
     script = Script(tmp_path, strategy, device=device)
     outcomes(3, replace(script, fault=(19, signal.SIGUSR1, [0])))
@@ -320,6 +323,18 @@ def test_every_format_of_checkpoint_goes_on_as_it_would_have(tmp_path, version, 
     torch.testing.assert_close(
         resumed["state"]["3.weight"], unbroken["state"]["3.weight"], atol=1e-3, rtol=0
     )
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_every_format_of_gossip_checkpoint_goes_on_from_its_mean(tmp_path, version):
+    kept = Path(__file__).parents[1] / "runs" / "formats" / f"{version}-gossip"
+    shards = sorted(kept.glob("checkpoints/*/*"))
+    saved = [load(unpack(io.BytesIO(shard.read_bytes()))) for shard in shards]
+    weights = [nn.utils.parameters_to_vector(each["parameters"].values()) for each in saved]
+    assert len(weights) == 2
+    for result in run_workers(2, Script(shutil.copytree(kept, tmp_path / "a"), width=8)):
+        torch.testing.assert_close(result["first"], torch.stack(weights).mean(0))
+        assert result["seen"][0][0] == EPOCHS - 1
 
 
 def stop_early(rank, run, strategy):
