@@ -37,7 +37,13 @@ def cnn() -> nn.Module:
 def convolutions() -> nn.Module:
     """Its weights are in many convolutions, where those of `cnn` are in one large matrix."""
     layers = []
-    for before, after, stride in [(1, 16, 2), (16, 48, 2), (48, 96, 2), (96, 192, 2), (192, 192, 2)]:
+    for before, after, stride in [
+        (1, 16, 2),
+        (16, 48, 2),
+        (48, 96, 2),
+        (96, 192, 2),
+        (192, 192, 2),
+    ]:
         layers += [nn.Conv2d(before, after, 3, stride, 1), nn.BatchNorm2d(after), nn.ReLU()]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(192, 10))
 

@@ -52,7 +52,10 @@ class Setup:
     def run(self, method: str, steps: int, mbit: float = FAST, seed: int = 0) -> dict:
         """`method` may be followed by options of its own."""
         words = [*method.split(), *self.options, f"--steps={steps}", f"--seed={seed}"]
-        key, log = f"{' '.join(words)} x{self.workers} {mbit:g}", self.tokens.with_name("runs.jsonl")
+        key, log = (
+            f"{' '.join(words)} x{self.workers} {mbit:g}",
+            self.tokens.with_name("runs.jsonl"),
+        )
         known = dict(map(json.loads, log.read_text().splitlines())) if log.exists() else {}
         if key not in known:
             script = [str(Path(__file__).with_name("language_loop.py")), str(self.tokens), *words]

@@ -18,7 +18,9 @@ from looseknit.strategies import DiLoCo
 
 
 @contextlib.contextmanager
-def together(method: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[nn.Module]:
+def together(
+    method: str, model: nn.Module, optimizer: torch.optim.Optimizer
+) -> Iterator[nn.Module]:
     """`method` is alone, floor, ddp, powersgdRANK, dilocoEVERY,RATE,MOMENTUM, or a strategy.
 
     DDP and PowerSGD are plain torch, with no looseknit under them.

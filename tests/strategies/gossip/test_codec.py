@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 
+from looseknit.strategies.gossip import kernels
 from looseknit.strategies.gossip.codec import Format, Shape, decode, encode
 
 FORMATS = [Format(3), Format(5), Format(15), Format(255), Format(5, 1), Format(5, 4)]
@@ -68,3 +69,17 @@ def test_what_is_not_finite_is_never_sent(form, bad, device):
     matrices = torch.randn(2, 50, 60, device=device)
     matrices[0, 7, 9] = bad
     assert round_trip(matrices, form).isfinite().all()
+
+
+@pytest.mark.parametrize("form", FORMATS[:4])
+def test_the_kernels_write_and_read_what_tensor_operations_do(form):
+    shape = Shape(1, 1, 120 * 50)
+    values = torch.randn(shape.length, generator=torch.manual_seed(0)) ** 3
+    values[:120], values[130], values[250], values[370] = 0, math.nan, math.inf, 3e38
+    code = torch.empty(form.size(shape), dtype=torch.uint8)
+    kernels.encode(values, form, code)
+    kernels.decode(code, form, found := torch.empty_like(values))
+    assert found.equal(decode(code, shape, form, torch.empty_like(values)))
+    assert not found[:480].any()
+    expected = round_trip(values.view(shape), form).flatten()
+    torch.testing.assert_close(found[480:], expected[480:], rtol=0.01, atol=0)

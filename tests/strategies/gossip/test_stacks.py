@@ -15,11 +15,10 @@ def test_each_number_has_one_place_in_one_stack(seed):
     shapes += [[64, 32, 3, 3], [1, 70, 64], [chance.randint(1, 200_000)]]
     seen = [torch.zeros(shape) for shape in shapes]
     for part in divide([tensor.shape for tensor in seen]):
-        for stack in part.stacks:
-            room = torch.zeros(stack.shape.length)
-            for tile, view in zip(stack.tiles, stack.views(room), strict=True):
-                tile.of(seen[tile.parameter]).add_(view.add_(1))
-            assert room.max() == 1
+        room = torch.zeros(part.length)
+        for tile, view in part.places(room):
+            tile.of(seen[tile.parameter]).add_(view.add_(1))
+        assert room.max() == 1
     assert all((tensor == 1).all() for tensor in seen)
 
 

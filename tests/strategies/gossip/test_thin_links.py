@@ -52,7 +52,8 @@ class Job:
 
 
 @pytest.mark.parametrize(
-    ("bits", "burst", "latency"), [(0.05, BURST, 0), (0.25, BURST, 0.04), (0.25, 0, 0), (2, BURST, 0)]
+    ("bits", "burst", "latency"),
+    [(0.05, BURST, 0), (0.25, BURST, 0.04), (0.25, 0, 0), (2, BURST, 0)],
 )
 def test_a_link_is_kept_full_and_its_queue_short(bits, burst, latency):
     job = Job(3, bits, burst, latency)

@@ -15,8 +15,8 @@ BLOCK = 120
 
 # The gap between levels, over the root mean square, that loses least of a normal variable. Finer
 # formats span the largest number instead. An odd count of levels keeps zero as zero.
-_GAPS = {3: 1.22, 5: 0.84}
-_PER_BYTE = {3: 5, 5: 3, 15: 2, 255: 1}
+GAPS = {3: 1.22, 5: 0.84}
+PER_BYTE = {3: 5, 5: 3, 15: 2, 255: 1}
 _SCALE = torch.bfloat16
 _POWER_ITERATIONS = 2
 _RIDGE = 0.1  # two rounded directions may be the same
@@ -31,7 +31,7 @@ class Shape(NamedTuple):
 
     @property
     def length(self) -> int:
-        return _round_up(math.prod(self), BLOCK)
+        return -(-math.prod(self) // BLOCK) * BLOCK
 
 
 class Format(NamedTuple):
@@ -40,23 +40,12 @@ class Format(NamedTuple):
     rank: int = 0
     """Of the factors. With 0, the numbers themselves are sent."""
 
-    @property
-    def bits(self) -> float:
-        """For each number that is sent."""
-        return 8 / _PER_BYTE[self.levels]
-
     def size(self, shape: Shape) -> int:
-        """In bytes."""
+        """In bytes: the scales, then the numbers."""
         if not self.levels:
             return 0
-        scales, numbers = self._counts(shape)
-        return scales * _SCALE.itemsize + _round_up(math.ceil(numbers * self.bits / 8), 2)
-
-    def _counts(self, shape: Shape) -> tuple[int, int]:
-        if not self.rank:
-            return shape.length // BLOCK, shape.length
-        directions = shape.matrices * self.rank
-        return directions, directions * (shape.rows + shape.columns)
+        scales, blocks = _counts(shape, self.rank)
+        return scales * _SCALE.itemsize + blocks * BLOCK // PER_BYTE[self.levels]
 
 
 NOTHING = Format(0)
@@ -78,21 +67,18 @@ def encode(values: Tensor, shape: Shape, form: Format, generator: torch.Generato
         numbers = rounded = _round(exact, form.levels)
     scales = torch.linalg.vecdot(exact, rounded) / torch.linalg.vector_norm(rounded, dim=-1) ** 2
     scales = scales.to(_SCALE).nan_to_num_(0, 0, 0).view(-1).view(torch.uint8)
-    return torch.cat([scales, _pack(numbers.view(-1), form.levels, form.size(shape) - len(scales))])
+    return torch.cat([scales, _pack(numbers.view(-1), form.levels)])
 
 
 def decode(code: Tensor, shape: Shape, form: Format, out: Tensor) -> Tensor:
     if not form.levels:
         return out.zero_()
-    scale_count, number_count = form._counts(shape)
-    split = scale_count * _SCALE.itemsize
-    scales = code[:split].view(_SCALE).to(out.dtype)
-    table = _digits(form.levels, out.dtype, out.device)
+    split = _counts(shape, form.rank)[0] * _SCALE.itemsize
+    scales, blocks = code[:split].view(_SCALE).to(out.dtype), _unpack(code[split:], form, out.dtype)
     if not form.rank:
-        torch.index_select(table, 0, code[split:].int(), out=out.view(-1, table.shape[1]))
-        out.view(-1, BLOCK).mul_(scales[:, None])
+        torch.mul(blocks, scales[:, None, None], out=out.view(blocks.shape))
         return out
-    numbers = table.index_select(0, code[split:].int()).view(-1)[:number_count]
+    numbers = blocks.reshape(-1)[: len(scales) * (shape.rows + shape.columns)]
     short, long = numbers.view(shape.matrices, form.rank, -1).split(sorted(shape[1:]), -1)
     short = short * scales.view(shape.matrices, -1, 1)
     left, right = (short, long) if shape.rows <= shape.columns else (long, short)
@@ -119,26 +105,40 @@ def _main_directions(matrices: Tensor, rank: int, generator: torch.Generator) ->
 def _round(rows: Tensor, levels: int) -> Tensor:
     """Whole numbers from -(levels // 2) to levels // 2, in proportion to each row's."""
     most = levels // 2
-    if levels in _GAPS:
+    if levels in GAPS:
         length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
-        gap = length.mul_(_GAPS[levels] / rows.shape[-1] ** 0.5)
+        gap = length.mul_(GAPS[levels] / rows.shape[-1] ** 0.5)
     else:
         gap = rows.abs().amax(-1, keepdim=True).div_(most)
     return rows.mul(gap.reciprocal_().nan_to_num_(0, 0, 0)).round_().clamp_(-most, most)
 
 
-def _pack(numbers: Tensor, levels: int, size: int) -> Tensor:
-    """Each byte holds a few numbers as its digits, in base `levels`."""
-    per_byte = _PER_BYTE[levels]
-    if missing := size * per_byte - len(numbers):
+def _pack(numbers: Tensor, levels: int) -> Tensor:
+    """A block is cut into equal runs. Byte i has number i of each as a digit, in base `levels`."""
+    if missing := -len(numbers) % BLOCK:
         numbers = torch.nn.functional.pad(numbers, (0, missing))
-    packed = numbers.view(size, per_byte) @ _powers(levels, numbers.dtype, numbers.device)
-    return packed.add_(levels**per_byte // 2).to(torch.uint8)
+    runs = numbers.view(len(numbers) // BLOCK, PER_BYTE[levels], -1)
+    packed = (runs * _powers(levels, numbers.dtype, numbers.device)[:, None]).sum(1)
+    return packed.add_(levels ** PER_BYTE[levels] // 2).to(torch.uint8).view(-1)
+
+
+def _unpack(packed: Tensor, form: Format, dtype: torch.dtype) -> Tensor:
+    """By block, run and place in the run."""
+    table = _digits(form.levels, dtype, packed.device)
+    return table.index_select(0, packed.int()).view(-1, BLOCK // table.shape[1], table.shape[1]).mT
+
+
+def _counts(shape: Shape, rank: int) -> tuple[int, int]:
+    """Of scales, and of blocks of numbers."""
+    if not rank:
+        return shape.length // BLOCK, shape.length // BLOCK
+    directions = shape.matrices * rank
+    return directions, -(-directions * (shape.rows + shape.columns) // BLOCK)
 
 
 @functools.cache
 def _powers(levels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return (levels ** torch.arange(_PER_BYTE[levels], device=device)).to(dtype)
+    return (levels ** torch.arange(PER_BYTE[levels], device=device)).to(dtype)
 
 
 @functools.cache
@@ -146,7 +146,3 @@ def _digits(levels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """The numbers that each of the 256 bytes holds."""
     shifted = torch.arange(256, device=device)[:, None] // _powers(levels, torch.int64, device)
     return (shifted % levels - levels // 2).to(dtype)
-
-
-def _round_up(count: int, unit: int) -> int:
-    return count + -count % unit

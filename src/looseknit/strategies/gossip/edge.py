@@ -29,10 +29,9 @@ class Edge:
         self.mailbox = Mailbox(opening.link)
         self._workspace, self._timer, self._parts = workspace, timer, workspace.parts
         self._references = {
-            stack: workspace.reference(stack, zero=not opening.founding)
-            for part in self._parts
-            for stack in part.stacks
+            p: workspace.reference(p, zero=not opening.founding) for p in self._parts
         }
+        self._longest = max(self._parts, key=lambda part: part.length)
         self._senior = opening.senior
         self._opening_swaps = 0 if opening.founding else len(self._parts)
         catching_up = _CATCHING_UP if opening.senior and opening.with_newcomer else 0
@@ -74,10 +73,9 @@ class Edge:
         swap, seconds = self._landed + len(self._offers), self._timer.step_seconds
         part, bits = self._parts[swap % len(self._parts)], self.allowance.bits
         formats = self._formats_for(swap, bits * self._period())
-        pairs = zip(part.stacks, formats, strict=True)
-        codes = [self._workspace.encode(s, self._references[s], form) for s, form in pairs]
+        code = self._workspace.encode(part, self._references[part], formats)
         arrivals, period = self.mailbox.link.arrivals, self._own_period() * seconds
-        offer = Offer(Terms(share, period, arrivals.delay, arrivals.rate), formats, codes)
+        offer = Offer(Terms(share, period, arrivals.delay, arrivals.rate), formats, code)
         with self._workspace.coding_stream():
             message = offer.message()
         self.mailbox.link.send(message)
@@ -86,25 +84,22 @@ class Edge:
         self._steps_in_hand -= max(self._turn(part), crossing)
 
     def _formats_for(self, swap: int, bits: float) -> list[Format]:
-        stacks = self._parts[swap % len(self._parts)].stacks
         if swap >= self._opening_swaps:
-            return [self._formats.choose(stack, bits) for stack in stacks]
+            return self._formats.choose(self._parts[swap % len(self._parts)], bits)
         # Any vector near both ends' weights will do for a first reference, so they take turns.
-        return [FINEST if swap % 2 != self._senior else NOTHING] * len(stacks)
+        return [FINEST if swap % 2 != self._senior else NOTHING]
 
     def _land(self) -> None:
         (ours, sent), message = self._offers.popleft(), self.mailbox.take()
         assert message is not None
         part, device = self._parts[self._landed % len(self._parts)], self._workspace.device
-        theirs = Offer.read(message, part, device)
+        theirs = Offer.read(message, device)
         if sent.filled is not None:
             torch.cuda.current_stream(device).wait_event(sent.filled)
         moves = self._landed >= self._unmoved_swaps
         share = min(ours.terms.share, theirs.terms.share) if moves else 0.0
         pull = 1.0 if self._landed < self._opening_swaps else 0.5
-        for index, stack in enumerate(part.stacks):
-            codes = [(offer.formats[index], offer.codes[index]) for offer in (ours, theirs)]
-            self._workspace.land(stack, self._references[stack], codes[0], codes[1], share, pull)
+        self._workspace.land(part, self._references[part], ours, theirs, share, pull)
         self._landed += 1
         self._adapt(theirs.terms, part)
 
@@ -114,7 +109,7 @@ class Edge:
         if self.allowance.is_starting and arrivals.delay > delay:
             # Their report is as late as the message that brought it, and most links are symmetric.
             delay, rate = arrivals.delay, min(rate, arrivals.rate)
-        in_time = max(seconds * max(1, *map(self._turn, self._parts)), _JITTER_SECONDS)
+        in_time = max(seconds * max(self._turn(self._longest), 1), _JITTER_SECONDS)
         delivered = 8 * rate * seconds / self._workspace.length
         self.allowance.update(delay / in_time, delivered, self._turn(part), len(self._offers))
 

@@ -1,8 +1,9 @@
 """How often to swap each part of a model, and in what format, for the bits that a link allows."""
 
+import functools
 from collections.abc import Sequence
 
-from looseknit.strategies.gossip.codec import NOTHING, Format, Shape
+from looseknit.strategies.gossip.codec import NOTHING, PER_BYTE, Format, Shape
 from looseknit.strategies.gossip.stacks import Part, Stack
 
 FINEST = Format(255)
@@ -16,6 +17,7 @@ _FACTORS_PERIOD = 3.0
 _VECTORS_SHARE = 0.3  # of a link, at the most
 
 
+@functools.cache
 def plain_bits(form: Format) -> float:
     return 8 * form.size(_ANY_BLOCK) / _ANY_BLOCK.length
 
@@ -39,13 +41,15 @@ class Formats:
         factors = min(max(_FACTORS_PERIOD, shortest), _PLAIN_PERIOD)
         return min(max(factors, plain * self._vectors / _VECTORS_SHARE), plain)
 
-    def choose(self, stack: Stack, bits: float) -> Format:
-        """For a swap of so many bits for each weight."""
+    def choose(self, part: Part, bits: float) -> list[Format]:
+        """For a swap of so many bits for each weight: one for the part, or one for each stack."""
         if fitting := [form for form in _PLAIN if plain_bits(form) <= 1.001 * bits]:
-            return fitting[-1]
-        if not stack.has_factors:
-            return _PLAIN[0]
+            return fitting[-1:]
+        return [self._factors(s, bits) if s.has_factors else _PLAIN[0] for s in part.stacks]
+
+    def _factors(self, stack: Stack, bits: float) -> Format:
         bits = max(bits - self._vectors * plain_bits(_PLAIN[0]), 0) / (1 - self._vectors)
-        ranks = bits * stack.shape.length / 8 / Format(_FACTOR_LEVELS, 1).size(stack.shape)
+        _, rows, columns = stack.shape
+        ranks = bits * rows * columns / ((rows + columns) * 8 / PER_BYTE[_FACTOR_LEVELS])
         rank, self._owed[stack] = divmod(self._owed[stack] + ranks, 1)
-        return Format(_FACTOR_LEVELS, min(int(rank), *stack.shape[1:])) if rank else NOTHING
+        return Format(_FACTOR_LEVELS, int(rank)) if rank else NOTHING

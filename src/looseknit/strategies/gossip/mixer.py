@@ -11,7 +11,7 @@ from looseknit.strategies.base import Mixer
 from looseknit.strategies.gossip.edge import Edge
 from looseknit.strategies.gossip.formats import FINEST
 from looseknit.strategies.gossip.graph import neighbours
-from looseknit.strategies.gossip.offer import message_size
+from looseknit.strategies.gossip.offer import largest_size
 from looseknit.strategies.gossip.pacing import Timer
 from looseknit.strategies.gossip.workspace import Pending, Workspace
 from looseknit.strategies.mailbox import flush, patience
@@ -33,7 +33,7 @@ class GossipMixer(Mixer):
         self._network, self._clock, self._timer = network, clock, Timer(clock())
         self._sleep = sleep
         self._workspace = workspace = Workspace(weights, pending, seed=network.id)
-        self._capacity = max(message_size(part, FINEST) for part in workspace.parts)
+        self._capacity = max(largest_size(part, FINEST) for part in workspace.parts)
         self._neighbourhood = Neighbourhood(
             network,
             lambda view: dict.fromkeys(neighbours(network.id, view, network.views)),

@@ -13,7 +13,7 @@ from looseknit.cluster.message import Message
 from looseknit.strategies.gossip.codec import Format
 from looseknit.strategies.gossip.stacks import Part
 
-_TERMS = struct.Struct("<4f")
+_HEAD = struct.Struct("<4fH")  # the terms, and how many formats follow
 _FORMAT = struct.Struct("<HH")
 
 
@@ -30,35 +30,31 @@ class Terms(NamedTuple):
 class Offer(NamedTuple):
     terms: Terms
     formats: Sequence[Format]
-    codes: Sequence[Tensor]
-    """For each stack of the part, on the model's device."""
+    code: Tensor
+    """A code in each of those formats, end to end, on the model's device."""
 
     def message(self) -> Message:
         """From a GPU it is copied on the current stream, and not waited for."""
-        head = _TERMS.pack(*self.terms) + b"".join(_FORMAT.pack(*form) for form in self.formats)
-        codes = torch.cat(list(self.codes))
-        message = Message.blank(len(head) + len(codes), pinned=codes.is_cuda)
+        formats, code = [_FORMAT.pack(*form) for form in self.formats], self.code
+        head = b"".join([_HEAD.pack(*self.terms, len(formats)), *formats])
+        message = Message.blank(len(head) + len(code), pinned=code.is_cuda)
         message.body[: len(head)] = np.frombuffer(head, np.uint8)
-        torch.from_numpy(message.body[len(head) :]).copy_(codes, non_blocking=True)
-        if codes.is_cuda:
-            return replace(message, filled=torch.cuda.current_stream(codes.device).record_event())
+        torch.from_numpy(message.body[len(head) :]).copy_(code, non_blocking=True)
+        if code.is_cuda:
+            return replace(message, filled=torch.cuda.current_stream(code.device).record_event())
         return message
 
     @classmethod
-    def read(cls, message: Message, part: Part, device: torch.device) -> "Offer":
-        head = message.body[: _head_size(part)].tobytes()
-        formats = list(map(Format._make, _FORMAT.iter_unpack(head[_TERMS.size :])))
-        sizes = [form.size(s.shape) for form, s in zip(formats, part.stacks, strict=True)]
-        codes = torch.from_numpy(message.body[len(head) :])
+    def read(cls, message: Message, device: torch.device) -> "Offer":
+        body = message.body
+        *terms, count = _HEAD.unpack_from(body.data)
+        start = _HEAD.size + count * _FORMAT.size
+        formats = list(map(Format._make, _FORMAT.iter_unpack(body[_HEAD.size : start].data)))
+        code = torch.from_numpy(body[start:])
         if device.type == "cuda":  # torch keeps pinned memory until it is copied, if it knows it
-            codes = torch.empty_like(codes, pin_memory=True).copy_(codes)
-        codes = codes.to(device, non_blocking=True)
-        return cls(Terms(*_TERMS.unpack_from(head)), formats, codes.split(sizes))
+            code = torch.empty_like(code, pin_memory=True).copy_(code)
+        return cls(Terms(*terms), formats, code.to(device, non_blocking=True))
 
 
-def message_size(part: Part, form: Format) -> int:
-    return _head_size(part) + sum(form.size(stack.shape) for stack in part.stacks)
-
-
-def _head_size(part: Part) -> int:
-    return _TERMS.size + _FORMAT.size * len(part.stacks)
+def largest_size(part: Part, finest: Format) -> int:
+    return _HEAD.size + sum(_FORMAT.size + finest.size(stack.shape) for stack in part.stacks)

@@ -1,5 +1,7 @@
 """A model's parameters as stacks of matrices, and the stacks as parts that take turns on a link."""
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -40,14 +42,6 @@ class Stack:
     def has_factors(self) -> bool:
         return self.shape.rows > 1
 
-    def views(self, vector: Tensor) -> list[Tensor]:
-        """Where each tile lies in a vector of `shape.length`."""
-        views, start = [], 0
-        for tile in self.tiles:
-            views.append(vector[start : start + math.prod(tile.shape)].view(tile.shape))
-            start += _room(tile)
-        return views
-
 
 @dataclass(eq=False)
 class Part:
@@ -55,9 +49,24 @@ class Part:
 
     stacks: list[Stack]
 
-    @property
+    @functools.cached_property
     def length(self) -> int:
         return sum(stack.shape.length for stack in self.stacks)
+
+    def shapes(self, codes: int) -> list[Shape]:
+        """Of what each of so many codes covers: a stack each, or else all of them as one row."""
+        whole = codes != len(self.stacks)
+        return [Shape(1, 1, self.length)] if whole else [stack.shape for stack in self.stacks]
+
+    def places(self, vector: Tensor) -> list[tuple[Tile, Tensor]]:
+        """Where each tile lies in a vector of `length`."""
+        places = []
+        pieces = vector.split([stack.shape.length for stack in self.stacks])
+        for stack, piece in zip(self.stacks, pieces, strict=True):
+            rooms = itertools.accumulate(map(_room, stack.tiles), initial=0)
+            for tile, start in zip(stack.tiles, rooms, strict=False):
+                places.append((tile, piece[start:][: math.prod(tile.shape)].view(tile.shape)))
+        return places
 
 
 def divide(shapes: Sequence[torch.Size]) -> list[Part]:
@@ -69,10 +78,10 @@ def divide(shapes: Sequence[torch.Size]) -> list[Part]:
         for tile in _cut(Tile(index, (), tuple(shape)), longest) if shape.numel() else ():
             kinds.setdefault(_as_matrix(tile.shape), []).append(tile)
     stacks = [stack for kind, tiles in kinds.items() for stack in _stack(tiles, kind, longest)]
-    parts = [Part([]) for _ in range(min(-(-count // longest), len(stacks)))]
+    parts: list[list[Stack]] = [[] for _ in range(min(-(-count // longest), len(stacks)))]
     for stack in sorted(stacks, key=lambda stack: -stack.shape.length):
-        min(parts, key=lambda part: part.length).stacks.append(stack)
-    return parts
+        min(parts, key=lambda part: Part(part).length).append(stack)
+    return list(map(Part, parts))
 
 
 def _cut(tile: Tile, longest: int) -> Iterator[Tile]:
@@ -111,4 +120,6 @@ def _stack(tiles: list[Tile], kind: tuple[int, int] | None, longest: int) -> Ite
         groups[-1].append(tile)
         length += _room(tile)
     for group in groups:
-        yield Stack(group, Shape(len(group), *kind) if kind else Shape(1, 1, sum(map(_room, group))))
+        yield Stack(
+            group, Shape(len(group), *kind) if kind else Shape(1, 1, sum(map(_room, group)))
+        )

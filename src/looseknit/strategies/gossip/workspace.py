@@ -1,20 +1,21 @@
-"""The arithmetic of a swap, a stack at a time, in the room of a few stacks."""
+"""The arithmetic of a swap, a part at a time, in the room of three parts."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from looseknit.replica import Weights
-from looseknit.strategies.gossip import codec
 from looseknit.strategies.gossip.codec import Format
+from looseknit.strategies.gossip.coder import Coder
 from looseknit.strategies.gossip.momentum import AT_ONCE
-from looseknit.strategies.gossip.stacks import Stack, divide
+from looseknit.strategies.gossip.offer import Offer
+from looseknit.strategies.gossip.stacks import Part, Tile, divide
 
 Pending = Callable[[], Mapping[Tensor, Tensor] | None]
-Code = tuple[Format, Tensor]
+Pairs = list[tuple[Tensor, Tensor]]
 
 # Both ends round a reference alike, and x - r holds what that left out, so half precision costs
 # only a little noise. From this many weights on, the memory matters more.
@@ -22,48 +23,53 @@ _LARGE_MODEL = 1 << 24
 _LARGEST_HALF = torch.finfo(torch.float16).max
 
 
+class _Room(NamedTuple):
+    vectors: Sequence[Tensor]
+    places: list[tuple[Tile, Tensor]]
+    """In the first vector."""
+    padding: Tensor
+    """The indices that lie in no place."""
+
+    @classmethod
+    def of(cls, part: Part, shared: Tensor) -> "_Room":
+        vectors = shared[:, : part.length].unbind()
+        places = part.places(vectors[0].fill_(1))
+        torch._foreach_zero_([view for _, view in places])
+        return cls(vectors, places, vectors[0].nonzero().view(-1))
+
+
 class Workspace:
     """What is mixed, x, is the weights plus the moves that momentum has yet to make."""
 
     def __init__(self, weights: Weights, pending: Pending, seed: int) -> None:
-        self._weights, self._pending = weights, pending
-        self.device = weights.device
+        self._weights, self._pending, self.device = weights, pending, weights.device
         self.parts = divide([tensor.shape for tensor in weights.tensors()])
-        stacks = [stack for part in self.parts for stack in part.stacks]
-        self.length = sum(stack.shape.length for stack in stacks)
-        longest = max((stack.shape.length for stack in stacks), default=0)
-        self._room = torch.empty(3, longest, dtype=weights.dtype, device=self.device)
-        self._vectors = {stack: self._room[:, : stack.shape.length].unbind() for stack in stacks}
-        self._views = {stack: stack.views(self._vectors[stack][0]) for stack in stacks}
-        self._generator = torch.Generator(self.device).manual_seed(seed)
+        self.length = sum(part.length for part in self.parts)
+        longest = max(part.length for part in self.parts)
+        shared = torch.empty(3, longest, dtype=weights.dtype, device=self.device)
+        self._rooms = {part: _Room.of(part, shared) for part in self.parts}
+        self._coder = Coder(weights, seed)
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
 
     def is_readable(self) -> bool:
         return self._pending() is not None
 
-    def reference(self, stack: Stack, zero: bool) -> Tensor:
+    def reference(self, part: Part, zero: bool) -> Tensor:
         """For a new link: the weights as they are, or else zeros."""
-        halved = stack.has_factors and self._weights.count >= _LARGE_MODEL
-        values = self._vectors[stack][0].zero_()
-        if not zero:
-            torch._foreach_copy_(self._views[stack], self._tiles(stack)[0])
-        return values.clamp_(-_LARGEST_HALF, _LARGEST_HALF).half() if halved else values.clone()
+        x = self._rooms[part].vectors[0].zero_() if zero else self._read(part, pending={})
+        if self._weights.count < _LARGE_MODEL:
+            return x.clone()
+        return x.clamp_(-_LARGEST_HALF, _LARGEST_HALF).half()
 
-    def encode(self, stack: Stack, reference: Tensor, form: Format) -> Tensor:
+    def encode(self, part: Part, reference: Tensor, formats: Sequence[Format]) -> Tensor:
         """The code of x - r."""
-        if not form.levels:
-            return torch.empty(0, dtype=torch.uint8, device=self.device)
-        x, views, (tiles, moves) = self._vectors[stack][0], self._views[stack], self._tiles(stack)
-        x[math.prod(stack.shape) if stack.has_factors else 0 :].zero_()  # the padding
-        torch._foreach_copy_(views, tiles)
-        if moves:
-            torch._foreach_add_([views[i] for i in moves], [m.to(x.device) for m in moves.values()])
+        x = self._read(part, self._pending() or {})
         if self._stream is None:
-            return codec.encode(x.sub_(reference), stack.shape, form, self._generator)
-        difference = x - reference  # a copy, since the weights move on while it is coded
+            return self._coder.encode(x.sub_(reference), part, formats)
+        difference = x - reference  # a copy, since the room is used again while it is coded
         difference.record_stream(self._stream)
         with self.coding_stream():
-            code = codec.encode(difference, stack.shape, form, self._generator)
+            code = self._coder.encode(difference, part, formats)
         code.record_stream(torch.cuda.current_stream(self.device))
         return code
 
@@ -78,37 +84,44 @@ class Workspace:
             yield
 
     def land(
-        self, stack: Stack, reference: Tensor, ours: Code, theirs: Code, share: float, pull: float
+        self, part: Part, reference: Tensor, ours: Offer, theirs: Offer, share: float, pull: float
     ) -> None:
         """x += share * (theirs - ours), and r += pull * (theirs + ours)."""
-        if not ours[0].levels and not theirs[0].levels:
-            return
-        gap, own, total = self._vectors[stack]
-        codec.decode(theirs[1], stack.shape, theirs[0], out=gap)
-        codec.decode(ours[1], stack.shape, ours[0], out=own)
+        gap, own, total = self._rooms[part].vectors
+        self._coder.decode(theirs.code, part, theirs.formats, out=gap)
+        self._coder.decode(ours.code, part, ours.formats, out=own)
         reference.add_(torch.add(gap, own, out=total), alpha=pull)
         if reference.dtype == torch.float16:
             reference.clamp_(-_LARGEST_HALF, _LARGEST_HALF)
-        if not share:
-            return
-        gap.sub_(own)
-        views, (tiles, moves) = self._views[stack], self._tiles(stack)
-        whole = {index: tile for index, tile in enumerate(tiles) if index not in moves}
-        _add(whole, views, share)
-        _add({index: tiles[index] for index in moves}, views, share * AT_ONCE)
-        _add(moves, views, share * (1 - AT_ONCE))
+        if share:
+            gap.sub_(own)
+            plain, held_back, moves = self._pairs(part, self._pending() or {})
+            _add(plain, share)
+            _add(held_back, share * AT_ONCE)
+            _add(moves, share * (1 - AT_ONCE))
 
-    def _tiles(self, stack: Stack) -> tuple[list[Tensor], dict[int, Tensor]]:
-        """Views of the weights, and of the pending moves of those that have any."""
-        pending, tiles, moves = self._pending() or {}, [], {}
-        for index, tile in enumerate(stack.tiles):
-            tiles.append(tile.of(self._weights.tensor(tile.parameter)))
-            if (move := pending.get(self._weights.parameters[tile.parameter])) is not None:
-                moves[index] = tile.of(move)
-        return tiles, moves
+    def _read(self, part: Part, pending: Mapping[Tensor, Tensor]) -> Tensor:
+        room, (plain, held_back, moves) = self._rooms[part], self._pairs(part, pending)
+        tiles, views = zip(*plain, *held_back, strict=True)
+        torch._foreach_copy_(views, tiles)
+        _add([(view, move) for move, view in moves], 1)
+        return room.vectors[0].index_fill_(0, room.padding, 0)
+
+    def _pairs(self, part: Part, pending: Mapping[Tensor, Tensor]) -> tuple[Pairs, Pairs, Pairs]:
+        """With their places: tiles that have no pending moves, those that have, and the moves."""
+        plain, held_back, moves = [], [], []
+        for tile, view in self._rooms[part].places:
+            pair = tile.of(self._weights.tensor(tile.parameter)), view
+            if (move := pending.get(self._weights.parameters[tile.parameter])) is None:
+                plain.append(pair)
+            else:
+                held_back.append(pair)
+                moves.append((tile.of(move), view))
+        return plain, held_back, moves
 
 
-def _add(targets: Mapping[int, Tensor], views: list[Tensor], times: float) -> None:
-    if targets:
-        values = [views[index].to(target.device) for index, target in targets.items()]
-        torch._foreach_add_(list(targets.values()), values, alpha=times)
+def _add(pairs: Pairs, times: float) -> None:
+    """To the first of each pair, which may be on another device."""
+    if pairs:
+        values = [b if a.device == b.device else b.to(a.device) for a, b in pairs]
+        torch._foreach_add_([a for a, _ in pairs], values, alpha=times)
