@@ -48,6 +48,8 @@ def main() -> None:
     torch.manual_seed(args.seed + rank * (args.method == "alone"))
     model = Adapted(args.adapt) if args.adapt else GPT(args.width)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if args.method == "sparseloco":  # the gain that gossip would give it
+        args.lr *= math.sqrt(size)
     if args.muon:
         optimizer = MuonAndAdamW(model, args.lr)
     else:

@@ -1,8 +1,7 @@
-"""Runs of `language_loop.py`, and the search for the steps in which a method reaches a loss."""
+"""Runs of `language_loop.py` on shaped links, and the tokens that they train on."""
 
 import gzip
 import json
-import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,14 +66,5 @@ class Setup:
 
     def rate(self, bits: float) -> float:
         """The Mbit/s that allow so many bits for each weight in a step that sends nothing."""
-        floor = self.run("alone", 60)
+        floor = self.run("floor", self.steps // 10 + 5)
         return float(f"{bits * floor['weights'] / floor['step_ms'] / 1000:.2g}")
-
-
-def steps_to(target: float, run: dict, slope: float) -> float:
-    """From a run that ended near it. `slope` is the fall in loss when the steps grow by e."""
-    return run["steps"] * math.exp((run["test"] - target) / slope)
-
-
-def slope_between(short: dict, long: dict) -> float:
-    return (short["test"] - long["test"]) / math.log(long["steps"] / short["steps"])

@@ -29,7 +29,7 @@ class Neighbourhood(Generic[Role, Edge]):
         capacity: int,
         open_edge: Callable[[Opening, Role], Edge],
     ) -> None:
-        """`plan` gives the workers to link to, if this one is a member. A new role means a new link."""
+        """`plan` gives the workers that a member links to. A new role means a new link."""
         self._network, self._plan, self._capacity, self._open = network, plan, capacity, open_edge
         self._id = network.id
         self._edges: dict[tuple[int, Role], tuple[Link, Edge]] = {}
