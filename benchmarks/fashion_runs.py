@@ -28,11 +28,11 @@ LINKS = {
 }
 
 
-def step_ms(data: Path, method: str, link: str) -> float:
+def step_ms(data: Path, method: str, link: str, *options: str) -> float:
     """From a short run: shorter still where every step sends the whole model slowly."""
     heavy = method in ("ddp", "allreduce", "sgp", "osgp", "dpsgd")
     slow = link == DELAYED or (heavy and LINKS[link].mbit == 100)
-    return run(data, method, link, 20 if slow else 105)["step_ms"]
+    return run(data, method, link, 20 if slow else 105, *options)["step_ms"]
 
 
 def run(data: Path, method: str, link_name: str, steps: int, *options: str) -> dict[str, float]:

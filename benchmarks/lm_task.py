@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 
 from markdown_table import print_table
-from processes import LOOSEKNIT, measure
+from namespaces import slow_network
+from processes import LOOSEKNIT, Cost, measure
 
 
 def xz(text: bytes) -> int:
@@ -20,16 +21,26 @@ def xz(text: bytes) -> int:
     return 8 * len(lzma.compress(text, preset=9 | lzma.PRESET_EXTREME))
 
 
+def on_two_workers(command: list, mbit: float | None) -> Cost:
+    if mbit is None:
+        return measure([*command, "--workers=2"])
+    with slow_network(2, mbit) as network:
+        os.environ["OMP_NUM_THREADS"] = "1"  # the hosts share this machine's cores
+        hosts = ["--workers=1", "--hosts=2", f"--coordinator={network.address(0)}:29400"]
+        return measure(*(network.command(host, [*command, *hosts]) for host in range(2)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to training.")
     parser.add_argument("data", type=Path)
     parser.add_argument("--part", choices=["valid", "test"], default="test", help="valid, to tune")
+    parser.add_argument("--mbit", type=float, help="of a link between two hosts; needs root")
     arguments, options = parser.parse_known_args()
     files = [arguments.data / f"wikitext-2.{part}.txt.gz" for part in ("train", arguments.part)]
     with tempfile.TemporaryDirectory() as run:
         os.environ["LOOSEKNIT_CACHE"] = f"{run}/cache"  # so that the time includes tokenizing
         command = ["train", "lm", files[0], "--val", files[1], "--out", run]
-        cost = measure([*LOOSEKNIT, *command, "--workers=2", "--steps=600", *options])
+        cost = on_two_workers([*LOOSEKNIT, *command, "--steps=600", *options], arguments.mbit)
         scores = json.loads(Path(run, "summary.json").read_text())
     train, held_out = (gzip.decompress(file.read_bytes()) for file in files)
     primed = xz(train + held_out) - xz(train)

@@ -5,12 +5,11 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from fashion_runs import DELAYED, LINKS, STEPS_AN_EPOCH
+from fashion_runs import STEPS_AN_EPOCH
 from markdown_table import print_table
 from matplotlib.figure import Figure
 
 MARGIN = 0.003
-SHOWN = [link for link in LINKS if link != DELAYED]
 
 
 @dataclass
@@ -58,7 +57,7 @@ def report(results: dict, picture: Path) -> None:
 
     print(f"Target: {target:.2%}. A star marks a time that is steps x measured step time.\n")
     rows = []
-    for link in SHOWN:
+    for link in results["links"]:
         for method, name in names.items():
             curve = curves[method, link]
             seconds, steps = curve.at(target, "seconds"), curve.at(target, "steps")
@@ -77,21 +76,15 @@ def report(results: dict, picture: Path) -> None:
             rows.append([names[method], link, f"{epochs:g}", accuracies, seconds])
     print_table(["method", "link", "epochs", "accuracy by seed, %", "seconds"], rows)
 
-    sent = {method: curves[method, SHOWN[0]].at(target, "megabytes") for method in names}
-    sent["ddp"] = results["ddp_megabytes_a_step"] * any_link["ddp"].at(target, "steps")
-    print(f"MB that a worker sends at {SHOWN[0]}:", {m: round(mb, 0) for m, mb in sent.items()})
-    print(f"The floor, {paces['floor', 'loopback']:.0f} ms a step:", results["floor"])
-    print(f"Gossip at {DELAYED}:", results["delayed"])
-    for method in (powersgd, "ddp"):
-        seconds = curves[method, DELAYED].at(target, "seconds")
-        print(f"{names[method]} there: {paces[method, DELAYED]:.0f} ms a step, {seconds:.0f}* s")
+    print(f"With no exchange until the end, a step takes {paces['floor', 'loopback']:.0f} ms.")
     plot(curves, names, target).savefig(picture, dpi=110)
 
 
 def plot(curves: dict[tuple[str, str], Curve], names: dict[str, str], target: float) -> Figure:
     figure = Figure(figsize=(10, 3.2), layout="constrained")
-    panels = figure.subplots(1, len(SHOWN), sharey=True)
-    for axes, link in zip(panels, SHOWN, strict=True):
+    links = [link for method, link in curves if method == "gossip"]
+    panels = figure.subplots(1, len(links), sharey=True, squeeze=False)[0]
+    for axes, link in zip(panels, links, strict=True):
         for method, name in names.items():
             curve = curves[method, link]
             lengths = sorted(curve.runs)

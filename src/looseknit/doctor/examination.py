@@ -15,7 +15,7 @@ from looseknit.cluster.limits import Limits
 from looseknit.doctor import probe
 from looseknit.errors import WorkerLostError
 from looseknit.job.agreement import PROTOCOL, differences
-from looseknit.strategies.gossip import neighbours
+from looseknit.strategies.gossip.graph import neighbours
 
 Pair = tuple[int, int]
 Findings = dict[str, list[Any]]
@@ -69,8 +69,8 @@ def _rounds(ranks: list[int]) -> list[list[Pair]]:
     if len(ranks) <= _ALL_PAIRS_UP_TO:
         return [[pair] for pair in itertools.combinations(ranks, 2)]
     rounds: list[dict[int, Pair]] = []
-    for place, a in enumerate(ranks):
-        for b in (ranks[n] for n in neighbours(place, len(ranks)) if n > place):
+    for a in ranks:
+        for b in (other for other in neighbours(a, ranks, len(ranks)) if other > a):
             if (free := next((r for r in rounds if a not in r and b not in r), None)) is None:
                 rounds.append(free := {})
             free[a] = free[b] = a, b

@@ -6,8 +6,8 @@ from looseknit.strategies.gossip.graph import neighbours
 
 
 def links(wires):
-    views = wires.membership.views
-    return {(a, b) for a in views[-1].workers for b in neighbours(a, views[-1], views)}
+    workers = wires.membership.members
+    return {(a, b) for a in workers for b in neighbours(a, workers, wires.size)}
 
 
 @pytest.mark.parametrize(("size", "most"), [(2, 1), (3, 2), (4, 2), (8, 4), (64, 6), (256, 8)])
@@ -24,7 +24,7 @@ def test_few_links_that_both_ends_know_mix_everyone_quickly(size, most):
 @pytest.mark.parametrize("size", [4, 8, 40])
 def test_a_change_of_members_leaves_the_other_links_alone(size):
     wires = Wires(size)
-    rings = len(neighbours(0, wires.membership.views[0], wires.membership.views)) // 2
+    rings = len(neighbours(0, range(size), size)) // 2
     before = links(wires)
     wires.lose(2)
     after = links(wires)

@@ -8,18 +8,15 @@ import functools
 import math
 from collections.abc import Sequence
 
-from looseknit.cluster.membership import View
-
 # A step of one id goes so far round each ring. Roots of primes keep the rings unlike each other.
 _STRIDES = (2.0**-32, (math.sqrt(5) - 1) / 2, *map(math.sqrt, (2, 3, 7, 11, 13, 17)))
 
 
-def neighbours(worker: int, view: View, views: Sequence[View]) -> list[int]:
-    """One ring for up to 4 workers, two for 16, three for 64. A ring is never given up."""
-    most = max(len(earlier.workers) for earlier in views if earlier.version <= view.version)
+def neighbours(worker: int, workers: Sequence[int], most: int) -> list[int]:
+    """One ring if the `most` workers so far were up to 4, two for 16, three for 64."""
     found = set()
     for stride in _STRIDES[: ((most - 1).bit_length() + 1) // 2]:
-        ring = sorted(view.workers, key=functools.partial(_place, stride))
+        ring = sorted(workers, key=functools.partial(_place, stride))
         index = ring.index(worker)
         found |= {ring[index - 1], ring[(index + 1) % len(ring)]}
     return sorted(found - {worker})

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from looseknit.cluster.link import Network
+from looseknit.cluster.membership import View
 from looseknit.replica import Weights
 from looseknit.strategies.base import Mixer
 from looseknit.strategies.gossip.edge import Edge
@@ -36,7 +37,7 @@ class GossipMixer(Mixer):
         self._capacity = max(largest_size(part, FINEST) for part in workspace.parts)
         self._neighbourhood = Neighbourhood(
             network,
-            lambda view: dict.fromkeys(neighbours(network.id, view, network.views)),
+            self._plan,
             self._capacity,
             lambda opening, _: Edge(opening, workspace, self._timer),
         )
@@ -61,6 +62,11 @@ class GossipMixer(Mixer):
         with self._in_full_precision():
             for edge in edges:
                 edge.settle()
+
+    def _plan(self, view: View) -> dict[int, None]:
+        so_far = (earlier for earlier in self._network.views if earlier.version <= view.version)
+        most = max(len(earlier.workers) for earlier in so_far)
+        return dict.fromkeys(neighbours(self._network.id, view.workers, most))
 
     def _exchange(self, begin: bool) -> None:
         edges = self._neighbourhood.edges()
