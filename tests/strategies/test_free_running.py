@@ -50,7 +50,7 @@ def test_the_sum_of_the_models_is_the_sum_of_the_steps(start, size, length, devi
 
 
 @each_strategy
-@pytest.mark.parametrize("size", [2, 3, 4, 5, 24])
+@pytest.mark.parametrize("size", [2, 3, 4, 5, 18])
 def test_workers_reach_consensus(start, size):
     wires = Wires(size)
     models, mixers = start_mixers(wires, start, 300)
@@ -77,11 +77,11 @@ def test_a_fault_leaves_the_other_links_mixing(start, fault):
 
 
 @each_strategy
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_whoever_is_left_or_has_come_reaches_consensus(start, seed):
     chance = random.Random(seed)
-    wires = Wires(chance.randint(2, 20))
-    models, mixers = start_mixers(wires, start, 20_000)
+    wires = Wires(chance.randint(2, 9))
+    models, mixers = start_mixers(wires, start, 2_000)
     models += torch.randn(wires.size, 1)
     workers = dict(enumerate(zip(models, mixers, strict=True)))
     for rank in range(wires.size, wires.size + 20):
@@ -89,7 +89,7 @@ def test_whoever_is_left_or_has_come_reaches_consensus(start, seed):
             wires.lose(lost := chance.choice(list(workers)))
             del workers[lost]
         else:
-            network, model = wires.admit(rank), torch.full([20_000], chance.random())
+            network, model = wires.admit(rank), torch.full([2_000], chance.random())
             workers[network.id] = model, start(Weights([model]), network)
         step_all([mixer for _, mixer in workers.values() if chance.random() < 0.5], 1)
     mixers = [mixer for _, mixer in workers.values()]

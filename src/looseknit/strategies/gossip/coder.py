@@ -51,8 +51,8 @@ def _load_kernels() -> ModuleType:
     """Now, since a pause in training would pass for a congested link."""
     from looseknit.strategies.gossip import kernels
 
-    values, form = torch.zeros(BLOCK), Format(3)
-    code = torch.empty(form.size(Shape(1, 1, BLOCK)), dtype=torch.uint8)
+    values, form = torch.zeros(BLOCK, dtype=torch.float32, device="cpu"), Format(3)
+    code = values.new_empty(form.size(Shape(1, 1, BLOCK)), dtype=torch.uint8)
     kernels.encode(values, form, code)
     kernels.decode(code, form, values)
     return kernels

@@ -1,5 +1,6 @@
 """One end of one link: its references, and the swaps that are under way."""
 
+import math
 from collections import deque
 
 import torch
@@ -110,7 +111,7 @@ class Edge:
             # Their report is as late as the message that brought it, and most links are symmetric.
             delay, rate = arrivals.delay, min(rate, arrivals.rate)
         in_time = max(seconds * max(self._turn(self._longest), 1), _JITTER_SECONDS)
-        delivered = 8 * rate * seconds / self._workspace.length
+        delivered = 8 * rate * seconds / self._workspace.length if seconds else math.inf
         self.allowance.update(delay / in_time, delivered, self._turn(part), len(self._offers))
 
     def _turn(self, part: Part) -> float:

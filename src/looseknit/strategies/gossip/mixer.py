@@ -1,5 +1,6 @@
 """One worker's side of gossip: a link to each neighbour, served after every step."""
 
+import functools
 import time
 from collections.abc import Callable
 
@@ -14,6 +15,7 @@ from looseknit.strategies.gossip.formats import FINEST
 from looseknit.strategies.gossip.graph import neighbours
 from looseknit.strategies.gossip.offer import largest_size
 from looseknit.strategies.gossip.pacing import Timer
+from looseknit.strategies.gossip.stacks import divide
 from looseknit.strategies.gossip.workspace import Pending, Workspace
 from looseknit.strategies.mailbox import flush, patience
 from looseknit.strategies.neighbourhood import Neighbourhood
@@ -32,14 +34,16 @@ class GossipMixer(Mixer):
     ) -> None:
         super().__init__(weights)
         self._network, self._clock, self._timer = network, clock, Timer(clock())
-        self._sleep = sleep
-        self._workspace = workspace = Workspace(weights, pending, seed=network.id)
-        self._capacity = max(largest_size(part, FINEST) for part in workspace.parts)
+        self._pending, self._sleep = pending, sleep
+        parts = divide([tensor.shape for tensor in weights.tensors()])
+        self._capacity = max((largest_size(part, FINEST) for part in parts), default=0)
+        # Made with the first link, so that a worker that is alone pays nothing.
+        workspace = functools.cache(lambda: Workspace(weights, parts, pending, seed=network.id))
         self._neighbourhood = Neighbourhood(
             network,
             self._plan,
             self._capacity,
-            lambda opening, _: Edge(opening, workspace, self._timer),
+            lambda opening, _: Edge(opening, workspace(), self._timer),
         )
 
     def step(self) -> None:
@@ -54,6 +58,7 @@ class GossipMixer(Mixer):
     def idle(self, rounds: int) -> None:
         self._exchange(begin=False)
 
+    @torch.inference_mode(False)  # a link may open here, and its reference is changed in training
     def settle(self, steps: list[int]) -> None:
         self._neighbourhood.follow(self._network.version)
         edges = self._neighbourhood.edges()
@@ -70,7 +75,7 @@ class GossipMixer(Mixer):
 
     def _exchange(self, begin: bool) -> None:
         edges = self._neighbourhood.edges()
-        if not edges or not self._workspace.is_readable():
+        if not edges or self._pending() is None:
             return
         share = 1 / (len(edges) + 1)
         with self._in_full_precision():

@@ -8,8 +8,10 @@ _FREE_SECONDS = 0.0005  # of coding in a step, which nobody would miss
 _PERIODS = (2.0, 8.0)
 _SMOOTHING = 0.1
 
-_FIRST_BITS, _FIRST_BYTES = (0.01, 0.1), 1 << 18  # a step
-_FIRST_GROWTH = 0.05  # a step; a shaper's burst hides any excess at first, and then it queues
+_FIRST_BITS = 0.1
+_FIRST_BYTES = (1 << 10, 1 << 18)  # a step, whatever the model's size
+# A shaper's burst hides an excess for many steps, unless one step's bytes would fill it.
+_CAUTIOUS_GROWTH, _BOLD_GROWTH, _BURST_BYTES = 0.05, 0.2, 1 << 16
 _GROWTH = 0.0007
 _BACKOFF = 0.9
 _EARLY = 0.6  # of the delay at which a message is late
@@ -50,10 +52,11 @@ class Allowance:
     """
 
     def __init__(self, weights: int, most: float) -> None:
-        self.bits = min(max(8 * _FIRST_BYTES / weights, _FIRST_BITS[0]), _FIRST_BITS[1])
+        first = min(max(_FIRST_BITS * weights / 8, _FIRST_BYTES[0]), _FIRST_BYTES[1])
+        self.bits = min(max(8 * first / weights, 2 * _FEWEST_BITS), most)
         self.is_starting = True
         """No message has been late yet."""
-        self._most = most
+        self._most, self._burst = most, 8 * _BURST_BYTES / weights
         self._calm_steps = self._delay = 0.0
         self._stale = 0
 
@@ -72,7 +75,8 @@ class Allowance:
 
     def _grow(self, steps: float) -> None:
         self._calm_steps += steps
-        # By the root, so that links which share a wire end up with equal parts of it.
-        growth = _GROWTH * (1 + self._calm_steps / 8) / math.sqrt(self.bits)
-        growth = _FIRST_GROWTH if self.is_starting else min(growth, _FIRST_GROWTH)
-        self.bits = min(self.bits * (1 + growth) ** steps, self._most)
+        growth = _BOLD_GROWTH if self.bits > self._burst else _CAUTIOUS_GROWTH
+        if not self.is_starting:
+            # By the root, so that links which share a wire end up with equal parts of it.
+            growth = min(growth, _GROWTH * (1 + self._calm_steps / 8) / math.sqrt(self.bits))
+        self.bits = min(self.bits * (1 + growth) ** min(steps, _PERIODS[1]), self._most)

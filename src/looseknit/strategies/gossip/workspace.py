@@ -12,7 +12,7 @@ from looseknit.strategies.gossip.codec import Format
 from looseknit.strategies.gossip.coder import Coder
 from looseknit.strategies.gossip.momentum import AT_ONCE
 from looseknit.strategies.gossip.offer import Offer
-from looseknit.strategies.gossip.stacks import Part, Tile, divide
+from looseknit.strategies.gossip.stacks import Part, Tile
 
 Pending = Callable[[], Mapping[Tensor, Tensor] | None]
 Pairs = list[tuple[Tensor, Tensor]]
@@ -41,18 +41,14 @@ class _Room(NamedTuple):
 class Workspace:
     """What is mixed, x, is the weights plus the moves that momentum has yet to make."""
 
-    def __init__(self, weights: Weights, pending: Pending, seed: int) -> None:
+    def __init__(self, weights: Weights, parts: list[Part], pending: Pending, seed: int) -> None:
         self._weights, self._pending, self.device = weights, pending, weights.device
-        self.parts = divide([tensor.shape for tensor in weights.tensors()])
-        self.length = sum(part.length for part in self.parts)
+        self.parts, self.length = parts, sum(part.length for part in parts)
         longest = max(part.length for part in self.parts)
         shared = torch.empty(3, longest, dtype=weights.dtype, device=self.device)
         self._rooms = {part: _Room.of(part, shared) for part in self.parts}
         self._coder = Coder(weights, seed)
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-
-    def is_readable(self) -> bool:
-        return self._pending() is not None
 
     def reference(self, part: Part, zero: bool) -> Tensor:
         """For a new link: the weights as they are, or else zeros."""
