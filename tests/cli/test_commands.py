@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from support.commands import looseknit
+from support import commands
+from support.forked import looseknit
 from support.pictures import colour_folders
 from support.workers import STRATEGIES, free_port, run_workers
 
@@ -26,7 +27,7 @@ def command(rank, *arguments):
 def test_train_then_evaluate_and_predict_from_a_copy(tmp_path, device):
     run, copy = tmp_path / "run", tmp_path / "copy"
     options = ["--workers", 2, "--epochs", 4, "--device", device, "--json"]
-    trained = looseknit("train", "image", "digits", "--out", run, *options)
+    trained = commands.looseknit("train", "image", "digits", "--out", run, *options)
     summary = json.loads(trained.stdout)
     assert summary["accuracy"] > 0.95
     assert summary == json.loads((run / "summary.json").read_text())

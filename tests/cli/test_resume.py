@@ -4,7 +4,8 @@ import shutil
 import signal
 
 import pytest
-from support.commands import ROOT, ending, in_background, looseknit
+from support.commands import ROOT, ending, in_background
+from support.forked import looseknit
 from support.pictures import colour_folders
 from support.workers import wait_until
 

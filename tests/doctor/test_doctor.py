@@ -10,7 +10,7 @@ import threading
 
 import pytest
 from namespaces import slow_network
-from support.commands import looseknit
+from support.forked import looseknit
 from support.sparse import command
 from support.workers import free_port, run_workers
 

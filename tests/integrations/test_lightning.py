@@ -7,7 +7,8 @@ import sys
 import lightning
 import pytest
 import torch
-from support.commands import ROOT, looseknit
+from support.commands import ROOT
+from support.forked import looseknit
 from support.workers import Team, run_workers
 from torch.utils.data import DataLoader
 

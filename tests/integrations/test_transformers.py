@@ -6,7 +6,8 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from support.commands import ROOT, looseknit
+from support.commands import ROOT
+from support.forked import looseknit
 from support.texts import write_tiny_bert
 from support.workers import Team, run_workers
 
