@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import forked
 from support.commands import ROOT
 from support.federation import write_rows
 from support.language import write_rhymes, write_sums, write_tiny_model
@@ -99,7 +100,10 @@ def run_line(line, as_typed):
     if not ELSEWHERE.search(line):
         if re.search(r"(train|simulate) .* --out run\b", line):  # each such line stands alone
             shutil.rmtree("run", ignore_errors=True)
-        command(*shlex.split(found[2] if as_typed else WORKERS.sub("", found[2]), comments=True))
+        if as_typed and "--workers" in arguments:
+            forked.looseknit(*arguments)
+        else:
+            command(*shlex.split(WORKERS.sub("", found[2]), comments=True))
 
 
 def own_loop():

@@ -120,7 +120,11 @@ def _run_script(argv, environment, logs, kept):
         _become(environment, {2: logs})
         os.closerange(3, kept), os.closerange(kept + 1, 1024)
         logging.getLogger("looseknit").handlers.clear()  # the launcher's
-        runpy.run_path(argv[0], run_name="__main__")
+        if argv[0] == "-m":
+            sys.argv = argv[1:]
+            runpy.run_module(argv[1], run_name="__main__")
+        else:
+            runpy.run_path(argv[0], run_name="__main__")
     except SystemExit as stop:
         return stop.code or 0
     except BaseException:
