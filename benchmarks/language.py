@@ -6,10 +6,12 @@ Its steps are then corrected along the line through two of gossip's schedules.
 
 import argparse
 import math
+import os
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from huggingface_hub import snapshot_download
 from language_runs import Setup, tokenize
 from markdown_table import print_table
 from matplotlib.figure import Figure
@@ -125,6 +127,8 @@ def main() -> None:
     tokens, width = tokenize(args.data, args.out / "tokens.safetensors"), f"--width={args.width}"
     compare(Setup(tokens, (width,)), range(3), range(args.peer_seeds), args.out / "language.png")
     pretrained = tokenize(args.data, args.out / "pretrained.safetensors", PRETRAINED)
+    snapshot_download(PRETRAINED, allow_patterns=["config.json", "model.safetensors"])
+    os.environ["HF_HUB_OFFLINE"] = "1"  # the workers' hosts reach only each other
     adapting = (f"--adapt={PRETRAINED}", "--batch=1", "--lr=2e-3", "--scored=64")
     vary(
         {

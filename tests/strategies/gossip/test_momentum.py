@@ -109,3 +109,40 @@ def test_mixing_keeps_every_step_and_brings_the_weights_together():
     one, other = end_of(gradients, mixing=True)
     torch.testing.assert_close(one + other, sum(end_of(gradients, False)), atol=1e-5, rtol=0)
     torch.testing.assert_close(one, other, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("low", [0.0, 1e-5])
+def test_saving_at_a_low_rate_changes_nothing_when_the_rate_rises_again(low):
+    def restarted(save):
+        weights, optimizer = start()
+        with adjusted(optimizer, 4):
+            train(weights, optimizer, GRADIENTS[:20] - 1)
+            optimizer.param_groups[0]["lr"] = low
+            train(weights, optimizer, GRADIENTS[20:25] - 1)
+            if save:
+                state = optimizer.state_dict()["state"][0]
+                assert state["exp_avg"].square().mean() < 0.1  # as plain Adam's, for noise
+            optimizer.param_groups[0]["lr"] = 0.01
+            return train(weights, optimizer, GRADIENTS[25:] - 1)
+
+    torch.testing.assert_close(restarted(save=True), restarted(save=False))
+
+
+@pytest.mark.parametrize(("lr", "decay", "gradient"), [(3e-7, 0.0, 1.0), (2e-5, 0.01, 0.0)])
+def test_the_smallest_steps_are_not_rounded_away(lr, decay, gradient):
+    weights = torch.linspace(1, 1.9, 1000).requires_grad_()
+    optimizer = torch.optim.AdamW([weights], lr, weight_decay=decay)
+    with adjusted(optimizer, 4):
+        moved = 1.45 - train(weights, optimizer, torch.full([300, 1000], gradient)).double().mean()
+    assert moved.item() == pytest.approx(300 * lr * (gradient + 1.45 * decay), rel=0.25)
+
+
+def test_a_hook_of_the_users_sees_their_settings_and_may_change_the_weights():
+    def clip(*_):
+        assert optimizer.param_groups[0]["lr"] == 0.01
+        weights.data.clamp_(min=-0.05)
+
+    weights, optimizer = start()
+    optimizer.register_step_post_hook(clip)
+    with adjusted(optimizer, 4):
+        assert train(weights, optimizer, GRADIENTS.abs()).eq(-0.05).all()

@@ -22,9 +22,12 @@ def matching_allreduce(replica: Replica, workers: Callable[[], int]) -> Iterator
     step = _Step(replica, workers)
     with (
         optimizer.register_step_pre_hook(step.before),
-        optimizer.register_step_post_hook(step.after),
+        optimizer.register_step_post_hook(step.after) as hook,
         optimizer.register_state_dict_pre_hook(step.restore),
     ):
+        # The user's own hooks must find the step whole, and their settings back.
+        hooks: Any = optimizer._optimizer_step_post_hooks
+        hooks.move_to_end(hook.id, last=False)
         try:
             yield
         finally:
@@ -77,7 +80,8 @@ class _Step:
             if decoupled and "weight_decay" in group:  # it is multiplied by the rate
                 changed["weight_decay"] = group["weight_decay"] / gain
             if self._momentum.begin_step(group):
-                changed |= {"lr": changed["lr"] * AT_ONCE, "betas": (0.0, group["betas"][1])}
+                changed["lr"] *= AT_ONCE
+                changed |= {"betas": (0.0, group["betas"][1]), "weight_decay": 0.0}
             self._set_aside.append((group, {key: group[key] for key in changed}))
             group.update(changed)
 

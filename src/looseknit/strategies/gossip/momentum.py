@@ -16,7 +16,8 @@ from looseknit.replica import Replica
 AT_ONCE = 0.12
 _LATER = (1 - AT_ONCE) / AT_ONCE
 _LEAST_BETA = 0.8
-_LARGEST_MOMENT = 8.0  # over the root of the second moment
+_LEAST_RATE = 5e-6  # a part of a smaller step would be rounded away
+_LARGEST_MOMENT = 2.0  # over the root of the second moment
 
 Group = dict[str, Any]
 
@@ -36,11 +37,13 @@ class Momentum:
     def __init__(self, replica: Replica) -> None:
         self._replica, self._optimizer = replica, replica.optimizer
         self._pending: dict[Tensor, Tensor] = {}
+        self._rates: dict[Tensor, float] = {}
+        """By a group's first parameter, the mean rate of the steps whose moves are pending."""
         self._stepping: list[tuple[Group, list[Tensor], list[Tensor]]] = []
 
     @torch.no_grad()
     def begin_step(self, group: Group) -> bool:
-        """If so, the group must take this step with no momentum, and at `AT_ONCE` of its rate."""
+        """If so, the group must step with no momentum or decay, and at `AT_ONCE` of its rate."""
         self._replica.pending_moves = self._pending
         if type(self._optimizer) not in (optim.Adam, optim.AdamW):  # a subclass may step otherwise
             return False
@@ -49,11 +52,13 @@ class Momentum:
         # Adam makes a parameter's state in its first step.
         if not (parameters and self._suits(group, parameters) and all(map(states.get, parameters))):
             self._restore(group)
+            if group["params"]:
+                self._rates.pop(group["params"][0], None)
             return False
         for parameter in parameters:
             state = states[parameter]
             if state["exp_avg"] is not self._pending.get(parameter):
-                move = state["exp_avg"].div_(_size(state, group)).mul_(-_reach(group))
+                move = state["exp_avg"].div_(_size(state, group)).mul_(-self._reach(group))
                 self._pending[parameter] = move.nan_to_num_(0, 0, 0)
             if parameter.grad is not None:  # Adam will copy the gradient here, and no more
                 state["exp_avg"] = parameter.grad
@@ -71,9 +76,7 @@ class Momentum:
                 self._optimizer.state[parameter]["exp_avg"] = move
             torch._foreach_add_(moves, parameters, alpha=_LATER)
             if taken:
-                part = released(float(group["betas"][0]))
-                torch._foreach_add_(parameters, moves, alpha=part)
-                torch._foreach_mul_(moves, 1 - part)
+                self._release(group, parameters, moves)
 
     @torch.no_grad()
     def restore_moments(self) -> None:
@@ -82,17 +85,37 @@ class Momentum:
                 self._restore(group)
             self._pending, self._replica.pending_moves = {}, None
 
+    def _release(self, group: Group, parameters: list[Tensor], moves: list[Tensor]) -> None:
+        rate, part = group["lr"], released(float(group["betas"][0]))
+        used = [p for p in parameters if p.grad is not None]
+        if used and (decay := rate * group["weight_decay"]):
+            torch._foreach_mul_(used, 1 - decay)
+        torch._foreach_add_(parameters, moves, alpha=part)
+        torch._foreach_mul_(moves, 1 - part)
+        mean = self._mean_rate(group)
+        self._rates[group["params"][0]] = mean + part * (rate - mean)
+
+    def _reach(self, group: Group) -> float:
+        """How far Adam's momentum carries a weight, for a first moment as large as its divisor."""
+        beta = float(group["betas"][0])
+        return self._mean_rate(group) * beta / (1 - beta)
+
+    def _mean_rate(self, group: Group) -> float:
+        return self._rates.get(group["params"][0], float(group["lr"]))
+
     def _restore(self, group: Group) -> None:
         for parameter in group["params"] if self._pending else ():
             state = self._optimizer.state.get(parameter)
             if state and (move := self._pending.pop(parameter, None)) is state["exp_avg"]:
-                move.div_(-_reach(group)).clamp_(-_LARGEST_MOMENT, _LARGEST_MOMENT)
+                move.div_(-self._reach(group)).clamp_(-_LARGEST_MOMENT, _LARGEST_MOMENT)
                 move.mul_(_size(state, group))
 
     def _suits(self, group: Group, parameters: list[Tensor]) -> bool:
         """Other steps would change the gradients, or round the pending moves away."""
         return (
             group["betas"][0] >= _LEAST_BETA
+            and not isinstance(group["lr"], Tensor)
+            and group["lr"] >= _LEAST_RATE
             and (group["decoupled_weight_decay"] or not group["weight_decay"])
             and not (group["maximize"] or group["capturable"] or group["differentiable"])
             and all(p.dtype in (torch.float32, torch.float64) for p in parameters)
@@ -101,12 +124,6 @@ class Momentum:
 
 def _size(state: dict[str, Tensor], group: Group) -> Tensor:
     """What Adam divides by."""
-    unbiased = state["exp_avg_sq"] / (1 - group["betas"][1] ** state["step"])
+    unbiased = state["exp_avg_sq"] / (1 - group["betas"][1] ** state["step"].clamp(min=1))
     size: Tensor = unbiased.sqrt_().add_(1e-12)
     return size
-
-
-def _reach(group: Group) -> Any:
-    """How far Adam's momentum carries a weight, for a first moment of that size."""
-    beta = group["betas"][0]
-    return (group["lr"] + 1e-30) * beta / (1 - beta)
