@@ -128,13 +128,17 @@ def test_saving_at_a_low_rate_changes_nothing_when_the_rate_rises_again(low):
     torch.testing.assert_close(restarted(save=True), restarted(save=False))
 
 
-@pytest.mark.parametrize(("lr", "decay", "gradient"), [(3e-7, 0.0, 1.0), (2e-5, 0.01, 0.0)])
-def test_the_smallest_steps_are_not_rounded_away(lr, decay, gradient):
-    weights = torch.linspace(1, 1.9, 1000).requires_grad_()
-    optimizer = torch.optim.AdamW([weights], lr, weight_decay=decay)
-    with adjusted(optimizer, 4):
-        moved = 1.45 - train(weights, optimizer, torch.full([300, 1000], gradient)).double().mean()
-    assert moved.item() == pytest.approx(300 * lr * (gradient + 1.45 * decay), rel=0.25)
+def test_the_smallest_steps_and_decays_are_not_rounded_away():
+    def moved(lr, decay, gradients):
+        weights = torch.linspace(1, 1.9, 1000).requires_grad_()
+        optimizer = torch.optim.AdamW([weights], lr, weight_decay=decay)
+        with adjusted(optimizer, 4):
+            return 1.45 - train(weights, optimizer, gradients).double().mean().item()
+
+    noise = torch.randn(300, 1000, generator=torch.manual_seed(0))
+    decayed = moved(2e-5, 0.01, noise) - moved(2e-5, 0, noise)
+    assert decayed == pytest.approx(300 * 2e-5 * 0.01 * 1.45, rel=0.25)
+    assert moved(3e-7, 0, torch.ones(300, 1000)) == pytest.approx(300 * 3e-7, rel=0.25)
 
 
 def test_a_hook_of_the_users_sees_their_settings_and_may_change_the_weights():
