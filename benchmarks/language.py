@@ -15,6 +15,7 @@ from huggingface_hub import snapshot_download
 from language_runs import Setup, tokenize
 from markdown_table import print_table
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 LENGTHS = {2.0: 1.1, 0.25: 1.3, 0.05: 1.5}
 """Of gossip's schedule over DDP's, by the bits that the link allows."""
@@ -23,6 +24,7 @@ PEERS = {
     "PowerSGD": ["powersgd2", "powersgd8"],
     "`diloco`": ["diloco15,1,0.3", "diloco50,1,0.5", "diloco150,1,0.5"],
 }
+THINNEST = 0.25  # Mbit/s; looseknit takes a link that is much thinner to be down
 PRETRAINED = "distilbert/distilgpt2"
 
 
@@ -93,6 +95,8 @@ def compare(setup: Setup, seeds: range, peer_seeds: range, picture: Path) -> Non
         add(link, "one worker", alone, Line.through(short, long), axes)
         axes.axhline(median(run["test"] for run in ddp), color="grey", linewidth=1, label="DDP")
         axes.set(title=link, xlabel="seconds, for a whole schedule", xscale="log")
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
     sparse = [setup.run("sparseloco", round(LENGTHS[0.05] * steps), seed=s) for s in peer_seeds]
     add("0.05 bits, not timed", "SparseLoCo's rule", sparse)
     print_table(["link", "method", "steps", "loss", "steps over DDP's", "seconds"], rows)
@@ -109,7 +113,7 @@ def compare(setup: Setup, seeds: range, peer_seeds: range, picture: Path) -> Non
 def vary(setups: dict[str, Setup]) -> None:
     rows = []
     for name, setup in setups.items():
-        ddp, mbit = setup.run("ddp", setup.steps), setup.rate(0.25)
+        ddp, mbit = setup.run("ddp", setup.steps), max(setup.rate(0.25), THINNEST)
         gossip = setup.run("gossip", round(LENGTHS[0.25] * setup.steps), mbit)
         losses = [f"{run['test']:.3f} after {run['steps']}" for run in (ddp, gossip)]
         rows.append([name, f"{ddp['weights']:,}", f"{mbit:g}", *losses])

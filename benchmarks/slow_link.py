@@ -16,7 +16,7 @@ from slow_link_report import MARGIN, Curve, report
 
 RUNG = 0.5  # epochs
 LONGEST = 4
-RANKS = (2, 4, 8, 16)
+RANKS = (4, 8, 16)
 TUNING_MS = 15_000  # for each of DDP's epochs
 
 

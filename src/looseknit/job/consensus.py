@@ -80,15 +80,17 @@ class Consensus:
         return self._combine({name: buffers[name] for name in names}, weights)
 
     def _send_for_mean(self, read: Read, w: float, out: Weights) -> None:
-        weights, gaps, lengths = self._weights, [], []
+        weights = self._weights
+        # Summed in place: a small tensor kept for each fragment would fragment the heap.
+        gap, length = torch.zeros(2, dtype=torch.float64, device=weights.device)
 
         def write(fragment: slice, mean: Tensor) -> None:
-            gaps.append(weights.read(fragment).sub_(mean).norm())
-            lengths.append(mean.norm())
+            gap.add_(weights.read(fragment).sub_(mean).norm().square())
+            length.add_(mean.norm().square())
             out.write(fragment, mean)
 
         self._cluster.collectives.mean(weights.fragments, read, write, w)
-        distance = torch.stack(gaps).norm() / torch.stack(lengths).norm().clamp(min=1e-30)
+        distance = (gap / length.clamp(min=1e-60)).sqrt()
         self._cluster.roster.meter.distance = float(f"{float(distance):.4g}")
 
     def _compare(self, read: Read, w: float) -> tuple[str, bool]:

@@ -60,6 +60,7 @@ class Workspace:
     def encode(self, part: Part, reference: Tensor, formats: Sequence[Format]) -> Tensor:
         """The code of x - r."""
         x = self._read(part, self._pending() or {})
+        reference = _widened(reference, self._rooms[part].vectors[1])
         if self._stream is None:
             return self._coder.encode(x.sub_(reference), part, formats)
         difference = x - reference  # a copy, since the room is used again while it is coded
@@ -86,11 +87,12 @@ class Workspace:
         gap, own, total = self._rooms[part].vectors
         self._coder.decode(theirs.code, part, theirs.formats, out=gap)
         self._coder.decode(ours.code, part, ours.formats, out=own)
-        reference.add_(torch.add(gap, own, out=total), alpha=pull)
-        if reference.dtype == torch.float16:
-            reference.clamp_(-_LARGEST_HALF, _LARGEST_HALF)
+        torch.add(gap, own, out=total)
+        gap.sub_(own)
+        moved = _widened(reference, own).add_(total, alpha=pull)
+        if moved is not reference:
+            reference.copy_(moved.clamp_(-_LARGEST_HALF, _LARGEST_HALF))
         if share:
-            gap.sub_(own)
             plain, held_back, moves = self._pairs(part, self._pending() or {})
             _add(plain, share)
             _add(held_back, share * AT_ONCE)
@@ -114,6 +116,11 @@ class Workspace:
                 held_back.append(pair)
                 moves.append((tile.of(move), view))
         return plain, held_back, moves
+
+
+def _widened(reference: Tensor, room: Tensor) -> Tensor:
+    """Arithmetic on mixed types would allocate such a copy each time, and fragment the heap."""
+    return reference if reference.dtype == room.dtype else room.copy_(reference)
 
 
 def _add(pairs: Pairs, times: float) -> None:
