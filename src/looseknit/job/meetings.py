@@ -17,7 +17,6 @@ from looseknit.errors import UsageError
 from looseknit.job.consensus import Buffers, Consensus
 from looseknit.job.worker import Worker
 from looseknit.replica import Weights
-from looseknit.replica.checks import checksum
 
 log = logging.getLogger(__name__)
 
@@ -62,12 +61,11 @@ class Meetings:
     def averaged(self) -> Iterator[None]:
         """Lend the model the members' mean. A worker that is apart stands for them all."""
         mean, weights = self._attend(Purpose.AVERAGE, None), self._replica.weights
-        shared = mean is not None
-        if not shared:
+        if mean is None:
             mean = _Mean(weights.blank(), {})
             for fragment in weights.fragments:
                 mean.weights.write(fragment, weights.read(fragment))
-        with self._holding(mean, shared):
+        with self._holding(mean):
             yield
 
     def finish(self) -> bool:
@@ -80,20 +78,18 @@ class Meetings:
         return dict(self._attend(Purpose.STATISTICS, batches) or {})
 
     @contextmanager
-    def _holding(self, mean: _Mean, shared: bool) -> Iterator[None]:
-        """The storage of `mean` holds the worker's own weights meanwhile. Then the mixer has it."""
+    def _holding(self, mean: _Mean) -> Iterator[None]:
+        """The storage of `mean` holds the worker's own weights meanwhile."""
         replica, weights = self._replica, self._replica.weights
         own_buffers = replica.swap_buffers(mean.buffers)
         weights.swap(mean.weights)
-        self.holding_mean, lent = True, checksum(weights.tensors())
+        self.holding_mean = True
         try:
             yield
         finally:
-            self.holding_mean, intact = False, checksum(weights.tensors()) == lent
+            self.holding_mean = False
             weights.swap(mean.weights)
             replica.swap_buffers(own_buffers)
-            if shared and intact:
-                self._worker.mixer.after_average(mean.weights.tensors())
 
     def _attend(self, purpose: Purpose, value: Any) -> Any:
         """None for a worker that is apart."""
@@ -103,7 +99,7 @@ class Meetings:
                 first = Purpose(min(worker["purpose"] for worker in workers))
                 if first == purpose:
                     return self._serve(first, workers, value)
-                self._serve_others(first, workers)
+                self._serve(first, workers, None)
         return None
 
     def _meet(self, purpose: Purpose, value: Any) -> list[dict[str, Any]]:
@@ -135,12 +131,6 @@ class Meetings:
         weights = own if purpose == Purpose.FINISH else own.blank()
         self._consensus.mean_weights(read, w, out=weights)
         return _Mean(weights, self._consensus.mean_buffers())
-
-    def _serve_others(self, purpose: Purpose, workers: list[dict[str, Any]]) -> None:
-        result = self._serve(purpose, workers, None)
-        if purpose == Purpose.AVERAGE:
-            with self._holding(result, shared=True):
-                pass  # so that this mixer too gets the mean, rounded as the others have it
 
     def _compare_data(self, fingerprints: list[str]) -> None:
         if self._data_compared or not all(fingerprints):

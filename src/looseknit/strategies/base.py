@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from looseknit.cluster.cluster import Cluster
 from looseknit.cluster.collectives import Read
@@ -49,13 +49,6 @@ class Mixer:
     def contribution(self) -> tuple[Read, float]:
         """This worker's x, by spans of `weights`, and its w: the job's model is sum(x) / sum(w)."""
         return self.weights.read, 1.0
-
-    def after_average(self, mean: list[Tensor]) -> None:
-        """Own weights are back after `settle` and a validation. `mean` is the mixer's to keep.
-
-        It has the shapes of `weights.tensors()`, in `weights.dtype`, and is the same on every
-        member that gets it. One that was left out, or changed the mean that it was lent, does not.
-        """
 
     def state_dict(self) -> dict[str, Any]:
         """What to save besides the weights. `rounds` is equal on workers that saved at one point.
