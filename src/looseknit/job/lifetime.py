@@ -158,6 +158,8 @@ class Lifetime:
             finished = self._meetings.finish()
         if worker.strategy._free_running:
             self._save_last()
+        if self._logbook:  # now, while every worker's last counts are there to read
+            self._logbook.write()
         if self._run:
             try:
                 self._run.on_keepers(self._run.write_model)
