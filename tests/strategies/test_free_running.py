@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support.memory import Wires, start_mixers
+from support.memory import SimulatedClock, Wires, start_mixers
 
 from looseknit.replica import Weights
 from looseknit.strategies.adpsgd import ADPSGDMixer
@@ -13,7 +13,7 @@ from looseknit.strategies.gossip.mixer import GossipMixer
 from looseknit.strategies.topologies import TOPOLOGIES
 
 STARTS = {
-    "gossip": functools.partial(GossipMixer, clock=lambda: 0.0),
+    "gossip": functools.partial(GossipMixer, clock=SimulatedClock()),
     "adpsgd": functools.partial(ADPSGDMixer, topology=TOPOLOGIES["bipartite-exponential"]),
     "adpsgd-linear": functools.partial(ADPSGDMixer, topology=TOPOLOGIES["bipartite-linear"]),
 }

@@ -13,6 +13,14 @@ from looseknit.cluster.membership import Admit, Knock, Lose, Membership
 from looseknit.replica import Weights
 
 
+class SimulatedClock:
+    """Coding takes no time by it, and it notes a pause without making it."""
+
+    def __init__(self, now=lambda: 0.0):
+        self.monotonic, self.thread_time, self.pauses = now, lambda: 0.0, []
+        self.sleep = self.pauses.append
+
+
 class MemoryLink(Link):
     def __init__(self, wires, rank, peer, capacity, name):
         super().__init__(peer)

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from support.adjusted import adjusted
-from support.memory import Wires
+from support.memory import SimulatedClock, Wires
 
 from looseknit.strategies.gossip.adaptive_rate import Gain
 from looseknit.strategies.gossip.mixer import GossipMixer
@@ -94,7 +94,7 @@ def test_mixing_keeps_every_step_and_brings_the_weights_together():
         wires, (one, first), (other, second) = Wires(2), start(), start()
         with adjusted(first, 2) as a, adjusted(second, 2) as b:
             mixers = [
-                GossipMixer(r.weights, network, lambda r=r: r.pending_moves, clock=lambda: 0.0)
+                GossipMixer(r.weights, network, lambda r=r: r.pending_moves, SimulatedClock())
                 for r, network in zip((a, b), wires.networks, strict=True)
             ]
             for pair in gradients:

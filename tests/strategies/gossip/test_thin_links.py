@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 import torch
-from support.memory import ShapedWires
+from support.memory import ShapedWires, SimulatedClock
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from looseknit.replica import Weights
@@ -20,7 +20,8 @@ BURST = 30_000  # as many bits a weight as 128 KB are for a model of 450,000
 class Job:
     def __init__(self, size, bits, burst=BURST, latency=0.0, device="cpu"):
         self.wires = ShapedWires(size, bits * COUNT / 8 / STEP, burst, latency)
-        self.models, self.mixers, self.pauses, self.device = {}, {}, [], device
+        self.clock = SimulatedClock(lambda: self.wires.now)
+        self.models, self.mixers, self.pauses, self.device = {}, {}, self.clock.pauses, device
         for network in self.wires.networks:
             self.start(network, torch.randn(COUNT, generator=torch.manual_seed(1)))
 
@@ -28,8 +29,7 @@ class Job:
         self.models[network.id] = values = values.to(self.device, copy=True)
         pieces = values.split([torch.Size(shape).numel() for shape in SHAPES])
         weights = Weights(piece.view(shape) for piece, shape in zip(pieces, SHAPES, strict=True))
-        clock, sleep = lambda: self.wires.now, self.pauses.append
-        self.mixers[network.id] = GossipMixer(weights, network, clock=clock, sleep=sleep)
+        self.mixers[network.id] = GossipMixer(weights, network, clock=self.clock)
 
     def run(self, steps):
         """Returns the messages' delays, and the bytes sent over each link."""

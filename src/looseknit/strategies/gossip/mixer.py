@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from typing import Protocol
 
 import torch
 
@@ -21,6 +21,16 @@ from looseknit.strategies.mailbox import flush, patience
 from looseknit.strategies.neighbourhood import Neighbourhood
 
 
+class Clock(Protocol):
+    """What is needed of the module `time`."""
+
+    def monotonic(self) -> float: ...
+
+    def thread_time(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
+
+
 class GossipMixer(Mixer):
     """It has no state to save: x holds all that is owed, and new references can be agreed."""
 
@@ -29,12 +39,11 @@ class GossipMixer(Mixer):
         weights: Weights,
         network: Network,
         pending: Pending = dict,
-        clock: Callable[[], float] = time.monotonic,
-        sleep: Callable[[float], None] = time.sleep,
+        clock: Clock = time,
     ) -> None:
         super().__init__(weights)
-        self._network, self._clock, self._timer = network, clock, Timer(clock())
-        self._pending, self._sleep = pending, sleep
+        self._network, self._clock, self._timer = network, clock, Timer(clock.monotonic())
+        self._pending = pending
         parts = divide([tensor.shape for tensor in weights.tensors()])
         self._capacity = max((largest_size(part, FINEST) for part in parts), default=0)
         # Made with the first link, so that a worker that is alone pays nothing.
@@ -47,13 +56,14 @@ class GossipMixer(Mixer):
         )
 
     def step(self) -> None:
-        began = self._clock()
+        # Not by the wall: a send wakes other threads, and their time would pass for coding.
+        began = self._clock.thread_time()
         self._neighbourhood.follow()
         self._exchange(begin=True)
-        self._timer.record(began, self._clock())
+        self._timer.record(self._clock.monotonic(), self._clock.thread_time() - began)
         bits = [edge.allowance.bits for edge in self._neighbourhood.edges()]
         if bits and (pause := self._timer.pause(max(bits))):
-            self._sleep(pause)
+            self._clock.sleep(pause)
 
     def idle(self, rounds: int) -> None:
         self._exchange(begin=False)

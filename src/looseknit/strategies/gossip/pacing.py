@@ -29,13 +29,12 @@ class Timer:
         """The fewest steps between two swaps of a part at which coding keeps within its share."""
         self._stepped_at, self._coding_seconds = now, 0.0
 
-    def record(self, began: float, ended: float) -> None:
-        """The coding after a step took that long."""
-        seconds, self._stepped_at = ended - self._stepped_at, ended
+    def record(self, now: float, coding_seconds: float) -> None:
+        seconds, self._stepped_at = now - self._stepped_at, now
         # Slow to rise, so that a pause to evaluate does not pass for a long step.
         known = min(self.step_seconds or seconds, 2 * seconds)
         self.step_seconds = known + _SMOOTHING * (min(seconds, 3 * known) - known)
-        self._coding_seconds += _SMOOTHING * (ended - began - self._coding_seconds)
+        self._coding_seconds += _SMOOTHING * (coding_seconds - self._coding_seconds)
         excess = self._coding_seconds / max(_CODING_SHARE * self.step_seconds, _FREE_SECONDS)
         self.period = min(max(self.period * min(excess, 2) ** 0.05, _PERIODS[0]), _PERIODS[1])
 
