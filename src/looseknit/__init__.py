@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from looseknit.errors import LooseknitError, UsageError, WorkerLostError
+from looseknit.redaction import redact_logs
 
 if TYPE_CHECKING:
     from looseknit import optim, strategies
@@ -24,6 +25,8 @@ __all__ = [
     "push_sum",
     "strategies",
 ]
+
+redact_logs()
 
 
 def __getattr__(name: str) -> Any:

@@ -4,6 +4,8 @@ import difflib
 import importlib.util
 from collections.abc import Iterable
 
+from looseknit.redaction import without_secrets
+
 __all__ = ["LooseknitError", "UsageError", "WorkerLostError"]
 
 _LONGEST_QUOTE = 60
@@ -13,6 +15,9 @@ class LooseknitError(Exception):
     """A failure that the command reports in one message, with no traceback."""
 
     exit_code = 1
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*map(without_secrets, args))
 
 
 class UsageError(LooseknitError, ValueError):
@@ -37,6 +42,7 @@ def option(name: str) -> str:
 def quoted(text: bytes | str) -> str:
     """For a message: short, and with nothing in it that a terminal would obey."""
     text = text if isinstance(text, str) else text[: 4 * _LONGEST_QUOTE].decode(errors="replace")
+    text = without_secrets(text)  # before it is cut, and no longer looks like a login
     shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:_LONGEST_QUOTE])
     return f'"{shown}..."' if len(text) > _LONGEST_QUOTE else f'"{shown}"'
 

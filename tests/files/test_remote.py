@@ -14,7 +14,7 @@ from support.sparse import clicks, command, model_bytes, predictions, train, wri
 from support.workers import wait_until
 
 import looseknit
-from looseknit.files.paths import locate
+from looseknit.files.paths import find_files, local_copy, locate, remove_folder, replacing
 from looseknit.tasks.image.examples import ImageExamples
 
 s3fs = pytest.importorskip("s3fs", reason="needs the s3 extra")
@@ -46,6 +46,20 @@ def bucket(endpoint, monkeypatch, tmp_path):
 @pytest.fixture
 def data(tmp_path):
     return write_libsvm(tmp_path / "a.svm", *clicks(600))
+
+
+def test_a_name_with_brackets_is_not_a_pattern(bucket):
+    for run in ("run[1]", "run1"):
+        for name in ("a", "saved/b"):
+            with replacing(bucket / run / name) as draft:
+                draft.write_text(run)
+    odd = bucket / "run[1]"
+    assert find_files([f"{odd}/s*/*"]) == [odd / "saved/b"]
+    with local_copy(odd / "a") as copy:
+        assert copy.read_text() == "run[1]"
+    (odd / "a").unlink()
+    remove_folder(odd / "saved")
+    assert find_files([str(bucket)]) == [bucket / "run1/a", bucket / "run1/saved/b"]
 
 
 def test_fm_trains_from_and_to_s3(tmp_path, bucket, data):

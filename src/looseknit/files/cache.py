@@ -30,8 +30,6 @@ def cached(
     with explained(entry, "written"), entry.with_suffix(".lock").open("wb") as lock:
         with contextlib.suppress(OSError):  # on a disk without locks, each does the work
             fcntl.flock(lock, fcntl.LOCK_EX)
-            for left_by_a_kill in entry.parent.glob(f".{entry.name}.*"):
-                left_by_a_kill.unlink()
         if entry.exists():
             entry.touch()  # it is in use, so it is not old
         else:

@@ -22,17 +22,7 @@ class _Viewfs(_Hdfs):
         super().__init__(f"viewfs://{host}", **options)  # libhdfs takes a host with its scheme
 
 
-class _Path(HDFSPath):
-    __slots__ = ()
-
-    def __str__(self) -> str:
-        """With the host, which UPath's leaves out."""
-        user, host, port = (self.storage_options.get(key) for key in ("user", "host", "port"))
-        address = f"{f'{user}@' if user else ''}{host or ''}{f':{port}' if port else ''}"
-        return f"{self.protocol}://{address}{self.path}"
-
-
 def register() -> None:
     for system in (_Hdfs, _Viewfs):
         fsspec.register_implementation(system.protocol, system, clobber=True)
-        register_implementation(system.protocol, _Path, clobber=True)
+        register_implementation(system.protocol, HDFSPath, clobber=True)

@@ -3,6 +3,7 @@
 import glob
 import lzma
 import os
+import shutil
 import tempfile
 import zipfile
 import zlib
@@ -15,6 +16,7 @@ import fsspec
 
 from looseknit.errors import UsageError
 from looseknit.files import remote
+from looseknit.files.drafts import drafting
 
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
@@ -74,8 +76,7 @@ def plain_suffix(path: Path) -> str:
 def stamp(path: Path) -> str:
     """Changes when the file does."""
     with explained(path, "read"):
-        system, name = remote.system_of(path)
-        return str(system.ukey(name))
+        return remote.version_of(path)
 
 
 def size_of(path: Path) -> int:
@@ -88,7 +89,7 @@ def reading(path: Path) -> Iterator[IO[bytes]]:
     """Decompresses by the file's ending. A failure names the file."""
     with explained(path, "read"):
         system, name = remote.system_of(path)
-        with system.open(name, compression="infer") as file:
+        with system.open(name, compression=fsspec.utils.infer_compression(path.name)) as file:
             yield file
 
 
@@ -115,15 +116,8 @@ def replacing(path: Path) -> Iterator[Path]:
         elif path.is_char_device() or path.is_fifo():  # such as /dev/stdout
             yield path
         else:
-            path = path.resolve()  # a link stays a link
-            draft = path.parent / f".{path.name}.{os.getpid()}.part"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
+            with drafting(path.resolve()) as draft:  # a link stays a link
                 yield draft
-                _flush(draft)  # or a power cut could leave the new name on an empty file
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
 
 
 def require_apart(out: Path, inputs: Iterable[Path]) -> None:
@@ -143,8 +137,12 @@ def append(path: Path, data: bytes) -> None:
 
 def remove_folder(path: Path) -> None:
     with explained(path, "removed"):
-        system, name = remote.system_of(path)
-        system.rm(name, recursive=True)
+        if remote.is_remote(path):
+            remote.remove_tree(path)
+        elif path.is_symlink():
+            path.unlink()
+        else:
+            shutil.rmtree(path)
 
 
 @contextmanager
@@ -162,11 +160,20 @@ def explained(path: Path | str, done: str) -> Iterator[None]:
 
 
 def _matches(path: Path) -> list[Path]:
-    if not glob.has_magic(str(path)) or path.exists():
-        return [path] if path.exists() else []
-    fixed = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
+    """What exists is taken by its name, and only the rest as a pattern."""
+    if path.exists():
+        return [path]
+    if not _has_magic(path):
+        return []
+    fixed = next(parent for parent in path.parents if not _has_magic(parent) or parent.exists())
     pattern = "/".join(path.parts[len(fixed.parts) :])
     return [match for match in sorted(fixed.glob(pattern), key=str) if not _is_hidden(match)]
+
+
+def _has_magic(path: Path) -> bool:
+    if getattr(path, "is_web", False):  # not in its login, its address or its query
+        return "?" not in str(path) and glob.has_magic("".join(path.parts[1:]))
+    return glob.has_magic(remote.system_of(path)[1] if remote.is_remote(path) else str(path))
 
 
 def _files_in(path: Path) -> list[Path]:
@@ -180,8 +187,3 @@ def _files_in(path: Path) -> list[Path]:
 def _is_hidden(path: Path) -> bool:
     """Hadoop and Spark leave `_SUCCESS` and `.crc` files beside the data."""
     return path.name.startswith((".", "_"))
-
-
-def _flush(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())

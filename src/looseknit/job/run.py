@@ -52,7 +52,7 @@ class Run:
         return next(sharing, None) == roster.id
 
     def begin(self) -> None:
-        if self.overwrite or self.folder.command() != self.command:
+        if self.overwrite or not self.folder.is_of(self.command):
             self.folder.begin(self.command, self.task, self.machine, self.files)
             return
         before, checksums = self.folder.read_config(), self.machine.get("checksums")

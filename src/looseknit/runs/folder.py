@@ -22,6 +22,7 @@ from looseknit.files.paths import (
     require_apart,
 )
 from looseknit.files.texts import read_lines
+from looseknit.redaction import without_secrets
 from looseknit.runs.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
@@ -106,7 +107,11 @@ class RunFolder:
 
     def can_continue(self, command: dict[str, Any]) -> bool:
         """Whether it holds an unfinished run of that command."""
-        return not self.model.exists() and self.command() == command
+        return not self.model.exists() and self.is_of(command)
+
+    def is_of(self, command: dict[str, Any]) -> bool:
+        """The secrets of URLs are not stored, and may change from one start to the next."""
+        return without_secrets(self.command()) == without_secrets(command)
 
     def command(self) -> dict[str, Any] | None:
         """Empty for a user's own loop, and None if there is no run here."""
@@ -227,4 +232,4 @@ def _epoch_of(line: bytes) -> float:
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:
     with replacing(path) as draft:
-        draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+        draft.write_text(json.dumps(without_secrets(value), indent=2) + "\n", encoding="utf-8")
