@@ -1,4 +1,3 @@
-import logging
 import random
 import shutil
 
@@ -9,7 +8,7 @@ from support.pictures import colour_folders, write_idx
 
 from looseknit import UsageError
 from looseknit.job.batches import IndexedBatches
-from looseknit.tasks.image import transforms
+from looseknit.tasks.image import folders, transforms
 from looseknit.tasks.image.settings import ImageSettings
 from looseknit.tasks.image.sources import open_picture
 from looseknit.tasks.image.task import prepare
@@ -29,11 +28,15 @@ def prepared(*data, val=(), **settings):
         ("a.png", "RGBA", (200, 0, 0, 255), (200, 0, 0)),
         ("a.png", "RGBA", (0, 0, 0, 128), (127, 127, 127)),
         ("a.png", "P", (0, 200, 0), (0, 200, 0)),
+        ("a.ppm", "RGB", (200, 0, 0), (200, 0, 0)),
+        ("a.pgm", "I;16", 90 * 257, (90, 90, 90)),
+        ("a.jp2", "RGB", (200, 0, 0), (200, 0, 0)),
         ("a.JPG", "CMYK", (255, 0, 0, 0), (0, 255, 255)),
     ],
 )
 def test_a_picture_is_read_as_a_viewer_shows_it(tmp_path, name, mode, colour, seen):
     Image.new(mode, (5, 9), colour).save(tmp_path / name)
+    assert folders.picture_files(tmp_path) == [str(tmp_path / name)]
     pixel = open_picture(tmp_path / name).convert("RGB").getpixel((2, 2))
     assert pixel == pytest.approx(seen, abs=2)
 
@@ -67,17 +70,38 @@ def test_a_folder_with_splits_is_split_that_way(tmp_path, names):
     assert [data.scored[index][1] for index in range(len(data.scored))] == [1, 2]
 
 
-def test_a_folder_beside_train_is_named_and_is_no_class(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("looseknit"), "propagate", True)
-    colour_folders(tmp_path / "train"), colour_folders(tmp_path / "holdout")
-    data = prepared(tmp_path)
-    assert (data.task.spec.classes, data.held_out) == (["blue", "green", "red"], False)
-    assert "not read: holdout" in caplog.text
+def test_parts_may_be_many_and_be_named_one_by_one(tmp_path):
+    for name in ("train1", "train2", "holdout"):
+        colour_folders(tmp_path / name, count=1)
+    for data in ([tmp_path], sorted(tmp_path.iterdir())):
+        assert (len(prepared(*data).train), len(prepared(*data).scored)) == (6, 3)
+    with pytest.raises(UsageError, match="holdout is named for testing"):
+        prepared(tmp_path / "holdout")
 
 
-def test_a_class_may_be_called_train(tmp_path):
-    data = prepared(colour_folders(tmp_path, names=("bus", "train")))
-    assert (data.task.spec.classes, data.held_out) == (["bus", "train"], False)
+@pytest.mark.parametrize(
+    ("folder", "stray", "words"),
+    [
+        ("train", "extra/red/0.png", "extra is beside"),
+        ("", "0.png", "0.png is in no class folder"),
+        ("", "red/0.heic", "0.heic could be an image"),
+        ("", "test/0.png", "0.png is named as held out"),
+        ("", "red/val/0.png", "0.png is named as held out"),
+        ("", "red/test_7.png", "7.png is named as held out"),
+    ],
+)
+def test_an_image_is_not_left_out_nor_a_held_out_one_trained_on(tmp_path, folder, stray, words):
+    picture = next(colour_folders(tmp_path / folder, count=1).rglob("*.jpg"))
+    (tmp_path / stray).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(picture, tmp_path / stray)
+    with pytest.raises(UsageError, match=words):
+        prepared(tmp_path)
+
+
+@pytest.mark.parametrize("names", [["bus", "train"], ["negative_test", "positive_test"]])
+def test_a_class_may_be_named_like_a_part(tmp_path, names):
+    data = prepared(colour_folders(tmp_path, count=1, names=names))
+    assert (data.task.spec.classes, data.held_out) == (names, False)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from support.language import RHYMES, json_lines, rhymes, write, write_rhymes
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from looseknit.errors import UsageError
-from looseknit.tasks.lm.corpus import Corpus, Passage, find_parts
+from looseknit.tasks.lm.corpus import Corpus, Passage
 from looseknit.tasks.lm.packing import segments_of
 from looseknit.tasks.lm.vocabulary import END, Vocabulary, learn_vocabulary
 from looseknit.tasks.lm.windows import Windows
@@ -82,37 +82,6 @@ def test_parquet_gives_its_text_or_the_fields_that_are_named(tmp_path):
 def test_bad_text_gets_its_file_and_line(tmp_path, name, content, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         texts_in(write(tmp_path / name, content))
-
-
-@pytest.mark.parametrize(
-    ("train", "held_out", "unused"),
-    [
-        ("train-0.txt train-1.txt", "test-0.txt test-1.txt", ""),
-        ("wiki.train.txt", "wiki.valid.txt", "wiki.test.txt"),
-        ("extra.txt train.txt", "test.txt", ""),
-        ("a.txt latest.txt", "Test2.txt", ""),
-        ("train/a.txt", "test/a.txt", ""),
-    ],
-)
-def test_files_named_for_testing_are_not_trained_on(tmp_path, train, held_out, unused):
-    train, held_out, unused = (
-        [write(tmp_path / name, "text") for name in names.split()]
-        for names in (train, held_out, unused)
-    )
-    everything = [*train, *held_out, *unused]
-    for data in ([tmp_path], [tmp_path / "**/*.txt"], everything, sorted(tmp_path.iterdir())):
-        assert find_parts(list(map(str, data)))[:2] == (train, held_out)
-
-
-def test_a_test_file_alone_is_trained_on_only_if_it_is_itself_named(tmp_path):
-    file = write(tmp_path / "test.txt", "text")
-    assert find_parts([str(file)])[:2] == ([file], [])
-    assert find_parts([str(tmp_path)])[:2] == ([], [file])
-
-
-def test_the_name_of_the_one_folder_holds_nothing_out(tmp_path):
-    files = [write(tmp_path / "dev" / name, "text") for name in ("extra.txt", "train.txt")]
-    assert find_parts([str(tmp_path / "dev")]) == (files, [], [])
 
 
 def test_a_completion_has_the_tokens_that_it_has_after_its_prompt():

@@ -14,8 +14,9 @@ from support.sparse import command, summary
 from support.texts import reviews, write_reviews, write_tiny_bert
 
 from looseknit.errors import UsageError
+from looseknit.files.splits import find_parts
 from looseknit.tasks.text import models
-from looseknit.tasks.text.corpus import find_parts, read_corpus
+from looseknit.tasks.text.corpus import read_corpus, text_files
 from looseknit.tasks.text.creation import create_text_task
 from looseknit.tasks.text.settings import TextColumns, TextSettings
 from looseknit.tasks.text.vocabulary import build_vocabulary, wordpiece
@@ -75,9 +76,10 @@ def test_parquet_and_paired_files(tmp_path):
         (folder / f"{part}_labels.txt").write_text("\n".join(labels) + "\n\n")
     (folder / "mapping.txt").write_text("0\tbad\n1\tgood")
     assert read(tmp_path / "a.parquet") == read(folder / "train_text.txt") == ROWS
-    assert find_parts([str(folder)]) == ([folder / "train_text.txt"], [folder / "val_text.txt"])
+    parts = [[folder / f"{part}_text.txt"] for part in ("train", "val", "test")]
+    assert list(find_parts([str(folder)], text_files)) == parts
     (tmp_path / "biology_class.parquet").touch()
-    assert len(find_parts([str(tmp_path / "*.parquet")])[0]) == 2
+    assert len(text_files(str(tmp_path / "*.parquet"))) == 2
     (folder / "val_labels.txt").write_text("0\n1\n")
     with pytest.raises(UsageError, match=r"has 4 lines, and .* has 2"):
         read(folder / "val_text.txt")

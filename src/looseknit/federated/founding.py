@@ -74,7 +74,7 @@ class Founding:
             self._own = as_examples(own, "Python", lambda p: task.read_training(p, at_server=True))
             self.val = as_examples(val, "Python", lambda paths: task.read(paths, labelled=True))
             seen = [] if self.options[PrivacySettings].is_differential else clients
-            self.val = self.val or task.read_held_out([*seen, *paths_in(own)])
+            self.val = self.val or task.read_held_out(seen) or task.read_held_out(paths_in(own))
             yield task
 
     def federation(self, population: int, checksum: int = 0) -> Federation:

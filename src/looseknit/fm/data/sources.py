@@ -1,8 +1,8 @@
 """A run's input files, and loading this worker's part of them."""
 
+import functools
 import hashlib
 import itertools
-import logging
 import shutil
 import tempfile
 from collections import Counter
@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from looseknit.errors import UsageError
-from looseknit.files.paths import find_files, size_of, stamp
+from looseknit.files.paths import size_of, stamp
 from looseknit.files.remote import is_remote, is_url
+from looseknit.files.splits import data_files, files_to_score, find_parts
 from looseknit.fm.command import Command, Spec
 from looseknit.fm.data.cache import Cache
 from looseknit.fm.data.dataset import Dataset
@@ -23,8 +24,6 @@ from looseknit.fm.reading.reader import Reader, choose_schema
 from looseknit.fm.reading.schema import Schema
 from looseknit.fm.recipe import DEFAULT_VAL_SHARE
 from looseknit.runs.folder import RunFolder
-
-log = logging.getLogger(__name__)
 
 _MOST_BYTES_ASIDE = 256 << 20
 
@@ -40,12 +39,9 @@ class Sources:
 
     @staticmethod
     def find(command: Command, directory: Path, spec: Spec | None, engine: Engine) -> "Sources":
-        train, val = (find_files(names, directory) for names in (command.data, command.val))
+        train, val = _files_of(command, directory)
         if len(set(engine.team.gather(f"{len(train)} {len(val)}"))) > 1:
             raise UsageError("The workers see different input files. Every host needs them all.")
-        path, times = Counter(train).most_common(1)[0]
-        if times > 1:
-            log.warning("%s is named more than once, and is read each time.", path)
         if spec:
             schema = spec.input
         else:
@@ -77,12 +73,31 @@ class Sources:
             blocks = itertools.chain(*parts)
             facts = fill_or_reuse(data, cache, reader, blocks, self.split, engine).over(team)
             report_bad_rows(facts.bad, facts.first_bad, settings.max_bad_rows)
-            if not facts.train.rows or (self.command.val and not facts.held.rows):
-                names = self.command.val if facts.train.rows else self.command.data
+            if not facts.train.rows or (self.files[held:] and not facts.held.rows):
+                names = map(str, self.files[held:]) if facts.train.rows else self.command.data
                 raise UsageError(f"There are no rows in {', '.join(names)}.")
             if not facts.train.entries:
                 raise UsageError(f"No row of {', '.join(self.command.data)} has a feature.")
             yield data, facts
+
+
+def _files_of(command: Command, directory: Path) -> tuple[list[Path], list[Path]]:
+    """Those to train on and to validate on. Validation picks the epoch, so it takes no test file
+    unless it is told to."""
+    find = functools.partial(data_files, directory=directory)
+    train = (parts := find_parts(command.data, find, directory)).to_train()
+    if command.val:
+        val = files_to_score(command.val, True, find, directory)
+    else:
+        val = parts.validation if command.learning.val_share is None else []
+    own, held = ([f if is_remote(f) else f.resolve() for f in files] for files in (train, val))
+    for path, times in Counter(own if own == held else own + held).items():  # alike on purpose
+        if times > 1:
+            raise UsageError(
+                f"{path} is named twice in DATA and --val, so rows that are trained on would be "
+                "validated on. Name it once."
+            )
+    return train, val
 
 
 @contextmanager

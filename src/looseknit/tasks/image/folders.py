@@ -1,17 +1,23 @@
 """Pictures in folders, one folder a class."""
 
 import logging
+import os
+import re
 from pathlib import Path
 
 from looseknit.errors import UsageError
 from looseknit.files.paths import Entry, list_folder
-from looseknit.tasks.image.sources import Pictures
+from looseknit.files.splits import TEST, TRAIN, is_note, part_called
+from looseknit.tasks.image.sources import ENDINGS, Pictures
 
 log = logging.getLogger(__name__)
 
-ENDINGS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
-_UNREAD_ENDINGS = (".heic", ".heif", ".avif", ".jxl", ".dcm")
 _LITTER = (".", "__MACOSX", "@eaDir")
+_NOT_PICTURES = re.compile(
+    r"\.(txt|md|rst|html?|pdf|docx?|xlsx?|[ct]sv|jsonl?|xml|ya?ml|toml|ini|cfg|log|db|cache|url"
+    r"|lnk|xmp|aae|md5|sha256|py|ipynb|sh|mov|mp4|avi)$",
+    re.IGNORECASE,
+)
 _DEEPEST = 32
 
 
@@ -24,7 +30,7 @@ def read_classes(folder: Path) -> Pictures:
     labels: list[str] = []
     empty = []
     for class_folder in subfolders(folder):
-        found = _picture_files(class_folder)
+        found = picture_files(class_folder)
         paths += found
         labels += [class_folder.name] * len(found)
         if not found:
@@ -35,33 +41,55 @@ def read_classes(folder: Path) -> Pictures:
             f"Arrange them as {folder / 'CLASS' / 'picture.jpg'}, with any archive unpacked. "
             "If these have no labels, name only the folder that has."
         )
+    refuse_loose_pictures(folder)
     if empty:
         log.warning("%s: left out folders with no images: %s.", folder, ", ".join(empty))
-    if loose := sum(entry.name.lower().endswith(ENDINGS) for entry in _entries(folder)):
-        log.warning("%s: left out %d images that are in no class folder.", folder, loose)
     return Pictures(str(folder), paths, labels)
 
 
 def read_unlabelled(folder: Path) -> Pictures:
-    if not (paths := _picture_files(folder)):
+    if not (paths := picture_files(folder)):
         raise UsageError(f"{folder} has no images. These endings are read: {' '.join(ENDINGS)}")
     return Pictures(str(folder), paths, labels=None)
 
 
-def _picture_files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
+def picture_files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
     if folder.resolve() in above or len(above) > _DEEPEST:
         raise UsageError(f"{folder} links to a folder above it, or is over {_DEEPEST} deep.")
-    paths, unread = [], 0
+    paths = []
     for entry in _entries(folder):
         if entry.is_dir:
-            paths += _picture_files(folder / entry.name, (*above, folder.resolve()))
+            paths += picture_files(folder / entry.name, (*above, folder.resolve()))
         elif entry.name.lower().endswith(ENDINGS):
             paths.append(entry.path)
-        else:
-            unread += entry.name.lower().endswith(_UNREAD_ENDINGS)
-    if unread:
-        log.warning("%s: left out %d images. Convert them to JPEG or PNG.", folder, unread)
+        elif not _NOT_PICTURES.search(entry.name) and not is_note(folder / entry.name):
+            raise UsageError(
+                f"{entry.path} could be an image, but only these endings are read: "
+                f"{' '.join(ENDINGS)}. Convert or unpack it, or move it away."
+            )
     return paths
+
+
+def refuse_loose_pictures(folder: Path) -> None:
+    for entry in _entries(folder):
+        if not entry.is_dir and entry.name.lower().endswith(ENDINGS):
+            raise UsageError(f"{entry.path} is in no class folder. Move it into one, or away.")
+
+
+def refuse_held_out_inside(source: Pictures) -> None:
+    """Such as cat/test/ or cat/test_7.jpg, or a test/ of unlabelled images among the classes."""
+    paths = source.items if isinstance(source.items, list) else []
+    inside = (path.removeprefix(source.origin).replace(os.sep, "/") for path in paths)
+    # Numbers aside, a large set has few kinds of name.
+    kinds = dict(zip((re.sub(r"\d+", "0", path) for path in inside), paths, strict=True))
+    for kind, path in kinds.items():
+        label, *folders, file = kind.strip("/").split("/")
+        parts = {part_called(label), part_called(file.rpartition(".")[0])} & {TEST}
+        if parts or set(map(part_called, folders)) - {None, TRAIN}:
+            raise UsageError(
+                f"{path} is named as held out, but is among the images to train on. Arrange them "
+                "as train/CLASS/ and test/CLASS/, or if the name is chance, rename it."
+            )
 
 
 def _entries(folder: Path) -> list[Entry]:

@@ -15,6 +15,11 @@ from looseknit.errors import InputLostError, UsageError
 from looseknit.files.paths import locate, reading
 
 _DAMAGE = (OSError, ValueError, SyntaxError, TypeError, struct.error, Image.DecompressionBombError)
+# Not all that Pillow knows: for EPS, it would run Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "PCX", "TGA")
+_KNOWN = {end: name for end, name in Image.registered_extensions().items() if name in _FORMATS}
+
+ENDINGS = tuple(sorted(_KNOWN))
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ def open_picture(path: Path) -> Image.Image:
     try:
         with reading(path) as file:
             content = io.BytesIO(file.read())
-        with Image.open(content, formats=("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP")) as opened:
+        with Image.open(content, formats=[f for f in _FORMATS if f in _KNOWN.values()]) as opened:
             picture = ImageOps.exif_transpose(opened)
     except UsageError as error:
         raise InputLostError(str(error)) from None
@@ -61,6 +66,8 @@ def open_picture(path: Path) -> Image.Image:
         raise InputLostError(
             f"{path} is not a readable image: {cause}. Remove or replace it."
         ) from None
+    if opened.format == "PPM" and picture.mode == "I":  # which has 16 bits at most
+        picture = picture.convert("I;16")
     return _flattened(picture, path)
 
 

@@ -11,12 +11,12 @@ from torch.nn.functional import cross_entropy
 
 from looseknit.errors import UsageError
 from looseknit.tasks.classes import in_brief, read_classes
+from looseknit.tasks.image import splits
 from looseknit.tasks.image.cnn import small_cnn
 from looseknit.tasks.image.examples import ImageExamples
 from looseknit.tasks.image.resnet import resnet18, resnet50
 from looseknit.tasks.image.settings import ImageSettings, ImageSpec
 from looseknit.tasks.image.sources import picture_of
-from looseknit.tasks.image.splits import find_split
 from looseknit.tasks.image.survey import find_classes, survey
 from looseknit.tasks.task import Examples, FullTask, Prepared, predicted_classes
 
@@ -24,12 +24,8 @@ log = logging.getLogger(__name__)
 
 
 def prepare(data: Sequence[str], val: Sequence[str], settings: ImageSettings) -> Prepared:
-    splits = [find_split(argument) for argument in data]
-    train = [split.main() for split in splits]
-    if val:
-        held_out = [find_split(argument).to_score() for argument in val]
-    else:
-        held_out = [split.held_out() for split in splits if split.held_out]
+    train = splits.to_train(data)
+    held_out = splits.to_score(val) if val else splits.held_out(data)
     spec = survey(train, settings, find_classes(train))
     log.info("%d classes: %s.", len(spec.classes), in_brief(spec.classes))
     return Prepared(
@@ -44,7 +40,7 @@ def prepare(data: Sequence[str], val: Sequence[str], settings: ImageSettings) ->
 def create_image_task(
     settings: ImageSettings, labels: str | None, public: Sequence[str], private: Sequence[str]
 ) -> "ImageTask":
-    seen, unseen = ([find_split(name).main() for name in data] for data in (public, private))
+    seen, unseen = splits.sample(public), splits.sample(private)
     if not seen + unseen and not (labels and settings.image_size):
         raise UsageError("Give the server --val or DATA, or else --labels and --image-size.")
     classes = read_classes(labels).names if labels else find_classes(seen + unseen)
@@ -70,16 +66,16 @@ class ImageTask(FullTask):
         return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def read(self, data: Sequence[str], *, labelled: bool) -> Examples:
-        sources = [find_split(argument, labelled).to_score() for argument in data]
+        sources = splits.to_score(data, labelled)
         if not labelled:
             sources = [replace(source, labels=None) for source in sources]
         return ImageExamples(sources, self.spec, training=False)
 
     def read_training(self, data: Sequence[str], *, at_server: bool = False) -> Examples:
-        return ImageExamples([find_split(name).main() for name in data], self.spec, training=True)
+        return ImageExamples(splits.to_train(data), self.spec, training=True)
 
     def read_held_out(self, data: Sequence[str]) -> Examples | None:
-        parts = [split.held_out() for split in map(find_split, data) if split.held_out]
+        parts = splits.held_out(data)
         return ImageExamples(parts, self.spec, training=False) if parts else None
 
     def examples_of(self, inputs: Any) -> Examples:

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 from looseknit.errors import UsageError, quoted
 from looseknit.files.parquet import Parquet, is_parquet
 from looseknit.files.paths import find_files, locate, plain_suffix
+from looseknit.files.splits import is_note, part_named
 from looseknit.files.texts import JSON_SUFFIXES, is_json_lines, read_json_lines, stream_text
-from looseknit.tasks.parts import Shards, shards_by_part
 
 _PASSAGE_CHARACTERS = 1 << 14
 # Tokenizers part words before a space, or else at a new line, so a cut there changes no token.
 _CUTS = [re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=\n\S)", re.DOTALL)]
-_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|dataset_infos?", re.IGNORECASE)
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -94,22 +93,17 @@ class Corpus(NamedTuple):
             raise UsageError(f"{option} is for JSON Lines and Parquet, and {path} is plain text.")
 
 
-def find_parts(data: Sequence[str]) -> Shards:
-    """The names count however the files are given, since a shell turns `data/*` into a list."""
-    found = list[tuple[Path, Path]]()
-    for name in data:
-        files = find_files([name])
-        if (folder := locate(name)).is_dir():
-            if any(plain_suffix(file) in (*JSON_SUFFIXES, ".parquet") for file in files):
-                files = [f for f in files if not _ABOUT_THE_DATA.fullmatch(f.name.split(".")[0])]
-            if not files:
-                raise UsageError(f"{name} holds only notes about data. Name the data itself.")
-            found += [(file, folder) for file in files]
-        elif files[0].is_file():
-            found += [(file, file.parent) for file in files]
-        else:
+def corpus_files(name: str) -> list[Path]:
+    """Any text may be a document, so notes are left out only beside records or named parts."""
+    files = find_files([name])
+    if files == [locate(name)]:
+        if not files[0].is_file():
             raise UsageError(f"{name} is a pipe or a device, and is read twice. Save it first.")
-    return shards_by_part(found, are_named=not any(locate(name).is_dir() for name in data))
+    elif any(plain_suffix(f) in (*JSON_SUFFIXES, ".parquet") or part_named(f.name) for f in files):
+        files = [file for file in files if not is_note(file)]
+    if not files:
+        raise UsageError(f"{name} holds only notes about data. Name the data itself.")
+    return files
 
 
 def _cut(document: Iterable[str], owner: str = "") -> Iterator[Passage]:

@@ -11,8 +11,9 @@ import tokenizers
 from looseknit.errors import UsageError, option, require_extra
 from looseknit.files.cache import cached
 from looseknit.files.paths import locate
+from looseknit.files.splits import find_parts
 from looseknit.files.texts import read_lines
-from looseknit.tasks.lm.corpus import Corpus, find_parts
+from looseknit.tasks.lm.corpus import Corpus, corpus_files
 from looseknit.tasks.lm.settings import FROM_SCRATCH, GptShape, LmSettings, LmSpec, PretrainedShape
 from looseknit.tasks.lm.task import LmTask
 from looseknit.tasks.lm.vocabulary import BYTES_ALONE, END, Vocabulary, learn_vocabulary
@@ -26,11 +27,9 @@ def create_lm_task(settings: LmSettings, public: Sequence[str], private: Sequenc
     """Neither clients' text nor held-out text has a part in it: the vocabulary goes to everyone."""
     if (name := settings.model or FROM_SCRATCH) != FROM_SCRATCH:
         return _pretrained(settings, name)
-    of_clients = {file.resolve() for file in find_parts(private).train}
-    files = [
-        file for file in find_parts(public).require_train() if file.resolve() not in of_clients
-    ]
-    return _from_scratch(settings, files)
+    of_clients = {file.resolve() for file in find_parts(private, corpus_files).train}
+    files = find_parts(public, corpus_files).require_train()
+    return _from_scratch(settings, [file for file in files if file.resolve() not in of_clients])
 
 
 def _from_scratch(settings: LmSettings, public: Sequence[Path]) -> LmTask:

@@ -1,6 +1,5 @@
 """Predicting the next token, as a `Task`."""
 
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,17 +10,15 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from looseknit.errors import UsageError, require_extra
-from looseknit.tasks.lm.corpus import SURROGATE, Corpus, find_parts
+from looseknit.files.splits import files_to_score, find_parts
+from looseknit.tasks.lm.corpus import SURROGATE, Corpus, corpus_files
 from looseknit.tasks.lm.gpt import Gpt
 from looseknit.tasks.lm.model import LanguageModel
 from looseknit.tasks.lm.sampling import continuation
 from looseknit.tasks.lm.settings import GptShape, LmSpec, Sampling
 from looseknit.tasks.lm.vocabulary import Vocabulary
 from looseknit.tasks.lm.windows import Windows
-from looseknit.tasks.parts import Shards
 from looseknit.tasks.task import Examples, FullTask
-
-log = logging.getLogger(__name__)
 
 TOKENIZER = "tokenizer.json"
 
@@ -44,7 +41,6 @@ class LmTask(FullTask):
         self.spec, self._text, self._weights = spec, spec.text, weights
         self.vocabulary = Vocabulary(read(TOKENIZER), spec.tokenizer, f"The model's {TOKENIZER}")
         self.scoring_batch_size = max(_LOGITS_AT_ONCE // (spec.context * self.vocabulary.size), 1)
-        self._told_of = set[Path]()
 
     def use_options(self, given: dict[str, Any]) -> None:
         super().use_options({name: given[name] for name in given.keys() - {"text"}})
@@ -82,14 +78,14 @@ class LmTask(FullTask):
     def read(self, data: Sequence[str], *, labelled: bool) -> Windows:
         if not labelled:
             raise UsageError(_NO_PREDICTIONS)
-        parts = (self._parts([name]) for name in data)
-        return self._windows([file for part in parts for file in part.held_out or part.train])
+        return self._windows(files_to_score(data, labelled, corpus_files))
 
     def read_training(self, data: Sequence[str], *, at_server: bool = False) -> Windows:
         return self._windows(self._training_files(data))
 
     def read_held_out(self, data: Sequence[str]) -> Windows | None:
-        return self._windows(files) if (files := self._parts(data).held_out) else None
+        files = find_parts(data, corpus_files).held_out
+        return self._windows(files) if files else None
 
     def read_training_to_score(self, data: Sequence[str]) -> Windows:
         """A sample: scoring all of a corpus could take far longer than the training did."""
@@ -140,16 +136,8 @@ class LmTask(FullTask):
         known = self.spec.tokenizer | {"model_max_length": model.longest}
         write_folder(out, transformer, vocabulary.tokenizer, **known)
 
-    def _parts(self, data: Sequence[str]) -> Shards:
-        parts = find_parts(data)
-        if new := [file for file in parts.doubtful if file not in self._told_of]:
-            self._told_of.update(new)
-            more = f" and {len(new) - 1:,} more" * (len(new) > 1)
-            log.warning("Held out by name: %s%s. If that is chance, rename it.", new[0], more)
-        return parts
-
     def _training_files(self, data: Sequence[str]) -> list[Path]:
-        return self._parts(data).require_train()
+        return find_parts(data, corpus_files).to_train()
 
     def _windows(self, files: Sequence[Path], owner: str | None = None) -> Windows:
         return Windows(Corpus(files, self._text, owner), self.vocabulary, self.spec.context)

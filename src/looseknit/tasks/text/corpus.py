@@ -2,20 +2,20 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from looseknit.errors import UsageError, quoted
 from looseknit.files.chunks import first_chunk
-from looseknit.files.paths import find_files, list_folder, locate, plain_suffix
+from looseknit.files.paths import list_folder, locate, plain_suffix
+from looseknit.files.splits import data_files
 from looseknit.files.texts import is_json_lines, read_json_lines, read_lines
-from looseknit.tasks.parts import train_and_held_out
 from looseknit.tasks.text.columns import Sheet, choose_columns, read_table
 from looseknit.tasks.text.settings import TextColumns
 
 _MARKED = re.compile(r"<<<([^<>]*)>>>")
-_LISTS = re.compile(r"labels?|mapping|class(es)?|readme|vocab(_map_ids)?")
+_LISTS = re.compile(r"(labels?|mapping|class(es)?|vocab(_map_ids)?)(\.txt)?(\.(gz|bz2|xz))?")
 _TEXT_WORD = re.compile(r"(?<![a-z])texts?(?![a-z])")
 
 
@@ -32,19 +32,15 @@ class Corpus(NamedTuple):
     sheet: Sheet | None = None
 
 
-def find_parts(data: Sequence[str]) -> tuple[list[Path], list[Path]]:
-    """The files to train on, and those that folders set aside by their names."""
-    train, held_out = list[Path](), list[Path]()
-    for name in data:
-        files = find_files([name])
-        if files != [locate(name)]:
-            paired = {stem for file in files for stem in _stems_of_labels(file)}
-            files = [f for f in files if _stem(f) not in paired and not _LISTS.fullmatch(_stem(f))]
-            if not files:
-                raise UsageError(f"{name} has lists of labels or classes, and no text.")
-        parts = train_and_held_out(files) if locate(name).is_dir() else []
-        train, held_out = train + (parts[:1] or files), held_out + parts[1:]
-    return train, held_out
+def text_files(name: str) -> list[Path]:
+    """Without the files of labels, which are read with their texts, or lists of classes."""
+    if (files := data_files(name)) == [locate(name)]:
+        return files
+    paired = {stem for file in files for stem in _stems_of_labels(file)}
+    files = [f for f in files if _stem(f) not in paired and not _LISTS.fullmatch(f.name.lower())]
+    if not files:
+        raise UsageError(f"{name} has lists of labels or classes, and no text.")
+    return files
 
 
 def read_corpus(path: Path, columns: TextColumns, labelled: bool) -> Corpus:

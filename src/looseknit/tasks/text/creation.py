@@ -9,9 +9,10 @@ from tokenizers import Tokenizer
 from looseknit.errors import UsageError, option
 from looseknit.files.paths import locate
 from looseknit.files.spelling import folded
+from looseknit.files.splits import find_parts
 from looseknit.tasks.classes import Classes, in_brief, in_order, read_classes
 from looseknit.tasks.text import models, vocabulary
-from looseknit.tasks.text.corpus import Corpus, find_parts, read_corpus
+from looseknit.tasks.text.corpus import Corpus, read_corpus, text_files
 from looseknit.tasks.text.examples import label_of
 from looseknit.tasks.text.settings import (
     DEFAULT_MODEL,
@@ -38,7 +39,7 @@ def create_text_task(
     columns = TextColumns(**settings.model_dump(include=set(TextColumns.model_fields)))
     corpora: list[list[Corpus]] = [[], []]
     for read, data in zip(corpora, (public, private), strict=True):
-        for path in find_parts(data)[0]:
+        for path in find_parts(data, text_files).sample:
             read.append(corpus := read_corpus(path, columns, labelled=True))
             columns = corpus.columns or columns
     _announce_columns(columns, settings, both := corpora[0] + corpora[1])

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from looseknit.errors import UsageError
+from looseknit.files.splits import files_to_score, find_parts
 from looseknit.tasks.task import FullTask, predicted_classes
 from looseknit.tasks.text import models
-from looseknit.tasks.text.corpus import Corpus, find_parts, read_corpus
+from looseknit.tasks.text.corpus import Corpus, read_corpus, text_files
 from looseknit.tasks.text.examples import Encoder, TextExamples
 from looseknit.tasks.text.export import write_pipeline
 from looseknit.tasks.text.settings import FROM_SCRATCH, TextColumns, TextSpec, Truncation
@@ -59,16 +60,15 @@ class TextTask(FullTask):
         return models.load_pretrained(spec.model, spec.architecture, len(spec.classes))
 
     def read(self, data: Sequence[str], *, labelled: bool) -> TextExamples:
-        parts = (find_parts([name]) for name in data)
-        files = [file for train, held_out in parts for file in held_out or train]
+        files = files_to_score(data, labelled, text_files)
         return self.examples(self._corpora(files, labelled), "head")
 
     def read_training(self, data: Sequence[str], *, at_server: bool = False) -> TextExamples:
         truncation = self.spec.server_truncation if at_server else self.spec.truncation
-        return self.examples(self._corpora(find_parts(data)[0]), truncation)
+        return self.examples(self._corpora(find_parts(data, text_files).to_train()), truncation)
 
     def read_held_out(self, data: Sequence[str]) -> TextExamples | None:
-        files = find_parts(data)[1]
+        files = find_parts(data, text_files).held_out
         return self.examples(self._corpora(files), "head") if files else None
 
     def examples(self, corpora: Sequence[Corpus], truncation: Truncation) -> TextExamples:
@@ -81,10 +81,10 @@ class TextTask(FullTask):
         return self.examples([Corpus(Path("Python"), texts, None, str)], "head")
 
     def owners(self, data: Sequence[str]) -> list[str]:
-        return list(map(str, find_parts(data)[0]))
+        return list(map(str, find_parts(data, text_files).to_train()))
 
     def read_by_column(self, data: Sequence[str], name: str) -> tuple[TextExamples, list[str]]:
-        corpora, cells = self._corpora(find_parts(data)[0]), []
+        corpora, cells = self._corpora(find_parts(data, text_files).to_train()), []
         for corpus in corpora:
             if corpus.sheet is None:
                 raise UsageError(f"{corpus.path} has no columns, so none is {name}.")

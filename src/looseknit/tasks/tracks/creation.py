@@ -11,13 +11,13 @@ from pydantic import ValidationError
 from looseknit.errors import UsageError, option, unknown_name
 from looseknit.files.paths import locate
 from looseknit.files.spelling import folded
+from looseknit.files.splits import find_parts
 from looseknit.runs.folder import RunFolder
 from looseknit.tasks.classes import in_brief, read_classes
 from looseknit.tasks.tracks.cache import read_scene
 from looseknit.tasks.tracks.npz import Weights, read_npz
 from looseknit.tasks.tracks.scene import Scene, usual_step
 from looseknit.tasks.tracks.settings import Model, TrackReading, TrackSettings, TrackSpec
-from looseknit.tasks.tracks.sources import find_parts
 from looseknit.tasks.tracks.task import TracksTask
 from looseknit.tasks.weights import read_weights
 
@@ -37,7 +37,7 @@ def create_tracks_task(
     facts |= given | {"reading": reading}
     # Given its scale, a simulated server does as a real one would with no tracks.
     data = public or (() if "scale" in facts or weights else private)
-    scenes = [read_scene(path, reading) for path in find_parts(data)[0]]
+    scenes = [read_scene(path, reading) for path in find_parts(data).sample]
     if "scale" not in facts and not scenes and not weights:
         raise UsageError("Give the server --val or DATA, or else --scale.")
     facts.setdefault("classes", _classes_in(scenes))

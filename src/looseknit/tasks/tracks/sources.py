@@ -1,4 +1,4 @@
-"""Finding the files of tracks, and naming their scenes."""
+"""Naming the scenes that files of tracks hold."""
 
 import re
 from collections import Counter
@@ -6,23 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from looseknit.errors import UsageError
-from looseknit.files.paths import find_files, list_folder, locate, plain_suffix
-from looseknit.tasks.parts import train_and_held_out
-
-# Stanford Drone keeps a picture and a video beside each file of annotations.
-_NOT_TRACKS = (".jpg", ".jpeg", ".png", ".mov", ".mp4", ".avi", ".md", ".pdf")
-
-
-def find_parts(data: Sequence[str]) -> tuple[list[Path], list[Path]]:
-    """The files to train on, and those that folders set aside by their names."""
-    train, held_out = list[Path](), list[Path]()
-    for name in data:
-        folder = locate(name)
-        inside = [folder / entry.name for entry in list_folder(folder)] if folder.is_dir() else []
-        parts = [_files_of(str(part)) for part in train_and_held_out(inside)] or [_files_of(name)]
-        train += parts[0]
-        held_out += [file for part in parts[1:] for file in part]
-    return train, held_out
 
 
 def scene_names(files: Sequence[Path]) -> list[str]:
@@ -43,13 +26,3 @@ def _trail(file: Path) -> list[str]:
     if stem == "annotations":
         return [*folders[:-2], "-".join(folders[-2:])]
     return [*folders, stem]
-
-
-def _files_of(name: str) -> list[Path]:
-    if (files := find_files([name])) == [locate(name)]:
-        return files
-    files = [f for f in files if plain_suffix(f) not in _NOT_TRACKS]
-    files = [f for f in files if not f.name.lower().startswith(("readme", "license", "licence"))]
-    if not files:
-        raise UsageError(f"{name} holds no files of tracks.")
-    return files

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from looseknit.errors import UsageError, unknown_name
 from looseknit.files.paths import locate, require_apart
+from looseknit.files.splits import files_to_score, find_parts
 from looseknit.tasks.task import FullTask
 from looseknit.tasks.tracks import models, scores
 from looseknit.tasks.tracks.cache import read_scene
@@ -18,7 +19,7 @@ from looseknit.tasks.tracks.npz import Weights, write_npz
 from looseknit.tasks.tracks.points import points_of
 from looseknit.tasks.tracks.scene import scene_of, usual_step
 from looseknit.tasks.tracks.settings import TrackOutput, TrackReading, TrackSpec
-from looseknit.tasks.tracks.sources import find_parts, scene_names
+from looseknit.tasks.tracks.sources import scene_names
 from looseknit.tasks.tracks.windows import Windows
 
 log = logging.getLogger(__name__)
@@ -64,14 +65,13 @@ class TracksTask(FullTask):
         return model
 
     def read(self, data: Sequence[str], *, labelled: bool) -> Windows:
-        parts = (find_parts([name]) for name in data)
-        return self._windows([f for train, held_out in parts for f in held_out or train], labelled)
+        return self._windows(files_to_score(data, labelled), labelled)
 
     def read_training(self, data: Sequence[str], *, at_server: bool = False) -> Windows:
-        return self._windows(find_parts(data)[0])
+        return self._windows(find_parts(data).to_train())
 
     def read_held_out(self, data: Sequence[str]) -> Windows | None:
-        return self._windows(files) if (files := find_parts(data)[1]) else None
+        return self._windows(files) if (files := find_parts(data).held_out) else None
 
     def examples_of(self, inputs: Any) -> Windows:
         points = points_of(list(inputs), lambda row: f"Point {row + 1}")
@@ -79,7 +79,7 @@ class TracksTask(FullTask):
         return Windows({"": scene}, self.spec, "The scene", None)
 
     def owners(self, data: Sequence[str]) -> list[str]:
-        return list(map(str, find_parts(data)[0]))
+        return list(map(str, find_parts(data).to_train()))
 
     def read_by_column(self, data: Sequence[str], name: str) -> tuple[Windows, list[str]]:
         windows, columns = self.read_training(data), ("scene", "id", "class")
