@@ -1,4 +1,4 @@
-"""`gossip` against `allreduce` at equal epochs, with the command's defaults and four workers."""
+"""`gossip` against `allreduce` at equal epochs, with four workers and shifted, flipped images."""
 
 import argparse
 import json
@@ -21,7 +21,8 @@ SEEDS = (0, 1, 2)
 def accuracy(data: str, options: str) -> float:
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "looseknit", "train", "image", data, "--out", out]
-        output = subprocess.check_output([*command, "--workers=4", "--json", *options.split()])
+        command += ["--workers=4", "--augment=shift-flip", "--json"]
+        output = subprocess.check_output([*command, *options.split()])
     print(options, output.decode(), file=sys.stderr, end="")
     return 100 * json.loads(output)["accuracy"]
 

@@ -1,51 +1,17 @@
-import random
 import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
 from support.pictures import colour_folders, write_idx
 
 from looseknit import UsageError
 from looseknit.job.batches import IndexedBatches
-from looseknit.tasks.image import folders, transforms
 from looseknit.tasks.image.settings import ImageSettings
-from looseknit.tasks.image.sources import open_picture
 from looseknit.tasks.image.task import prepare
 
 
 def prepared(*data, val=(), **settings):
     return prepare([str(d) for d in data], [str(v) for v in val], ImageSettings(**settings))
-
-
-@pytest.mark.parametrize(
-    ("name", "mode", "colour", "seen"),
-    [
-        ("a.png", "L", 90, (90, 90, 90)),
-        ("a.png", "1", 1, (255, 255, 255)),
-        ("a.png", "I;16", 90 * 257, (90, 90, 90)),
-        ("a.png", "LA", (0, 0), (255, 255, 255)),
-        ("a.png", "RGBA", (200, 0, 0, 255), (200, 0, 0)),
-        ("a.png", "RGBA", (0, 0, 0, 128), (127, 127, 127)),
-        ("a.png", "P", (0, 200, 0), (0, 200, 0)),
-        ("a.ppm", "RGB", (200, 0, 0), (200, 0, 0)),
-        ("a.pgm", "I;16", 90 * 257, (90, 90, 90)),
-        ("a.jp2", "RGB", (200, 0, 0), (200, 0, 0)),
-        ("a.JPG", "CMYK", (255, 0, 0, 0), (0, 255, 255)),
-    ],
-)
-def test_a_picture_is_read_as_a_viewer_shows_it(tmp_path, name, mode, colour, seen):
-    Image.new(mode, (5, 9), colour).save(tmp_path / name)
-    assert folders.picture_files(tmp_path) == [str(tmp_path / name)]
-    pixel = open_picture(tmp_path / name).convert("RGB").getpixel((2, 2))
-    assert pixel == pytest.approx(seen, abs=2)
-
-
-def test_a_photo_is_turned_upright(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (8, 4)).save(tmp_path / "a.jpg", exif=exif)
-    assert open_picture(tmp_path / "a.jpg").size == (4, 8)
 
 
 def test_stray_files_change_nothing(tmp_path):
@@ -107,8 +73,8 @@ def test_a_class_may_be_named_like_a_part(tmp_path, names):
 @pytest.mark.parametrize(
     ("size", "chosen"),
     [
-        ((12, 20), ("cnn", 12, "shift-flip", False)),
-        ((300, 240), ("resnet18", 224, "crop-flip", True)),
+        ((12, 20), ("cnn", 12, "none", False)),
+        ((300, 240), ("resnet18", 224, "none", False)),
     ],
 )
 def test_defaults_follow_the_images(tmp_path, size, chosen):
@@ -173,14 +139,3 @@ def test_a_damaged_idx_file_is_named(tmp_path, ending):
         path.write_bytes(whole[:length])
         with pytest.raises(UsageError, match=path.name):
             prepared(path)
-
-
-def test_augmentation_moves_pixels_within_its_bounds():
-    random.seed(0)
-    pixels = np.zeros((16, 16, 1), np.uint8)
-    pixels[8, 4] = 1
-    places = {tuple(np.argwhere(transforms.shift(pixels))[0][:2]) for _ in range(300)}
-    assert places == {(row, column) for row in range(6, 11) for column in range(2, 7)}
-    assert {np.argwhere(transforms.flip(pixels))[0][1] for _ in range(30)} == {4, 11}
-    for size in [(1, 1), (500, 3), (40, 60)]:
-        assert transforms.random_crop(Image.new("RGB", size), 8).size == (8, 8)

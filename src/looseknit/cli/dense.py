@@ -224,8 +224,10 @@ class DenseTraining:
         remembered = faults.model_dump(exclude_unset=True) | machine.model_dump(exclude_unset=True)
         remembered["workers"] = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         remembered["directory"] = str(self.directory.absolute())
+        resumes = not overwrite and self.folder.command() == command
+        begun = self.folder.read_config()["task"] if resumes else None
         prepared = prepare(
-            command.get("task", "image"), over(command | paths, TaskSettings()), data, val
+            command.get("task", "image"), over(command | paths, TaskSettings()), data, val, begun
         )
         loop = over(command, LoopSettings()).with_defaults(prepared.task.defaults())
         loop.check()

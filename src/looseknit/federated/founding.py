@@ -70,7 +70,8 @@ class Founding:
             if self._named != "lm":  # whose vocabulary would flatter the scores, and reach clients
                 public = public or paths_in(val)
             self._require_no_peeking(settings, bool(public))
-            self._task = task = create_task(self._named, settings, public, clients)
+            begun = self.folder.read_config()["task"] if self._journal.resumes else None
+            self._task = task = create_task(self._named, settings, public, clients, begun)
             self._own = as_examples(own, "Python", lambda p: task.read_training(p, at_server=True))
             self.val = as_examples(val, "Python", lambda paths: task.read(paths, labelled=True))
             seen = [] if self.options[PrivacySettings].is_differential else clients

@@ -8,18 +8,20 @@ from looseknit.tasks.image.settings import ImageSettings, ImageSpec
 from looseknit.tasks.lm.settings import LmSettings, LmSpec
 from looseknit.tasks.own import own_task
 from looseknit.tasks.settings import TaskSettings, kind_of
-from looseknit.tasks.task import FullTask, Prepared, Task
+from looseknit.tasks.task import Begun, FullTask, Prepared, Task
 from looseknit.tasks.text.settings import TextSettings, TextSpec
 from looseknit.tasks.tracks.settings import TrackSettings, TrackSpec
 
 
-def prepare(task: str, settings: TaskSettings, data: Sequence[str], val: Sequence[str]) -> Prepared:
+def prepare(
+    task: str, settings: TaskSettings, data: Sequence[str], val: Sequence[str], begun: Begun = None
+) -> Prepared:
     """For the one loop."""
     if task == "image":
         from looseknit.tasks.image.task import prepare
 
-        return prepare(data, val, ImageSettings(**settings.only_for(task)))
-    full = create_task(task, settings, data)
+        return prepare(data, val, ImageSettings(**settings.only_for(task)), begun)
+    full = create_task(task, settings, data, begun=begun)
     train = full.read_training(data)
     held_out = full.read(val, labelled=True) if val else full.read_held_out(data)
     trained, aside = (set(getattr(examples, "files", ())) for examples in (train, held_out))
@@ -31,7 +33,11 @@ def prepare(task: str, settings: TaskSettings, data: Sequence[str], val: Sequenc
 
 
 def create_task(
-    task: str | Task, settings: TaskSettings, public: Sequence[str], private: Sequence[str] = ()
+    task: str | Task,
+    settings: TaskSettings,
+    public: Sequence[str],
+    private: Sequence[str] = (),
+    begun: Begun = None,
 ) -> FullTask:
     """What is left open is chosen from `public` data, and only failing that from `private`."""
     kind = kind_of(task)
@@ -40,7 +46,7 @@ def create_task(
         from looseknit.tasks.image.task import create_image_task
 
         labels = given.pop("labels", None)
-        return create_image_task(ImageSettings(**given), labels, public, private)
+        return create_image_task(ImageSettings(**given), labels, public, private, begun)
     if kind == "text":
         require_extra("text", "transformers", "tokenizers")
         from looseknit.tasks.text.creation import create_text_task

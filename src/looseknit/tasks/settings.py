@@ -40,6 +40,8 @@ class TaskSettings(TextSettings, LmSettings, TrackSettings):
     """For images: the side of the square that they are brought to."""
     augment: Augment | None = None
     """For images."""
+    white_level: float | None = Field(None, gt=0, lt=1e30)
+    """For images of over 8 bits: the value that is white, such as 4095."""
 
     def only_for(self, kind: str) -> dict[str, Any]:
         """Those that were given. Another task's are refused."""

@@ -11,6 +11,9 @@ from torch.nn.functional import cross_entropy
 from looseknit.errors import UsageError, option
 from looseknit.tasks.lm.settings import Sampling
 
+Begun = dict[str, Any] | None
+"""How a run that resumes described its task. It keeps the defaults that it began with."""
+
 
 class Examples(Protocol):
     """A map-style dataset of (input, target)."""

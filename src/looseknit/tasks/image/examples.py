@@ -10,7 +10,7 @@ from torch import Tensor
 
 from looseknit.errors import UsageError
 from looseknit.tasks.classes import in_brief
-from looseknit.tasks.image import transforms
+from looseknit.tasks.image import tones, transforms
 from looseknit.tasks.image.settings import ImageSpec
 from looseknit.tasks.image.sources import Pictures
 from looseknit.tasks.image.transforms import Pixels
@@ -29,7 +29,8 @@ class ImageExamples:
         self.targets = np.concatenate([_targets(source, spec) for source in sources])
         mean, std = np.array([spec.mean, spec.std], np.float32)[..., None, None]
         self._scale, self._offset = np.float32(1 / 255) / std, mean / std
-        fits = len(self) * spec.size**2 * len(spec.mean) <= _MOST_KEPT_BYTES
+        pixel_bytes = len(spec.mean) * (4 if spec.white_levels else 1)
+        fits = len(self) * spec.size**2 * pixel_bytes <= _MOST_KEPT_BYTES
         self.streamed = not fits or self._augment == "crop-flip"
         self._kept: dict[int, Pixels] = {}
 
@@ -55,12 +56,16 @@ class ImageExamples:
 
     def _read(self, index: int) -> Pixels:
         source, place = self._locate(index)
-        picture = source.open(place).convert("L" if len(self._spec.mean) == 1 else "RGB")
+        picture, spec = source.open(place), self._spec
+        if isinstance(picture, np.ndarray):
+            usual = spec.mean[0] + spec.std[0]
+            tones.require_known_range(picture, source.name(place), spec.white_levels, usual)
+        bands = tones.bands_of(picture, len(spec.mean), spec.white_levels)
         if self._augment == "crop-flip":
             fit = transforms.random_crop
         else:  # a model that learnt from crops is tested on one
-            fit = transforms.centre_crop if self._spec.augment == "crop-flip" else transforms.whole
-        return np.atleast_3d(np.asarray(fit(picture, self._spec.size)))
+            fit = transforms.centre_crop if spec.augment == "crop-flip" else transforms.whole
+        return transforms.square(bands, fit(*bands[0].size), spec.size)
 
     def _locate(self, index: int) -> tuple[Pictures, int]:
         which = bisect.bisect_right(self._starts, index) - 1

@@ -8,7 +8,8 @@ from pathlib import Path
 from looseknit.errors import UsageError
 from looseknit.files.paths import Entry, list_folder
 from looseknit.files.splits import TEST, TRAIN, is_note, part_called
-from looseknit.tasks.image.sources import ENDINGS, Pictures
+from looseknit.tasks.image.decoding import ENDINGS
+from looseknit.tasks.image.sources import Pictures
 
 log = logging.getLogger(__name__)
 

@@ -2,12 +2,14 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 from looseknit.settings import Settings
 
 ModelName = Literal["cnn", "resnet18", "resnet50"]
 Augment = Literal["none", "shift", "shift-flip", "crop-flip"]
+Depth = Literal["integer", "float"]
+"""Of pixels with over 8 bits."""
 
 
 class ImageSettings(Settings):
@@ -16,7 +18,9 @@ class ImageSettings(Settings):
     image_size: int | None = Field(None, ge=4, le=2048)
     """The side of the square that images are brought to. Default: their own, up to 224."""
     augment: Augment | None = None
-    """Default: crop-flip above 64 pixels; below, shift-flip for colour and none for grey."""
+    """Default: none. The others are for labels that no shift, flip or crop can change."""
+    white_level: float | None = Field(None, gt=0, lt=1e30)
+    """The value that is white in images of over 8 bits, such as 4095. Default: by the images."""
 
 
 class ImageSpec(BaseModel):
@@ -30,3 +34,5 @@ class ImageSpec(BaseModel):
     mean: list[float]
     """For each channel, of pixels from 0 to 1. So is `std`."""
     std: list[float]
+    white_levels: dict[Depth, PositiveFloat] | None = None
+    """For the depths that training had. The first release's runs have no such field."""

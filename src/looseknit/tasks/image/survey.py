@@ -2,17 +2,22 @@
 
 import statistics
 from collections.abc import Sequence
+from typing import get_args
 
 import numpy as np
+from PIL import Image
 
 from looseknit.errors import UsageError
 from looseknit.tasks.classes import in_order
-from looseknit.tasks.image.settings import Augment, ImageSettings, ImageSpec
+from looseknit.tasks.image import tones
+from looseknit.tasks.image.decoding import Picture
+from looseknit.tasks.image.settings import Depth, ImageSettings, ImageSpec
 from looseknit.tasks.image.sources import Pictures
+from looseknit.tasks.task import Begun
 
 _SAMPLE = 256
 _SMALL, _LARGEST = 64, 224
-_THUMBNAIL = (32, 32)
+_THUMBNAIL = 32
 _ANY_PIXELS = [np.full(3, 64), np.full(3, 191)]
 """For a server that has no images to look at."""
 
@@ -27,25 +32,47 @@ def find_classes(sources: Sequence[Pictures]) -> list[str]:
     return classes
 
 
-def survey(sources: Sequence[Pictures], settings: ImageSettings, classes: list[str]) -> ImageSpec:
-    sides, grey, thumbnails = [], bool(sources), []
+def survey(
+    sources: Sequence[Pictures], settings: ImageSettings, classes: list[str], begun: Begun
+) -> ImageSpec:
+    sides, grey, thumbnails, peaks = [], bool(sources), [], []
     for source in sources:
-        for index in np.linspace(0, len(source) - 1, min(_SAMPLE, len(source)), dtype=int):
-            picture = source.open(int(index))
-            sides.append(min(picture.size))
-            grey &= picture.mode == "L"
-            thumbnails.append(np.asarray(picture.resize(_THUMBNAIL, resample=0).convert("RGB")))
+        for index in np.linspace(0, len(source) - 1, min(_SAMPLE, len(source)), dtype=int).tolist():
+            picture = source.open(index)
+            grey &= tones.is_grey(picture)
+            thumbnails.append(_thumbnail(picture))
+            if isinstance(picture, np.ndarray):
+                sides.append(min(picture.shape[:2]))
+                peaks.append((tones.depth_of(picture), tones.peak_of(picture, source.name(index))))
+            else:
+                sides.append(min(picture.size))
 
     size = settings.image_size or min(max(statistics.median_low(sides), 4), _LARGEST)
     model = settings.model or ("cnn" if size <= _SMALL else "resnet18")
-    augment: Augment = "crop-flip" if size > _SMALL else "none" if grey else "shift-flip"
     channels = 1 if grey and model == "cnn" else 3  # the ResNets keep torchvision's shapes
-    pixels = np.stack(thumbnails or _ANY_PIXELS).reshape(-1, 3)[:, :channels] / 255
+    levels: dict[Depth, float] | None = tones.white_levels(peaks)
+    if settings.white_level:
+        levels = dict.fromkeys(get_args(Depth), settings.white_level)
+    if begun and "white_levels" not in begun:
+        levels = None
+    seen = [np.dstack([*map(np.asarray, tones.bands_of(one, 3, levels))]) for one in thumbnails]
+    pixels = np.stack(seen or _ANY_PIXELS).reshape(-1, 3)[:, :channels].astype(float) / 255
+    # Deep images may use a sliver of their range, as a thermal camera's do.
+    digits, least_std = (8, 1e-5) if peaks and levels else (4, 0.01)
     return ImageSpec(
         model=model,
         classes=classes,
         size=size,
-        augment=settings.augment or augment,
-        mean=pixels.mean(axis=0).round(4).tolist(),
-        std=pixels.std(axis=0).clip(min=0.01).round(4).tolist(),
+        augment=settings.augment or (begun or {}).get("augment", "none"),
+        mean=pixels.mean(axis=0).round(digits).tolist(),
+        std=pixels.std(axis=0).clip(min=least_std).round(digits).tolist(),
+        white_levels=levels,
     )
+
+
+def _thumbnail(picture: Picture) -> Picture:
+    """Pixels at even distances, unblended."""
+    if isinstance(picture, Image.Image):
+        return picture.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.NEAREST)
+    shares = (np.arange(_THUMBNAIL) + 0.5) / _THUMBNAIL
+    return picture[np.ix_(*((shares * side).astype(int) for side in picture.shape[:2]))]

@@ -18,15 +18,17 @@ from looseknit.tasks.image.resnet import resnet18, resnet50
 from looseknit.tasks.image.settings import ImageSettings, ImageSpec
 from looseknit.tasks.image.sources import picture_of
 from looseknit.tasks.image.survey import find_classes, survey
-from looseknit.tasks.task import Examples, FullTask, Prepared, predicted_classes
+from looseknit.tasks.task import Begun, Examples, FullTask, Prepared, predicted_classes
 
 log = logging.getLogger(__name__)
 
 
-def prepare(data: Sequence[str], val: Sequence[str], settings: ImageSettings) -> Prepared:
+def prepare(
+    data: Sequence[str], val: Sequence[str], settings: ImageSettings, begun: Begun = None
+) -> Prepared:
     train = splits.to_train(data)
     held_out = splits.to_score(val) if val else splits.held_out(data)
-    spec = survey(train, settings, find_classes(train))
+    spec = survey(train, settings, find_classes(train), begun)
     log.info("%d classes: %s.", len(spec.classes), in_brief(spec.classes))
     return Prepared(
         ImageTask(spec),
@@ -38,7 +40,11 @@ def prepare(data: Sequence[str], val: Sequence[str], settings: ImageSettings) ->
 
 
 def create_image_task(
-    settings: ImageSettings, labels: str | None, public: Sequence[str], private: Sequence[str]
+    settings: ImageSettings,
+    labels: str | None,
+    public: Sequence[str],
+    private: Sequence[str],
+    begun: Begun,
 ) -> "ImageTask":
     seen, unseen = splits.sample(public), splits.sample(private)
     if not seen + unseen and not (labels and settings.image_size):
@@ -46,7 +52,8 @@ def create_image_task(
     classes = read_classes(labels).names if labels else find_classes(seen + unseen)
     log.info("%d classes: %s.", len(classes), in_brief(classes))
     # Given its size, a simulated server does as a real one would with no images.
-    return ImageTask(survey(seen or ([] if settings.image_size else unseen), settings, classes))
+    sources = seen or ([] if settings.image_size else unseen)
+    return ImageTask(survey(sources, settings, classes, begun))
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ class ImageTask(FullTask):
     spec: ImageSpec
 
     def describe(self) -> dict[str, Any]:
-        return self.spec.model_dump()
+        return self.spec.model_dump(exclude_none=True)
 
     def build_model(self) -> nn.Module:
         classes = len(self.spec.classes)

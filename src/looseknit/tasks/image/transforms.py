@@ -2,38 +2,45 @@
 
 import math
 import random
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-Pixels = NDArray[np.uint8]
+Pixels = NDArray[Any]
 """Height, width, channels."""
+Box = tuple[float, float, float, float]
+"""Left, top, right, bottom."""
 
 _CENTRE = 224 / 256
 
 
-def whole(picture: Image.Image, size: int) -> Image.Image:
-    return picture.resize((size, size), Image.Resampling.BILINEAR)
+def square(bands: list[Image.Image], box: Box, size: int) -> Pixels:
+    resized = (band.resize((size, size), Image.Resampling.BILINEAR, box) for band in bands)
+    return np.dstack([np.asarray(band) for band in resized])
 
 
-def centre_crop(picture: Image.Image, size: int) -> Image.Image:
-    side = _CENTRE * min(picture.size)
-    left, top = (picture.width - side) / 2, (picture.height - side) / 2
-    return _crop(picture, size, left, top, side, side)
+def whole(width: int, height: int) -> Box:
+    return 0, 0, width, height
 
 
-def random_crop(picture: Image.Image, size: int) -> Image.Image:
+def centre_crop(width: int, height: int) -> Box:
+    side = _CENTRE * min(width, height)
+    left, top = (width - side) / 2, (height - side) / 2
+    return left, top, left + side, top + side
+
+
+def random_crop(width: int, height: int) -> Box:
     """8% to 100% of the area, with sides from 3:4 to 4:3 (Szegedy et al., 2015)."""
     for _ in range(10):
-        area = picture.width * picture.height * random.uniform(0.08, 1)
+        area = width * height * random.uniform(0.08, 1)
         aspect = (4 / 3) ** random.uniform(-1, 1)
-        width, height = math.sqrt(area * aspect), math.sqrt(area / aspect)
-        if width <= picture.width and height <= picture.height:
-            left = random.uniform(0, picture.width - width)
-            top = random.uniform(0, picture.height - height)
-            return _crop(picture, size, left, top, width, height)
-    return centre_crop(picture, size)
+        across, down = math.sqrt(area * aspect), math.sqrt(area / aspect)
+        if across <= width and down <= height:
+            left, top = random.uniform(0, width - across), random.uniform(0, height - down)
+            return left, top, min(left + across, width), min(top + down, height)
+    return centre_crop(width, height)
 
 
 def shift(pixels: Pixels) -> Pixels:
@@ -48,10 +55,3 @@ def shift(pixels: Pixels) -> Pixels:
 
 def flip(pixels: Pixels) -> Pixels:
     return pixels[:, ::-1] if random.random() < 0.5 else pixels
-
-
-def _crop(
-    picture: Image.Image, size: int, left: float, top: float, width: float, height: float
-) -> Image.Image:
-    box = (left, top, min(left + width, picture.width), min(top + height, picture.height))
-    return picture.resize((size, size), Image.Resampling.BILINEAR, box)
