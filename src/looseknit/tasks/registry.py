@@ -52,7 +52,7 @@ def create_task(
         from looseknit.tasks.text.creation import create_text_task
 
         at_server = given.pop("server_truncation", None)
-        return create_text_task(TextSettings(**given), public, private, at_server)
+        return create_text_task(TextSettings(**given), public, private, at_server, begun)
     if kind == "lm":
         require_extra("lm", "tokenizers")
         from looseknit.tasks.lm.creation import create_lm_task

@@ -35,7 +35,7 @@ class TaskSettings(TextSettings, LmSettings, TrackSettings):
     vocab_size: int | None = Field(None, ge=16, le=1 << 20)
     """As for `train text` or `train lm`."""
     server_truncation: Truncation | None = None
-    """For the server's own text. Default: head."""
+    """For the server's own text. Default: as in scoring."""
     image_size: int | None = Field(None, ge=4, le=2048)
     """For images: the side of the square that they are brought to."""
     augment: Augment | None = None

@@ -1,5 +1,6 @@
 """Fitting the text task to a new run: its columns, classes, tokenizer and architecture."""
 
+import heapq
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +12,10 @@ from looseknit.files.paths import locate
 from looseknit.files.spelling import folded
 from looseknit.files.splits import find_parts
 from looseknit.tasks.classes import Classes, in_brief, in_order, read_classes
+from looseknit.tasks.task import Begun
 from looseknit.tasks.text import models, vocabulary
 from looseknit.tasks.text.corpus import Corpus, read_corpus, text_files
+from looseknit.tasks.text.encoder import Encoder
 from looseknit.tasks.text.examples import label_of
 from looseknit.tasks.text.settings import (
     DEFAULT_MODEL,
@@ -26,8 +29,8 @@ from looseknit.tasks.text.task import TOKENIZER, TextTask
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_LENGTH, _DEFAULT_VOCABULARY = 64, 11_682
-_SAMPLED_TEXTS = 200
+_DEFAULT_VOCABULARY = 11_682
+_USUAL_LENGTH, _MOST_LENGTH = 512, 4096  # by default
 
 
 def create_text_task(
@@ -35,6 +38,7 @@ def create_text_task(
     public: Sequence[str],
     private: Sequence[str] = (),
     server_truncation: Truncation | None = None,
+    begun: Begun = None,
 ) -> TextTask:
     columns = TextColumns(**settings.model_dump(include=set(TextColumns.model_fields)))
     corpora: list[list[Corpus]] = [[], []]
@@ -53,19 +57,22 @@ def create_text_task(
             raise UsageError(f"{option(name)} is for --model albert: {model} has its own.")
         architecture, tokenizer = models.fetch(model)
     files = {TOKENIZER: tokenizer.to_str(), vocabulary.ID_MAP: "\n".join(map(str, id_map or ()))}
+    if begun:
+        length, truncation = begun["max_length"], begun["truncation"]
+    else:
+        length, truncation = _cut(settings, architecture, Encoder(tokenizer, None), corpora[0])
     spec = TextSpec(
         model=model,
         classes=classes.names,
         codes=classes.codes,
         columns=columns,
-        max_length=_length(settings, architecture),
-        truncation=settings.truncation or "head",
-        server_truncation=server_truncation or "head",
+        max_length=length,
+        truncation=truncation,
+        server_truncation=server_truncation or ("ends" if truncation == "ends" else "head"),
         maps_ids=id_map is not None,
         architecture=architecture,
     )
-    _warn_of_unknown_tokens(tokenizer, both)
-    return TextTask(spec, files.__getitem__)
+    return TextTask(spec, files.__getitem__, resumes=bool(begun))
 
 
 def _announce_columns(columns: TextColumns, given: TextSettings, corpora: list[Corpus]) -> None:
@@ -114,24 +121,27 @@ def _from_scratch(
     return models.SMALL_ALBERT | {"vocab_size": size}, vocabulary.wordpiece(tokens), id_map
 
 
-def _length(settings: TextSettings, architecture: dict[str, Any]) -> int:
-    most = architecture.get("max_position_embeddings") or architecture.get("n_positions") or 1 << 16
-    most -= 2 * ("roberta" in architecture["model_type"])  # its positions start at 2
+def _cut(
+    settings: TextSettings, architecture: dict[str, Any], encoder: Encoder, public: list[Corpus]
+) -> tuple[int, Truncation]:
+    """A batch is only as long as its longest text, so room that no text needs costs nothing.
+
+    Clients' texts are not measured: the length is published.
+    """
+    most = models.most_tokens(architecture)
     if (settings.max_length or 0) > most:
         raise UsageError(f"--max-length is {settings.max_length}, and the model takes {most}.")
-    return settings.max_length or min(_DEFAULT_LENGTH, most)
-
-
-def _warn_of_unknown_tokens(tokenizer: Tokenizer, corpora: list[Corpus]) -> None:
-    texts = corpora[-1].texts[:_SAMPLED_TEXTS] if corpora else []
-    sample = " ".join(text[:1000] for text in texts)
-    tokenizer.no_truncation()
-    tokens = tokenizer.encode(sample).tokens
-    if (
-        share := tokens.count(getattr(tokenizer.model, "unk_token", "")) / max(len(tokens), 1)
-    ) > 0.2:
-        log.warning(
-            "The vocabulary lacks %d%% of the tokens in %s. Choose a --model for its language, "
-            "or --model albert.",
-            *(100 * share, corpora[-1].path),
-        )
+    if settings.max_length:
+        return settings.max_length, settings.truncation or "head"
+    texts, most = [text for corpus in public for text in corpus.texts], min(most, _MOST_LENGTH)
+    if not texts:
+        return min(most, _USUAL_LENGTH), settings.truncation or "ends"
+    # A hundredth may be cut, or one book among letters would fill the memory.
+    top = heapq.nlargest(len(texts) // 100 + 1, texts, len)
+    own = len(encoder.before) + len(encoder.after)
+    longest, long = (own + len(ids) for ids in encoder.encode([top[0], top[-1]], most + 1))
+    length = min(most, max(long, _USUAL_LENGTH))
+    if longest <= length:  # `transformers.pipeline` can only keep the head
+        return length, settings.truncation or "head"
+    log.info("Texts of over %d tokens are cut. See --max-length and --truncation.", length)
+    return length, settings.truncation or "ends"

@@ -6,40 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from looseknit.errors import UsageError, quoted
 from looseknit.files.spelling import folded
 from looseknit.tasks.classes import in_brief
 from looseknit.tasks.text.corpus import Corpus
+from looseknit.tasks.text.encoder import Encoder
 from looseknit.tasks.text.models import PADDING
 from looseknit.tasks.text.settings import TextSpec, Truncation
-
-_TEXTS_AT_ONCE = 4096
-
-
-class Encoder:
-    def __init__(self, tokenizer: Tokenizer, id_map: Sequence[int] | None) -> None:
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        self.tokenizer, self.id_map = tokenizer, None if id_map is None else np.array(id_map)
-        probe = tokenizer.encode("a")
-        inside = [n for n, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-        self.before = self._mapped(probe.ids[: inside[0]])
-        self.after = self._mapped(probe.ids[inside[-1] + 1 :])
-        """The model's own tokens, such as [CLS] and [SEP]."""
-
-    def encode(self, texts: Sequence[str], most: int | None) -> list[np.ndarray]:
-        ids = []
-        for first in range(0, len(texts), _TEXTS_AT_ONCE):
-            part = texts[first : first + _TEXTS_AT_ONCE]
-            encoded = self.tokenizer.encode_batch_fast(part, add_special_tokens=False)
-            ids += [self._mapped(one.ids[:most]) for one in encoded]
-        return ids
-
-    def _mapped(self, ids: list[int]) -> np.ndarray:
-        return np.array(ids if self.id_map is None else self.id_map[ids], np.int32)
 
 
 class TextExamples:
@@ -55,7 +30,9 @@ class TextExamples:
         self.targets = [target for corpus in corpora for target in _targets(corpus, spec)]
         self._encoder, self._length = encoder, spec.max_length
         self._room = spec.max_length - len(encoder.before) - len(encoder.after)
-        self._ids = encoder.encode(self.texts, self._room if truncation == "head" else None)
+        tail = self._room // 2 if truncation == "ends" else 0
+        head = None if truncation == "cyclic" else self._room - tail
+        self._ids = encoder.encode(self.texts, head, tail)
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -74,7 +51,11 @@ class TextExamples:
         return self.texts[index]
 
     def checksum(self) -> int:
-        return zlib.crc32(ascii([self.texts, self.targets]).encode())
+        """Of `ascii([texts, targets])`, which is not made whole: it may be six times their size."""
+        checksum = zlib.crc32(b"[[")
+        for number, text in enumerate(self.texts):
+            checksum = zlib.crc32(f"{', ' * (number > 0)}{text!a}".encode(), checksum)
+        return zlib.crc32(f"], {self.targets}]".encode(), checksum)
 
 
 def label_of(cell: str) -> str:

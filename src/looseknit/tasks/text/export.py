@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from looseknit.tasks.hugging_face import write_folder
-from looseknit.tasks.text.examples import Encoder
+from looseknit.tasks.text.encoder import Encoder
 from looseknit.tasks.text.settings import TextSpec
 
 

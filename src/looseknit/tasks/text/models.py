@@ -60,6 +60,16 @@ def build(architecture: dict[str, Any], classes: int) -> Classifier:
         return Classifier(kind.from_config(config, trust_remote_code=False, dtype=torch.float32))
 
 
+def most_tokens(architecture: dict[str, Any]) -> int:
+    """RoBERTa and its like number their positions from after that of the padding."""
+    most = architecture.get("max_position_embeddings") or architecture.get("n_positions") or 1 << 16
+    with torch.device("meta"):
+        parts = dict(build(architecture, 2).named_modules())
+    tables = (part for name, part in parts.items() if name.endswith("position_embeddings"))
+    padding = getattr(next(tables, None), "padding_idx", None)
+    return most if padding is None else most - padding - 1
+
+
 def load_pretrained(name: str, architecture: dict[str, Any], classes: int) -> Classifier:
     with hugging_face.loading(name, FROM_SCRATCH):
         transformer = transformers.AutoModelForSequenceClassification.from_pretrained(

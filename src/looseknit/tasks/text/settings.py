@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from looseknit.settings import Settings
 
-Truncation = Literal["head", "cyclic"]
+Truncation = Literal["head", "ends", "cyclic"]
 
 DEFAULT_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 FROM_SCRATCH = "albert"
@@ -30,9 +30,10 @@ class TextSettings(TextColumns):
     labels: str | None = None
     """A file that lists the classes, one a line. Default: those in the data."""
     max_length: int | None = Field(None, ge=3, le=1 << 16)
-    """Tokens a text, with the model's own at both ends. Default: 64."""
+    """Tokens a text, with the model's own at both ends. Default: whole texts, if they fit it."""
     truncation: Truncation | None = None
-    """What training keeps of a longer text: its head, the default, or a window that wraps round."""
+    """What is kept of a longer text: its head, both its ends, or in training a window that wraps
+    round. Default: ends if the model is too short for the data, and else head."""
     vocab: str | None = None
     """For albert: a WordPiece vocab.txt, which may have a vocab_map_ids.txt beside it."""
     vocab_size: int | None = Field(None, ge=16, le=1 << 20)

@@ -13,7 +13,9 @@ from looseknit.files.splits import files_to_score, find_parts
 from looseknit.tasks.task import FullTask, predicted_classes
 from looseknit.tasks.text import models
 from looseknit.tasks.text.corpus import Corpus, read_corpus, text_files
-from looseknit.tasks.text.examples import Encoder, TextExamples
+from looseknit.tasks.text.coverage import require_coverage
+from looseknit.tasks.text.encoder import Encoder
+from looseknit.tasks.text.examples import TextExamples
 from looseknit.tasks.text.export import write_pipeline
 from looseknit.tasks.text.settings import FROM_SCRATCH, TextColumns, TextSpec, Truncation
 from looseknit.tasks.text.vocabulary import ID_MAP, parse_ids
@@ -25,8 +27,9 @@ _RATE_TIMES_WIDTH = 0.0256  # 2e-4 for the smallest BERT, and 3e-5 for BERT-base
 class TextTask(FullTask):
     exports_to = ("transformers",)
 
-    def __init__(self, spec: TextSpec, read: Callable[[str], str]) -> None:
-        self.spec, self._columns = spec, spec.columns
+    def __init__(self, spec: TextSpec, read: Callable[[str], str], resumes: bool = False) -> None:
+        self.spec, self._columns, self._resumes = spec, spec.columns, resumes
+        self._scoring: Truncation = "ends" if spec.truncation == "ends" else "head"
         self._files = {name: read(name) for name in (TOKENIZER, *[ID_MAP] * spec.maps_ids)}
         id_map = parse_ids(self._files[ID_MAP].split(), ID_MAP) if spec.maps_ids else None
         try:
@@ -61,15 +64,16 @@ class TextTask(FullTask):
 
     def read(self, data: Sequence[str], *, labelled: bool) -> TextExamples:
         files = files_to_score(data, labelled, text_files)
-        return self.examples(self._corpora(files, labelled), "head")
+        return self.examples(self._corpora(files, labelled), self._scoring)
 
     def read_training(self, data: Sequence[str], *, at_server: bool = False) -> TextExamples:
         truncation = self.spec.server_truncation if at_server else self.spec.truncation
-        return self.examples(self._corpora(find_parts(data, text_files).to_train()), truncation)
+        files = find_parts(data, text_files).to_train()
+        return self._to_train_on(self._corpora(files), truncation)
 
     def read_held_out(self, data: Sequence[str]) -> TextExamples | None:
         files = find_parts(data, text_files).held_out
-        return self.examples(self._corpora(files), "head") if files else None
+        return self.examples(self._corpora(files), self._scoring) if files else None
 
     def examples(self, corpora: Sequence[Corpus], truncation: Truncation) -> TextExamples:
         return TextExamples(corpora, self.spec, self.encoder, truncation)
@@ -78,7 +82,7 @@ class TextTask(FullTask):
         if not all(isinstance(text, str) for text in inputs):
             raise UsageError("A text model takes a list of strings.")
         texts = [text.strip().encode(errors="replace").decode() for text in inputs]
-        return self.examples([Corpus(Path("Python"), texts, None, str)], "head")
+        return self.examples([Corpus(Path("Python"), texts, None, str)], self._scoring)
 
     def owners(self, data: Sequence[str]) -> list[str]:
         return list(map(str, find_parts(data, text_files).to_train()))
@@ -89,7 +93,7 @@ class TextTask(FullTask):
             if corpus.sheet is None:
                 raise UsageError(f"{corpus.path} has no columns, so none is {name}.")
             cells += corpus.sheet.column(name)
-        return self.examples(corpora, self.spec.truncation), cells
+        return self._to_train_on(corpora, self.spec.truncation), cells
 
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         said, truth = (one_hot(x, len(self.spec.classes)) for x in (outputs.argmax(dim=1), targets))
@@ -109,6 +113,11 @@ class TextTask(FullTask):
 
     def export(self, model: nn.Module, to: str, out: Path) -> None:
         write_pipeline(out, model.transformer, self.encoder, self.spec)
+
+    def _to_train_on(self, corpora: Sequence[Corpus], truncation: Truncation) -> TextExamples:
+        if not self._resumes:
+            require_coverage(self.encoder, corpora)
+        return self.examples(corpora, truncation)
 
     def _corpora(self, files: Sequence[Path], labelled: bool = True) -> list[Corpus]:
         corpora = [read_corpus(path, self._columns, labelled) for path in files]

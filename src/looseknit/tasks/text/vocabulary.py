@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 from looseknit.errors import UsageError, quoted
 from looseknit.files.texts import read_lines
+from looseknit.tasks.text.encoder import pieces
 
 ID_MAP = "vocab_map_ids.txt"
 
@@ -35,7 +36,7 @@ def build_vocabulary(texts: Iterable[str], size: int) -> list[str]:
     The trainer in `tokenizers` breaks ties by chance, and workers must agree.
     """
     tokenizer, words = wordpiece(_SPECIAL), Counter[str]()
-    for text in texts:
+    for text in (piece for whole in texts for piece in pieces(whole)):
         parted = tokenizer.pre_tokenizer.pre_tokenize_str(tokenizer.normalizer.normalize_str(text))
         words.update(word for word, _ in parted)
     characters, endings = Counter[str](), Counter[str]()
