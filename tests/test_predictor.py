@@ -61,7 +61,15 @@ def test_text_and_its_pipeline(tmp_path, kind):
     written = train_and_predict(tmp_path, "text", data, *options, "--epochs=1", "--max-length=7")
     assert_same(looseknit.load(tmp_path / "run").predict(texts), written)
     command("export", tmp_path / "run", "--to=transformers", "--out", tmp_path / "exported")
-    command("export", tmp_path / "run", "--to=transformers", "--out", tmp_path / "run", code=2)
+    export = ["export", tmp_path / "run", "--to=transformers", "--out"]
+    command(*export, tmp_path / "run", "--overwrite", code=2)
+    command(*export, tmp_path / "exported")
+    for name in ("notes.json", "added_tokens.json"):
+        (tmp_path / "exported" / name).write_text('{"of another model": 5}')
+    command(*export, tmp_path / "exported", code=2)
+    command(*export, tmp_path / "exported", "--overwrite")
+    assert (tmp_path / "exported/notes.json").exists()
+    assert not (tmp_path / "exported/added_tokens.json").exists()
     classify = transformers.pipeline("text-classification", str(tmp_path / "exported"))
     for size in (1, 5):
         said = classify(texts, truncation=True, batch_size=size)

@@ -14,6 +14,7 @@ from support.sparse import clicks, command, model_bytes, predictions, train, wri
 from support.workers import wait_until
 
 import looseknit
+from looseknit.files.outputs import claiming
 from looseknit.files.paths import find_files, local_copy, locate, remove_folder, replacing
 from looseknit.tasks.image.examples import ImageExamples
 
@@ -60,6 +61,15 @@ def test_a_name_with_brackets_is_not_a_pattern(bucket):
     (odd / "a").unlink()
     remove_folder(odd / "saved")
     assert find_files([str(bucket)]) == [bucket / "run1/a", bucket / "run1/saved/b"]
+
+
+def test_only_our_own_output_on_s3_is_replaced(bucket):
+    for _ in range(2):
+        with claiming(out := bucket / "p.csv", "predictions", overwrite=False):
+            out.write_text("ours")
+    out.write_text("mine")
+    with pytest.raises(looseknit.UsageError), claiming(out, "predictions", overwrite=False):
+        pass
 
 
 def test_fm_trains_from_and_to_s3(tmp_path, bucket, data):

@@ -291,12 +291,14 @@ def test_no_output_replaces_an_input(tmp_path, data, capsys):
     assert data.read_text() == text
 
 
-def test_data_that_the_model_cannot_know_is_pointed_out(tmp_path, data, capsys):
+def test_data_that_the_model_cannot_know_is_refused(tmp_path, data, capsys):
     run, other = train(tmp_path / "run", data, "--epochs=1"), tmp_path / "other.txt"
     other.write_text("1 100:1\n0 101:1\n" * 20)
+    command("evaluate", run, other, code=2)
+    other.write_text("1 1:1\n0 1:1\n" * 20)
     command("evaluate", run, other)
     other.write_text("\t".join(["1", *["5"] * 13, *["68fd1e64"] * 26]) + "\n")
     command("evaluate", run, other, code=2)
     said = capsys.readouterr().err
-    assert "Every prediction is the same" in said
+    assert "knows none of this data's features" in said
     assert "is criteo, and the model is for libsvm" in said

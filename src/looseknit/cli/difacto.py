@@ -3,11 +3,12 @@
 import logging
 import sys
 import tempfile
-from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from looseknit.cli.fm import checked, run_fm
 from looseknit.cluster.fault_settings import FaultSettings
+from looseknit.files.endings import require_ending
+from looseknit.files.outputs import claiming
 from looseknit.files.paths import find_files, replacing
 from looseknit.fm.settings import InputSettings, ResourceSettings
 from looseknit.launching.settings import LaunchSettings
@@ -56,15 +57,21 @@ def _train(given: "Train", resources: ResourceSettings) -> None:
 def _predict(given: "Predict", threads: int) -> None:
     from looseknit.fm.trained import opened
 
-    out, settings = given.pred_out or given.data_out, InputSettings(format=given.data_format)
+    folder, out = RunFolder.at(given.model_in), given.pred_out or given.data_out
+
+    def write(file: IO[str]) -> None:
+        with opened(folder, InputSettings(format=given.data_format), threads) as model:
+            for (predictions,) in model.predict([given.data_in], keep=[]):
+                file.writelines(f"{prediction!s}\n" for prediction in predictions)
+
+    if not out:
+        return write(sys.stdout)
+    path = folder.outside(out, find_files([given.data_in]))
+    require_ending(path, "a number a line", ".txt", ".csv", ".tsv")
     with (
-        opened(folder := RunFolder.at(given.model_in), settings, threads) as model,
-        replacing(folder.outside(out, find_files([given.data_in])))
-        if out
-        else nullcontext() as draft,
-        draft.open("w", encoding="utf-8") if draft else nullcontext(sys.stdout) as file,
+        claiming(path, "predictions", given.overwrite, "overwrite=1"),
+        replacing(path) as draft,
+        draft.open("w", encoding="utf-8") as file,
     ):
-        for (predictions,) in model.predict([given.data_in], keep=[]):
-            file.writelines(f"{prediction!s}\n" for prediction in predictions)
-    if out:
-        log.info("The predictions are in %s", out)
+        write(file)
+    log.info("The predictions are in %s", out)

@@ -2,6 +2,8 @@
 
 import json as json_module
 import logging
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
@@ -14,8 +16,10 @@ from looseknit.cli.options.shared import LaunchOptions, refuse, unfit
 from looseknit.cli.workers import launch_again, needs_launcher
 from looseknit.errors import UsageError
 from looseknit.federated.options import values_of
+from looseknit.files.endings import require_ending
+from looseknit.files.outputs import claiming, claiming_folder
 from looseknit.files.paths import find_files, locate
-from looseknit.files.tables import write_csv
+from looseknit.files.tables import require_table_name, write_records
 from looseknit.fm.command import is_fm
 from looseknit.fm.settings import InputSettings, ThreadSettings
 from looseknit.launching.settings import LaunchSettings
@@ -32,6 +36,7 @@ def evaluate(
     /,
     *data: str,
     json: bool = False,
+    overwrite: bool = False,
     task: str | None = None,
     columns: ReadingOptions = ReadingSettings(),
     forecasts: TrackOutputOptions = TrackOutput(),
@@ -47,6 +52,7 @@ def evaluate(
         run: The folder that training wrote.
         data: As for training. Of images with a held-out part, that part is scored.
         json: Print the scores as one JSON object.
+        overwrite: Let --plot replace a file that is not an earlier plot.
         task: For a run of your own task: its file.py:object.
     """
     folder = RunFolder.at(run)
@@ -54,7 +60,8 @@ def evaluate(
         from looseknit.training.evaluation import in_words
         from looseknit.training.trained import Trained
 
-        metrics = Trained(folder, machine, task, values_of(columns, forecasts)).evaluate(data)
+        with _claiming_plot(folder, data, forecasts, overwrite):
+            metrics = Trained(folder, machine, task, values_of(columns, forecasts)).evaluate(data)
         print(json_module.dumps(metrics) if json else in_words(metrics))
     elif needs_launcher(launching):
         launch_again(arguments, launching, prefix_logs=False)
@@ -72,6 +79,7 @@ def predict(
     /,
     *data: str,
     out: str,
+    overwrite: bool = False,
     keep: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
     task: str | None = None,
     columns: ReadingOptions = ReadingSettings(),
@@ -87,33 +95,40 @@ def predict(
     Args:
         run: The folder that training wrote.
         data: As for training, and for images also single files. It needs no labels.
-        out: The CSV file to write.
+        out: The file to write: .csv, .tsv, .jsonl or .json, perhaps with .gz after it.
+        overwrite: Replace a file that is not earlier predictions, as they were written.
         keep: For fm: columns of a table to copy beside the predictions, such as its ids.
         task: For a run of your own task: its file.py:object.
     """
     folder, count = RunFolder.at(run), None
+    require_table_name(path := folder.outside(out, map(locate, data)))
     if not _is_fm(folder, data, task, [machine, columns, forecasts], reading, threads, launching):
         if keep:
             raise unfit("keep", run, is_fm=False)
         from looseknit.training.trained import Trained
 
-        count = write_csv(
-            folder.outside(out, map(locate, data)),
-            Trained(folder, machine, task, values_of(columns, forecasts)).predict(data),
-        )
+        with (
+            _claiming_plot(folder, data, forecasts, overwrite),
+            claiming(path, "predictions", overwrite),
+        ):
+            dense = Trained(folder, machine, task, values_of(columns, forecasts))
+            count = write_records(path, dense.predict(data))
     elif needs_launcher(launching):
         launch_again(arguments, launching, prefix_logs=False)
     else:
         from looseknit.fm import trained
 
         with trained.opened(folder, reading, threads.thread_count()) as model:
-            inputs = find_files(data) if model.is_leader else []
-            count = model.write_predictions(data, keep or [], folder.outside(out, inputs))
+            path = folder.outside(out, find_files(data) if model.is_leader else [])
+            with claiming(path, "predictions", overwrite) if model.is_leader else nullcontext():
+                count = model.write_predictions(data, keep or [], path)
     if count is not None:
         log.info("%s rows of predictions are in %s", f"{count:,}", out)
 
 
-def export(run: str, /, *, to: Literal["text", "transformers", "npz"], out: str) -> None:
+def export(
+    run: str, /, *, to: Literal["text", "transformers", "npz"], out: str, overwrite: bool = False
+) -> None:
     """Write a run's model in another format.
 
     Args:
@@ -121,6 +136,7 @@ def export(run: str, /, *, to: Literal["text", "transformers", "npz"], out: str)
         to: For fm, text has a line for each feature. For text and lm, transformers is a
             folder that from_pretrained loads. For the GRUs of tracks, npz holds their arrays.
         out: The file or folder to write.
+        overwrite: Replace what is not an earlier export, as it was written.
     """
     folder = RunFolder.at(run)
     if not is_fm(config := folder.read_config()):
@@ -128,14 +144,33 @@ def export(run: str, /, *, to: Literal["text", "transformers", "npz"], out: str)
 
         if config["task"].get("name") in ("own", None):
             raise UsageError(f"Your own code loads {folder.model}, with safetensors.")
-        Trained(folder, MachineSettings(device="cpu")).export(to, folder.outside(out))
+        with _claiming_export(path := folder.outside(out), to, overwrite):
+            Trained(folder, MachineSettings(device="cpu")).export(to, path)
     elif to == "text":
         from looseknit.fm.export import export_text
 
-        export_text(folder, folder.outside(out))
+        with _claiming_export(path := folder.outside(out), to, overwrite):
+            export_text(folder, path)
     else:
         raise UsageError(f"{run} is a factorization machine. Give --to text.")
     log.info("The model is in %s", out)
+
+
+def _claiming_export(path: Path, to: str, overwrite: bool) -> AbstractContextManager[None]:
+    if to != "transformers":
+        require_ending(path, f"the model as {to}", *([".npz"] if to == "npz" else [".txt", ".tsv"]))
+        return claiming(path, "export", overwrite)
+    if path.is_dir() and RunFolder(path).command() is not None:  # the files' names are the same
+        raise UsageError(f"{path} holds a run, which an export would ruin. Name another folder.")
+    return claiming_folder(path, "export", overwrite)
+
+
+def _claiming_plot(
+    folder: RunFolder, data: tuple[str, ...], forecasts: TrackOutput, overwrite: bool
+) -> AbstractContextManager[None]:
+    if not forecasts.plot:
+        return nullcontext()
+    return claiming(folder.outside(forecasts.plot, map(locate, data)), "plot", overwrite)
 
 
 def _is_fm(

@@ -3,6 +3,7 @@
 import glob
 import lzma
 import os
+import re
 import shutil
 import tempfile
 import zipfile
@@ -113,11 +114,24 @@ def replacing(path: Path) -> Iterator[Path]:
             with tempfile.TemporaryDirectory() as folder:
                 yield Path(folder, path.name)
                 remote.upload(Path(folder, path.name), path)
-        elif path.is_char_device() or path.is_fifo():  # such as /dev/stdout
+        elif is_stream(path) and path.is_file():  # opening it anew would undo the shell's >>
+            with tempfile.NamedTemporaryFile() as held:
+                yield Path(held.name)
+                with Path(held.name).open("rb") as source, path.open("ab") as file:
+                    shutil.copyfileobj(source, file)
+        elif is_stream(path):
             yield path
         else:
             with drafting(path.resolve()) as draft:  # a link stays a link
                 yield draft
+
+
+def is_stream(path: Path) -> bool:
+    """Such as /dev/stdout or a pipe, which is written to and never replaced."""
+    if remote.is_remote(path):
+        return False
+    inherited = re.fullmatch(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+", str(path))
+    return bool(inherited) or path.is_char_device() or path.is_fifo()
 
 
 def require_apart(out: Path, inputs: Iterable[Path]) -> None:

@@ -1,56 +1,106 @@
-"""Writing tables."""
+"""Writing a table, in the format and with the compression that its name asks for."""
 
+import bz2
 import csv
-import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import functools
+import gzip
+import io
+import itertools
+import json
+import lzma
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from looseknit.files.paths import is_compressed, replacing
+from looseknit.errors import UsageError, quoted
+from looseknit.files.endings import require_ending
+from looseknit.files.paths import replacing
 
-log = logging.getLogger(__name__)
+Row = Sequence[object]
 
-_NOT_CSV = (".parquet", ".xlsx", ".json", ".jsonl", ".tsv")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-
-
-def write_csv(path: Path, rows: Iterable[Mapping[str, object]]) -> int:
-    """Returns the number of rows. The first row's keys are the header."""
-    count = 0
-    with _writing(path) as writer:
-        for count, row in enumerate(rows, start=1):
-            if count == 1:
-                writer.writerow(row)
-            writer.writerow(map(_as_text, row.values()))
-    return count
+_COMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": lambda raw: gzip.GzipFile("", "wb", fileobj=raw, mtime=0),  # not the draft's name
+    ".bz2": lambda raw: bz2.BZ2File(raw, "wb"),
+    ".xz": lambda raw: lzma.LZMAFile(raw, "wb"),
+}
+_FORMULA = re.compile(r"[\t\r]|\s*[-+=@]")
+_NUMBER = re.compile(r" *[-+]([.,]?[0-9][0-9.,]*([eE][-+]?[0-9]+)?%?)? *")
+"""Or a sign alone, which is no formula either."""
 
 
-def write_columns(
-    path: Path, header: Sequence[str], parts: Iterable[Sequence[Sequence[object]]]
-) -> int:
-    """`write_csv`, for many rows: each part is a list of columns."""
-    count = 0
-    with _writing(path) as writer:
-        writer.writerow(map(_as_text, header))
-        for columns in parts:
-            writer.writerows(zip(*(map(_as_text, column) for column in columns), strict=True))
-            count += len(columns[0])
-    return count
+def require_table_name(path: Path) -> None:
+    require_ending(path, "CSV", *_WRITERS, ending=_format_of(path))
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[Any]:
-    if is_compressed(path) or path.suffix.lower() in _NOT_CSV:
-        log.warning("%s will hold plain CSV, whatever its name says.", path)
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Row]) -> int:
+    """Returns the number of rows."""
+    require_table_name(path)
+    write = _WRITERS.get(_format_of(path), _WRITERS[".csv"])
+    compress, counter = _COMPRESSORS.get(path.suffix.lower(), lambda raw: raw), itertools.count()
     with (
         replacing(path) as draft,
-        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+        draft.open("wb") as raw,
+        io.TextIOWrapper(compress(raw), "utf-8", "surrogateescape", newline="") as file,
     ):
-        yield csv.writer(file)
+        write(file, header, (row for row, _ in zip(rows, counter, strict=False)))
+    return next(counter)
+
+
+def write_records(path: Path, records: Iterable[Mapping[str, object]]) -> int:
+    """The first one's keys are the header."""
+    records = iter(records)
+    first = list(itertools.islice(records, 1))
+    header = list(first[0]) if first else []
+
+    def cells(record: Mapping[str, object]) -> Row:
+        if record.keys() != first[0].keys():
+            raise UsageError(f"One row has the columns {header}, and another {list(record)}.")
+        return [record[name] for name in header]
+
+    return write_table(path, header, map(cells, itertools.chain(first, records)))
+
+
+def _format_of(path: Path) -> str:
+    return (Path(path.stem) if path.suffix.lower() in _COMPRESSORS else path).suffix.lower()
+
+
+def _write_delimited(file: IO[str], header: Row, rows: Iterable[Row], separator: str) -> None:
+    cells = (map(_as_text, row) for row in itertools.chain([header], rows))
+    csv.writer(file, delimiter=separator).writerows(cells)
 
 
 def _as_text(cell: object) -> object:
     """An apostrophe keeps a spreadsheet from running text as a formula."""
-    risky = isinstance(cell, str) and cell.startswith(_FORMULA_STARTS)
-    return f"'{cell}" if risky and not str(cell)[1:].isdecimal() else cell
+    risky = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if risky else cell
+
+
+def _write_json(file: IO[str], header: Sequence[str], rows: Iterable[Row], array: bool) -> None:
+    for name in (name for name in header if header.count(name) > 1):
+        raise UsageError(f"JSON cannot hold two columns named {quoted(name)}. Write a CSV.")
+    file.write("[" if array else "")
+    for number, row in enumerate(rows):
+        text = json.dumps(dict(zip(header, map(_as_json, row), strict=True)))
+        file.write(f"{',' if number else ''}\n{text}" if array else f"{text}\n")
+    file.write("\n]\n" if array else "")
+
+
+def _as_json(cell: Any) -> object:
+    if cell is None or isinstance(cell, str | int | list | dict):
+        return cell
+    try:
+        number = float(str(cell))  # a float32 keeps the digits that it has in a CSV
+    except ValueError:
+        return str(cell)
+    return number if math.isfinite(number) else None
+
+
+_WRITERS: dict[str, Callable[[IO[str], Sequence[str], Iterable[Row]], None]] = {
+    ".csv": functools.partial(_write_delimited, separator=","),
+    ".tsv": functools.partial(_write_delimited, separator="\t"),
+    ".jsonl": functools.partial(_write_json, array=False),
+    ".ndjson": functools.partial(_write_json, array=False),
+    ".json": functools.partial(_write_json, array=True),
+}

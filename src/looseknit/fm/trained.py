@@ -1,6 +1,5 @@
 """A finished run, opened to evaluate, to predict or to export."""
 
-import logging
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -12,10 +11,11 @@ import numpy as np
 from looseknit.cluster.fault_settings import FaultSettings
 from looseknit.errors import UsageError
 from looseknit.files.paths import find_files
-from looseknit.files.tables import write_columns
+from looseknit.files.tables import write_table
 from looseknit.fm.command import Spec, read_run
 from looseknit.fm.data.loading import report_bad_rows, usable
 from looseknit.fm.engine import Engine
+from looseknit.fm.index import UNKNOWN
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.model_file import load_model
@@ -27,9 +27,7 @@ from looseknit.fm.settings import InputSettings
 from looseknit.fm.workers import working
 from looseknit.runs.folder import RunFolder
 
-log = logging.getLogger(__name__)
-
-_FEW_ROWS = 10
+_FEW_ROWS, _SAMPLED_IDS = 10, 256
 
 
 def finished_spec(folder: RunFolder) -> Spec:
@@ -75,7 +73,8 @@ class Trained:
         keep = [name for names in keep for name in names.split(",")]
         parts = self.predict(data, keep)
         if self.is_leader:
-            return write_columns(out, [*keep, "prediction"], parts)
+            rows = (row for columns in parts for row in zip(*columns, strict=True))
+            return write_table(out, [*keep, "prediction"], rows)
         deque(parts, maxlen=0)
         return None
 
@@ -107,13 +106,26 @@ class Trained:
 
     def _scored(self, reader: Reader, files: list[Path]) -> Iterator[tuple[Block, Array]]:
         blocks = (block for _, block in reader.blocks(files))
-        size, extremes = 0, set[float]()
+        size, extremes, ids = 0, set[float](), list[int]()
         for block in self._team.in_step(blocks, Block(no_rows(), 0)):
             yield block, (margins := self._engine.margins(self._engine.with_keys(block.rows)))
             size += len(margins)
             if len(margins) and len(extremes) < 2:
                 extremes |= {margins.min(), margins.max()}
-        if size > _FEW_ROWS and len(extremes) == 1:
-            log.warning("Every prediction is the same. Check that the model knows these features.")
+                ids = ids or block.rows.keys[:_SAMPLED_IDS].tolist()
         bad, firsts = zip(*self._team.gather([reader.bad, reader.first_bad]), strict=True)
         report_bad_rows(sum(bad), next(filter(None, firsts), ""), self._settings.max_bad_rows)
+        sizes, kinds, samples = zip(*self._team.gather([size, len(extremes), ids]), strict=True)
+        if sum(sizes) > _FEW_ROWS and max(kinds) == 1:
+            self._require_known(next(filter(None, samples), []))
+
+    def _require_known(self, ids: list[int]) -> None:
+        """Predictions that are all the same are right for equal rows, or from an empty model."""
+        index = self._engine.model.index
+        known = bool((index.find(np.array(ids, np.uint64)) != UNKNOWN).any())
+        knows, learnt = zip(*self._team.gather([known, index.size > 1]), strict=True)
+        if ids and any(learnt) and not any(knows):
+            raise UsageError(
+                "The model knows none of this data's features, so every prediction would be the "
+                "same. Give the ids and the spelling that training had."
+            )

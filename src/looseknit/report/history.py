@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from looseknit.errors import UsageError
 from looseknit.files.paths import reading
+from looseknit.redaction import without_secrets
 from looseknit.runs.folder import RunFolder
 
 Figures = dict[str, float]
@@ -46,10 +47,14 @@ def read_history(name: str) -> History:
     how = "federated" if "fed" in command else summary.get("strategy", command.get("strategy", ""))
     task = str(config["task"].get("name", "your own loop"))
     history = History(
-        name, task, str(how), finished, summary.get("epoch") if task == "fm" else None
+        without_secrets(name),
+        task,
+        str(how),
+        finished,
+        summary.get("epoch") if task == "fm" else None,
     )
     try:
-        clock = _read_activity(history, _lines_of(folder.activity))
+        clock = _read_activity(history, without_secrets(_lines_of(folder.activity)))
         for line in _lines_of(folder.metrics):
             figures = {
                 k: v for k, v in line.items() if type(v) in (int, float) and math.isfinite(v)

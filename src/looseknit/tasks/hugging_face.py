@@ -1,6 +1,7 @@
 """Reading and writing Transformers' models. No code is ever taken from a hub, folder or server."""
 
 import contextlib
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +17,10 @@ from looseknit.files.paths import list_folder, replacing
 
 _NAMES_CODE = ("auto_map", "quantization", "implementation", "custom", "kernel", "_path")
 _OF_THE_SOURCE = ("architectures", "id2label", "label2id", "dtype", "transformers_version")
+_OF_A_MODEL = re.compile(
+    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.jinja"
+    r"|(adapter_config|added_tokens|generation_config|special_tokens_map)\.json"
+)
 _FAILURES = (OSError, ValueError, TypeError, AttributeError, ImportError, RuntimeError)
 
 
@@ -51,9 +56,7 @@ def loading(name: str, from_scratch: str) -> Iterator[None]:
 
 
 def write_folder(out: Path, transformer: Any, tokenizer: Tokenizer, **of_tokenizer: Any) -> None:
-    """For `from_pretrained`."""
-    if out.exists() and (not out.is_dir() or list_folder(out)):
-        raise UsageError(f"{out} is in the way. Name a new or empty folder.")
+    """For `from_pretrained`, in place of any model that is there."""
     transformers.logging.disable_progress_bar()
     inputs = ["input_ids", "attention_mask"]
     wrapped = transformers.PreTrainedTokenizerFast(
@@ -65,6 +68,9 @@ def write_folder(out: Path, transformer: Any, tokenizer: Tokenizer, **of_tokeniz
         for file in Path(draft).iterdir():
             with replacing(out / file.name) as copy:
                 shutil.copyfile(file, copy)
+        for old in list_folder(out):  # they would be loaded as part of this one
+            if _OF_A_MODEL.fullmatch(old.name) and not Path(draft, old.name).exists():
+                (out / old.name).unlink()
 
 
 def _without_code(value: Any) -> Any:

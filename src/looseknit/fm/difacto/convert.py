@@ -8,6 +8,8 @@ from typing import IO
 import numpy as np
 
 from looseknit.errors import UsageError
+from looseknit.files.endings import require_ending
+from looseknit.files.outputs import claiming, is_ours
 from looseknit.files.paths import find_files, locate, replacing, require_apart
 from looseknit.fm.difacto.keys import Convert
 from looseknit.fm.reading import rec
@@ -17,6 +19,9 @@ from looseknit.fm.rows import Rows
 from looseknit.fm.settings import InputSettings
 
 log = logging.getLogger(__name__)
+
+_KIND = "conversion"
+_ENDINGS = {"libsvm": (".svm", ".libsvm"), "rec": (".rec",)}
 
 
 def convert(keys: Convert, threads: int) -> None:
@@ -30,7 +35,12 @@ def convert(keys: Convert, threads: int) -> None:
     for part, first in enumerate(blocks):
         path = locate(f"{keys.data_out}-part_{part}" if keys.part_size > 0 else keys.data_out)
         require_apart(path, files)
-        with replacing(path) as draft, draft.open("wb") as file:
+        require_ending(path, keys.data_out_format, *_ENDINGS[keys.data_out_format])
+        with (
+            claiming(path, _KIND, keys.overwrite, "overwrite=1"),
+            replacing(path) as draft,
+            draft.open("wb") as file,
+        ):
             for rows in itertools.chain([first], blocks):
                 write(file, rows)
                 if part_bytes < math.inf and file.tell() >= part_bytes:
@@ -38,6 +48,11 @@ def convert(keys: Convert, threads: int) -> None:
         log.info("Wrote %s", path)
     if part is None:
         raise UsageError(f"There are no rows in {keys.data_in}.")
+    # Parts left from a longer conversion would be read as more of this one.
+    while keys.part_size > 0 and is_ours(path := locate(f"{keys.data_out}-part_{part + 1}"), _KIND):
+        require_apart(path, files)
+        path.unlink()
+        part += 1
 
 
 def _write_libsvm(file: IO[bytes], rows: Rows) -> None:

@@ -27,6 +27,7 @@ class Keys(BaseModel):
 
     data_in: str = Field(min_length=1)
     num_threads: int = Field(0, ge=0, le=1024)
+    overwrite: bool = False
 
 
 class Convert(Keys):
@@ -49,7 +50,6 @@ class Train(Keys):
     data_cache: str = ""
     model_in: str = ""
     model_out: str = ""
-    overwrite: bool = False
     loss: Literal["fm", "logit", "logit_delta"] = "fm"
     seed: Count = 0
     max_num_epochs: Positive = 20
