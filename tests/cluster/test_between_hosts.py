@@ -1,14 +1,19 @@
 """Workers in network namespaces, with no interface named."""
 
+import contextlib
 import ctypes
+import io
+import json
 import os
 import shutil
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from namespaces import slow_network
+from support.sparse import command
 from support.workers import run_workers
 
 import looseknit
@@ -39,6 +44,8 @@ def mix_an_adapter():
         while abs(model[1].weight.mean() - 0.5) > 0.01 and time.monotonic() < deadline:
             optimizer.step()
             time.sleep(0.05)
+        sockets = [x for x in psutil.Process().net_connections() if x.status == "LISTEN"]
+        assert {x.laddr.ip for x in sockets} == {f"10.77.0.{job.rank + 1}"}
         return model[1].weight.mean().item()
 
 
@@ -47,6 +54,18 @@ def test_hosts_under_slurm_mix_and_send_no_frozen_weights():
         means = run_workers(2, as_slurm_task, network.hosts, mix_an_adapter)
         assert means == pytest.approx([0.5, 0.5], abs=0.01)
         assert network.bytes_sent() < 3000 * 3000 * 4 / 10
+
+
+def examine():
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        command("doctor", "--json")
+    return json.loads(printed.getvalue())
+
+
+def test_doctor_finds_the_rate_of_a_slow_link():
+    with slow_network(2, mbit=20) as network:
+        findings = run_workers(2, as_slurm_task, network.hosts, examine)[1]
+    assert [5 < link["mbit_s"] < 30 for link in findings["links"]] == [True, True]
 
 
 def average_once():

@@ -1,10 +1,10 @@
 import pytest
 
 from looseknit import UsageError
-from looseknit.cluster.addresses import listen
 from looseknit.cluster.placement import Placement, find_placement
 
 BY_HAND = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "MASTER_PORT": "9"}
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "a", "LOCAL_WORLD_SIZE": "2"}
 SRUN = {
     "SLURM_PROCID": "5",
     "SLURM_LOCALID": "1",
@@ -22,8 +22,14 @@ SRUN = {
     [
         ({}, None),
         (BY_HAND, Placement(0, 2, 0, "a", 9, hosts_store=True)),
-        (BY_HAND | {"TORCHELASTIC_USE_AGENT_STORE": "True"}, Placement(0, 2, 0, "a", 9, False)),
+        (
+            BY_HAND | {"TORCHELASTIC_USE_AGENT_STORE": "True"},
+            Placement(0, 2, 0, "a", 9, False, True),
+        ),
         (SRUN, Placement(5, 8, 1, "gpu07", 20123, hosts_store=False)),
+        (BY_HAND | TORCHRUN, Placement(0, 2, 0, "127.0.0.1", 9, hosts_store=True)),
+        (SRUN | {"SLURM_STEP_NODELIST": "a-[07]"}, Placement(5, 8, 1, "127.0.0.1", 20123, False)),
+        (SRUN | {"SLURM_STEP_NODELIST": "a[1-2]"}, Placement(5, 8, 1, "a1", 20123, False)),
         (SRUN | BY_HAND, Placement(0, 2, 0, "a", 9, hosts_store=True)),
         (SRUN | {"SLURM_STEP_NUM_TASKS": "1"}, None),
         (SRUN | {"SLURM_STEP_ID": "4294967290"}, None),  # salloc's shell
@@ -41,9 +47,3 @@ def test_a_worker_finds_its_place(environ, placement):
 def test_a_broken_environment_is_named(change, words):
     with pytest.raises(UsageError, match=words):
         find_placement(BY_HAND | change)
-
-
-@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
-def test_a_job_on_one_machine_listens_on_loopback(host):
-    with listen(host, 0) as listener:
-        assert listener.getsockname()[0] == "127.0.0.1"

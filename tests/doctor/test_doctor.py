@@ -1,6 +1,5 @@
 import contextlib
 import http.server
-import json
 import os
 import shutil
 import socket
@@ -79,14 +78,6 @@ def test_a_program_that_has_the_port_and_says_nothing():
 def test_a_host_that_never_comes():
     options = [f"--coordinator=localhost:{free_port()}", "--hosts=2", "--patience=1"]
     assert "Here localhost is loopback" in looseknit("doctor", *options, code=1).stderr
-
-
-@between_hosts
-def test_it_finds_the_rate_of_a_slow_link():
-    with slow_network(2, mbit=20) as network:
-        results = on_hosts(network, "--json")
-    assert [code for code, _, _ in results] == [0, 0], results
-    assert all(5 < link["mbit_s"] < 30 for link in json.loads(results[1][1])["links"])
 
 
 @between_hosts

@@ -9,6 +9,7 @@ from cyclopts import Parameter, validators
 
 from looseknit.cli.options.shared import LaunchOptions
 from looseknit.cli.workers import needs_launcher
+from looseknit.cluster.addresses import coordinator_address
 from looseknit.cluster.placement import find_placement
 from looseknit.doctor.coordinator import (
     await_coordinator,
@@ -47,7 +48,7 @@ def doctor(
         return
     placement = find_placement()
     if placement and not placement.hosts_store:
-        await_coordinator(placement.host, placement.port, patience)
+        await_coordinator(placement.store_address(), placement.port, patience)
     from looseknit.doctor.examination import examine
 
     logging.getLogger("looseknit.cluster").setLevel(logging.ERROR)  # the findings say it better
@@ -61,7 +62,7 @@ def doctor(
 def _launch(arguments: list[str], launching: LaunchSettings, patience: float) -> None:
     host, port = launching.address() if launching.coordinator else ("", 0)
     if host:
-        await_coordinator(host, port, patience)
+        await_coordinator(coordinator_address(host), port, patience)
     try:
         launch([sys.executable, "-m", "looseknit", *arguments], launching, False, patience)
     except WorkerLostError as error:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from looseknit.cluster.addresses import is_loopback
+from looseknit.cluster.addresses import interface_of
 from looseknit.cluster.clerk import Clerk
 from looseknit.cluster.gloo import abandon, gloo_group, sever, with_collectives
 from looseknit.cluster.limits import SLOWEST_RATE
@@ -51,8 +51,8 @@ class Collectives:
         gpus = self._roster.meet(gpu)
         members, name = tuple(gpus), f"group/{self._roster.meetings}"
         self._nccl = len(set(gpus.values()) - {None}) == len(members) > 1  # it shares no GPU
-        if self._nccl and is_loopback(self._address()):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        if self._nccl and (interface := interface_of(self._address())):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         seat = members.index(self._roster.id)
 
         def connect(store: dist.Store) -> tuple[dist.Store, Any]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 from datetime import timedelta
 from typing import Any
 
@@ -19,12 +18,10 @@ def gloo_group(
 ) -> Any:
     """Blocks until all `size` workers have called it. Each thread runs one collective at a time."""
     gloo: Any = dist.ProcessGroupGloo
-    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-    where = {"interface": interface} if interface else {"hostname": address}
     options = gloo._Options()
     options._timeout, options._threads = timedelta(seconds=timeout), threads
     with hidden_from_forks():
-        options._devices = [gloo.create_device(**where)]
+        options._devices = [gloo.create_device(hostname=address)]
         return gloo(store, rank, size, options)
 
 

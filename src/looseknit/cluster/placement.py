@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from looseknit.cluster.addresses import LOOPBACK, coordinator_address
 from looseknit.cluster.reports import LAUNCHER_VARIABLE
 from looseknit.errors import UsageError
 
@@ -19,6 +20,10 @@ class Placement:
     host: str
     port: int
     hosts_store: bool
+    store_is_torchruns: bool = False
+
+    def store_address(self) -> str:
+        return self.host if self.store_is_torchruns else coordinator_address(self.host)
 
 
 def find_placement(environ: Mapping[str, str] = os.environ) -> Placement | None:
@@ -36,16 +41,27 @@ def was_restarted(environ: Mapping[str, str] = os.environ) -> bool:
     return any(environ.get(name, "0") != "0" for name in counts)
 
 
+def is_torchrun_on_one_machine(environ: Mapping[str, str] = os.environ) -> bool:
+    """Nobody joins such a job, whichever of the machine's names torchrun gives it."""
+    marks = "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"
+    by_torchrun = LAUNCHER_VARIABLE not in environ and any(mark in environ for mark in marks)
+    return by_torchrun and environ.get("LOCAL_WORLD_SIZE", "") == environ.get("WORLD_SIZE")
+
+
 def _from_rank(environ: Mapping[str, str]) -> Placement:
     rank, size = _number(environ, "RANK"), _number(environ, "WORLD_SIZE")
     if rank >= size:
         raise UsageError(f"RANK is {rank} but WORLD_SIZE is {size}. Number the workers from 0.")
     local_rank = _number(environ, "LOCAL_RANK") if "LOCAL_RANK" in environ else rank
     if size == 1:
-        environ = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", **environ}
-    held = LAUNCHER_VARIABLE in environ or environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        environ = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": "0", **environ}
     host, port = _text(environ, "MASTER_ADDR"), _number(environ, "MASTER_PORT")
-    return Placement(rank, size, local_rank, host, port, hosts_store=rank == 0 and not held)
+    if LAUNCHER_VARIABLE in environ:
+        return Placement(rank, size, local_rank, host, port, hosts_store=False)
+    if environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return Placement(rank, size, local_rank, host, port, False, store_is_torchruns=True)
+    host = LOOPBACK if is_torchrun_on_one_machine(environ) else host
+    return Placement(rank, size, local_rank, host, port, hosts_store=rank == 0)
 
 
 def _is_slurm_task(environ: Mapping[str, str]) -> bool:
@@ -67,6 +83,8 @@ def _from_slurm(environ: Mapping[str, str]) -> Placement:
         environ, "MASTER_ADDR", "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"
     )
     first_host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
+    if not environ.get("MASTER_ADDR") and not re.search(r",|\[[^\]]*-", hosts):  # one node
+        first_host = LOOPBACK
     if "MASTER_PORT" in environ:
         port = _number(environ, "MASTER_PORT")
     else:  # jobs and steps that share a host must not share a port

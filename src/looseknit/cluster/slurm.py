@@ -16,6 +16,8 @@ def requeue_after(stop: int) -> None:
     job = os.environ.get("SLURM_JOB_ID", "")
     if not job.isdecimal() or stop not in (signal.SIGUSR1, signal.SIGTERM):
         return
+    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # the last task's id is the whole array's
+        job = f"{os.environ.get('SLURM_ARRAY_JOB_ID', job)}_{task}"
     try:
         if stop == signal.SIGUSR1 or not _is_being_ended(job):
             _scontrol("requeue", job)

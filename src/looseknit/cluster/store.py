@@ -11,9 +11,9 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from looseknit.cluster.addresses import listen, route_to
+from looseknit.cluster.addresses import LOOPBACK, listen, route_to
 from looseknit.cluster.limits import START_SECONDS
-from looseknit.cluster.placement import Placement, find_placement
+from looseknit.cluster.placement import Placement, find_placement, is_torchrun_on_one_machine
 from looseknit.cluster.reports import briefing
 from looseknit.errors import WorkerLostError
 
@@ -42,9 +42,11 @@ def find_rendezvous() -> Rendezvous:
         store, rank, size = _default_group_store(), dist.get_rank(), dist.get_world_size()
         host = store.host if isinstance(store, dist.TCPStore) else socket.gethostname()
     elif (placement := find_placement()) and (placement.size > 1 or briefing()):
-        store, rank, size, host = connect(placement), placement.rank, placement.size, placement.host
+        store, rank, size = connect(placement), placement.rank, placement.size
+        host = placement.store_address()
     else:
-        return Rendezvous(dist.HashStore(), job=0, rank=0, size=1, host="127.0.0.1", alone=True)
+        return Rendezvous(dist.HashStore(), job=0, rank=0, size=1, host=LOOPBACK, alone=True)
+    host = LOOPBACK if is_torchrun_on_one_machine() else host
     if found := briefing():  # WORLD_SIZE counts those that joined since
         size = found.founders
     store = of_attempt(store, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
@@ -61,7 +63,7 @@ def serve(listener: socket.socket) -> dist.TCPStore:
     """Hold a store on a socket of ours: left to itself, torch listens on every interface."""
     host, port = listener.getsockname()[:2]
     return dist.TCPStore(
-        "localhost" if host in ("0.0.0.0", "::") else host,
+        host,
         port,
         is_master=True,
         timeout=timedelta(seconds=START_SECONDS),
@@ -73,8 +75,8 @@ def serve(listener: socket.socket) -> dist.TCPStore:
 @functools.cache
 def connect(placement: Placement) -> dist.TCPStore:
     if placement.hosts_store:
-        return serve(listen(placement.host, placement.port))
-    return reach(placement.host, placement.port, START_SECONDS)
+        return serve(listen(placement.store_address(), placement.port))
+    return reach(placement.store_address(), placement.port, START_SECONDS)
 
 
 def reach(host: str, port: int, seconds: float) -> dist.TCPStore:

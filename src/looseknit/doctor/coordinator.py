@@ -4,7 +4,7 @@ import os
 import socket
 import time
 
-from looseknit.cluster.addresses import is_loopback, is_own_address, route_to
+from looseknit.cluster.addresses import coordinator_address, is_loopback, is_own_address, route_to
 from looseknit.errors import LooseknitError, UsageError
 
 _ATTEMPT_SECONDS = 2.0
@@ -37,7 +37,7 @@ def await_coordinator(host: str, port: int, seconds: float) -> None:
 
 
 def loopback_advice(host: str) -> str:
-    if not is_loopback(route_to(host)):
+    if not is_loopback(coordinator_address(host)):
         return ""
     return f" Here {host} is loopback, so check that it is this machine's address on the others."
 

@@ -1,7 +1,6 @@
 """One worker's part in `looseknit doctor`."""
 
 import itertools
-import os
 import platform
 import socket
 from importlib.metadata import version
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 
-from looseknit.cluster.addresses import is_loopback
+from looseknit.cluster.addresses import is_loopback, named_interface
 from looseknit.cluster.cluster import Cluster, join_cluster
 from looseknit.cluster.limits import Limits
 from looseknit.doctor import probe
@@ -26,8 +25,9 @@ _ALL_PAIRS_UP_TO = 6
 def examine(timeout: float, patience: float) -> Findings:
     """The `workers`, the `links` that work, and the `problems`. Every worker gets the same."""
     with join_cluster(torch.device("cpu"), Limits(timeout, patience)) as cluster:
+        routed = cluster.address
         cluster.assemble()
-        workers = cluster.roster.meet(_about(cluster))
+        workers = cluster.roster.meet(_about(cluster, routed))
         problems = [cluster.first_loss()] if len(workers) < cluster.size else []
         problems += _mismatches(workers)
         links, broken = [], []
@@ -41,12 +41,13 @@ def examine(timeout: float, patience: float) -> Findings:
     return {"workers": list(workers.values()), "links": links, "problems": problems}
 
 
-def _about(cluster: Cluster) -> dict[str, Any]:
+def _about(cluster: Cluster, routed: str) -> dict[str, Any]:
+    """`routed` is the address from which it reaches the coordinator."""
     return {
         "rank": cluster.rank,
         "host": socket.gethostname(),
         "address": cluster.address,
-        "interface": os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0],
+        "interface": named_interface() if cluster.address != routed else "",
         "gpus": torch.cuda.device_count(),
         "looseknit": version("looseknit"),
         "protocol": PROTOCOL,

@@ -20,10 +20,10 @@ from looseknit.files.paths import replacing
 
 Row = Sequence[object]
 
-_COMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
-    ".gz": lambda raw: gzip.GzipFile("", "wb", fileobj=raw, mtime=0),  # not the draft's name
-    ".bz2": lambda raw: bz2.BZ2File(raw, "wb"),
-    ".xz": lambda raw: lzma.LZMAFile(raw, "wb"),
+_COMPRESSORS: dict[str, Callable[..., Any]] = {
+    ".gz": lambda raw, mode: gzip.GzipFile("", mode, fileobj=raw),  # without the draft's name
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
 }
 _FORMULA = re.compile(r"[\t\r]|\s*[-+=@]")
 _NUMBER = re.compile(r" *[-+]([.,]?[0-9][0-9.,]*([eE][-+]?[0-9]+)?%?)? *")
@@ -38,11 +38,11 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Row]) -> int:
     """Returns the number of rows."""
     require_table_name(path)
     write = _WRITERS.get(_format_of(path), _WRITERS[".csv"])
-    compress, counter = _COMPRESSORS.get(path.suffix.lower(), lambda raw: raw), itertools.count()
+    compress, counter = _COMPRESSORS.get(path.suffix.lower(), lambda raw, _: raw), itertools.count()
     with (
         replacing(path) as draft,
         draft.open("wb") as raw,
-        io.TextIOWrapper(compress(raw), "utf-8", "surrogateescape", newline="") as file,
+        io.TextIOWrapper(compress(raw, "wb"), "utf-8", "surrogateescape", newline="") as file,
     ):
         write(file, header, (row for row, _ in zip(rows, counter, strict=False)))
     return next(counter)

@@ -2,6 +2,7 @@
 
 import os
 
+from looseknit.cluster.addresses import interface_of, route_to
 from looseknit.launching.hosts import Hosts
 
 
@@ -19,4 +20,6 @@ def environment_of(rank: int, hosts: Hosts) -> dict[str, str]:
         "TORCHELASTIC_RESTART_COUNT": hosts.own.attempt,
     }
     defaults = {"OMP_NUM_THREADS": str(max(1, (cores or 1) // len(hosts.ranks)))}
+    if interface := interface_of(route_to(hosts.host)):  # for the groups that a script makes itself
+        defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
     return defaults | dict(os.environ) | {name: str(value) for name, value in place.items()}

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from looseknit.cluster.addresses import is_own_address, listen
+from looseknit.cluster.addresses import LOOPBACK, coordinator_address, is_own_address, listen
 from looseknit.cluster.limits import SILENCE_SECONDS
 from looseknit.cluster.reports import DEATHS_KEY, Death
 from looseknit.errors import UsageError, WorkerLostError
@@ -58,7 +58,8 @@ class Hosts:
         self._store: Store | None = None
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
-        self.host, self.port = settings.address() if settings.coordinator else ("127.0.0.1", 0)
+        host, self.port = settings.address() if settings.coordinator else (LOOPBACK, 0)
+        self.host = coordinator_address(host)
         self._listener = None if settings.join else self._listen()
         self.coordinates = self._listener is not None
         self._index, self._founding_hosts = 0, settings.hosts
@@ -111,7 +112,9 @@ class Hosts:
         """The first launcher on the coordinator's machine is the coordinator."""
         if not is_own_address(self.host):
             if self._settings.hosts == 1:
-                raise UsageError(f"{self.host} is not this machine. Add --hosts, or --join.")
+                raise UsageError(
+                    f"{self._settings.address()[0]} is not this machine. Add --hosts, or --join."
+                )
             return None
         try:
             return listen(self.host, self.port)
