@@ -12,6 +12,7 @@ from support.sparse import clicks, command, train, write_libsvm
 
 from looseknit.files.paths import locate, stamp
 from looseknit.redaction import without_secrets
+from looseknit.runs.folder import RunFolder
 
 SECRET = "made[up]hunter2"
 
@@ -72,6 +73,12 @@ def test_a_run_from_a_secret_url_resumes_and_keeps_no_secret(tmp_path, host, cap
     assert "give the command that began it again" in said and "Resuming" in said
     files = [path.read_bytes() for path in run.rglob("*") if path.is_file()]
     assert not any(b"hunter2" in text for text in [said.encode(), *files])
+
+
+def test_a_class_that_is_a_url_is_stored_as_it_is(tmp_path):
+    classes = ["https://h/a?key=1", "https://h/a?key=2"]
+    (folder := RunFolder(tmp_path)).write_config({}, {"classes": classes}, {})
+    assert folder.read_config()["task"]["classes"] == classes
 
 
 def test_a_file_on_a_web_server_that_changes_is_not_taken_from_a_cache(tmp_path, host):

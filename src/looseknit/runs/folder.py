@@ -142,6 +142,8 @@ class RunFolder:
     def write_config(
         self, command: dict[str, Any], task: dict[str, Any], machine: dict[str, Any]
     ) -> None:
+        # The task is left whole: it names no files, and its classes may be URLs.
+        command, machine = without_secrets(command), without_secrets(machine)
         facts = {"command": command, "task": task, "machine": machine}
         _write_json(self.config, {"format_version": FORMAT_VERSION} | facts)
 
@@ -217,7 +219,7 @@ def _logging() -> Iterator[None]:
 
 
 def _as_lines(*entries: dict[str, Any]) -> bytes:
-    return "".join(f"{json.dumps(entry)}\n" for entry in entries).encode()
+    return "".join(f"{json.dumps(without_secrets(entry))}\n" for entry in entries).encode()
 
 
 def _epoch_of(line: bytes) -> float:
@@ -232,4 +234,4 @@ def _epoch_of(line: bytes) -> float:
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:
     with replacing(path) as draft:
-        draft.write_text(json.dumps(without_secrets(value), indent=2) + "\n", encoding="utf-8")
+        draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

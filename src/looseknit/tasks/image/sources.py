@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from looseknit.files.paths import locate
+from looseknit.redaction import without_secrets
 from looseknit.tasks.image.decoding import Picture, open_picture, picture_from
 
 
@@ -28,7 +29,7 @@ class Pictures:
 
     def name(self, index: int) -> str:
         item = self.items[index]
-        return item if isinstance(item, str) else f"{self.origin}#{index}"
+        return without_secrets(item if isinstance(item, str) else f"{self.origin}#{index}")
 
     def checksum(self) -> int:
         """Of the labels, and of the pixels or the files' names."""
