@@ -71,9 +71,9 @@ def test_convert_in_parts(tmp_path, monkeypatch):
 
 
 def test_keys_that_do_nothing_are_named(capsys):
-    command("difacto", *SGD, "V_treshold=3", "num_jobs_per_epoch=1", "max_num_epochs=1")
+    command("difacto", *SGD, "verbose=3", "num_jobs_per_epoch=1", "max_num_epochs=1")
     said = capsys.readouterr().err
-    for words in ('Did you mean "V_threshold"', "no effect here: num_jobs", "add model_out"):
+    for words in ('no key "verbose"', "no effect here: num_jobs", "add model_out"):
         assert words in said
 
 
@@ -83,6 +83,7 @@ def test_keys_that_do_nothing_are_named(capsys):
         (SGD[:2], "needs batch_size"),
         ([*SGD, "l1=much"], "l1 is much"),
         ([*SGD, "learner=lbfg"], 'Did you mean "lbfgs"'),
+        ([*SGD, "V_treshold=3"], 'Did you mean "V_threshold"'),
         ([*SGD, "verbose"], "'verbose' is not key=value"),
         ([*SGD, "loss=logit"], "linear model"),
         (["argfile=self.conf"], "names itself"),

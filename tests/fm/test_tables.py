@@ -9,7 +9,18 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 from support.commands import ROOT
-from support.sparse import command, listed, predictions, read_rows, sigmoid, summary, train
+from support.sparse import (
+    assert_same_model,
+    clicks,
+    command,
+    listed,
+    predictions,
+    read_rows,
+    sigmoid,
+    summary,
+    train,
+    write_libsvm,
+)
 
 from looseknit.errors import UsageError
 
@@ -56,6 +67,9 @@ def test_the_test_vectors_in_the_docs():
         TABLE.replace("user,city,price,click", "User,CITY,Price,Click"),
         TABLE.replace("Oslo", '"Oslo"').replace(",1\n", ",TRUE\n").replace(",0\n", ",false\n"),
         TABLE.replace("7,", "7.0,").replace(",,,", ",,NA,"),
+        TABLE.replace(",", "::"),
+        TABLE.replace(",,,", ",NA,NA,").replace(",", " ").replace(" NA NA", ' "" NA'),
+        TABLE.replace("\n7,,", "\n\ufeffUser,City,Price,Click\n7,,"),
         "".join(",".join(line.split(",")[::-1]) + "\n" for line in TABLE.splitlines()),
     ],
 )
@@ -69,8 +83,11 @@ def test_parquet_gives_the_rows_of_its_csv(tmp_path):
     assert listed(read_rows(tmp_path / "a.data")) == rows
 
 
-def test_a_table_with_no_header_takes_positions(tmp_path):
-    rows = parsed(tmp_path, TABLE.split("\n", 1)[1], label="4", ignore=["2", "3"], weight=None)
+@pytest.mark.parametrize("separator", [",", "::", " "])
+def test_a_table_with_no_header_takes_positions(tmp_path, separator):
+    text = TABLE.split("\n", 1)[1].replace(",,,", ",?,?,").replace(",", separator)
+    text = text.replace("Oslo", "3").replace("Lima", "4")
+    rows = parsed(tmp_path, text, "a.dat", label="4", ignore=["2", "3"], weight=None)
     assert [(label, list(ids)) for label, _, ids in rows][::3] == [
         (1, [cityhash.CityHash64(text)]) for text in ("1=7", "1=9")
     ]
@@ -96,6 +113,27 @@ def test_a_table_with_no_header_takes_positions(tmp_path):
 def test_what_is_wrong_is_named(tmp_path, text, options, words):
     with pytest.raises(UsageError, match=words):
         parsed(tmp_path, text, **options)
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.csv", "{},u{}\n"), ("a.svm", "{} {}:1\n")])
+def test_a_stray_label_among_clicks_is_refused(tmp_path, capsys, name, form):
+    rows = (form.format(7 if n == 40 else n % 2, n % 5) for n in range(60))
+    (data := tmp_path / name).write_text(
+        ("click,user" if "csv" in name else "# a") + "\n\n" + "".join(rows)
+    )
+    (clean := tmp_path / f"clean-{name}").write_text(data.read_text().replace("\n7", "\n1"))
+    for given in ([data], [clean, "--val", data]):
+        train(tmp_path / "run", *given, code=2)
+        assert f"{data}, line 43: the label is 7" in capsys.readouterr().err
+
+
+def test_small_weights_give_the_model_of_their_ratios(tmp_path):
+    X, y = clicks(200)
+    runs = []
+    for weight in (1, 2**-14):
+        data = write_libsvm(tmp_path / f"{weight}.svm", X, y, [weight] * len(y))
+        runs.append(train(tmp_path / str(weight), data, "--epochs=2"))
+    assert_same_model(*runs, features=X.shape[1])
 
 
 def test_a_brand_named_total_is_data(tmp_path):

@@ -52,6 +52,9 @@ FILES = {
     "placed": (lines("{0} {1} {2} 0 {3} 0"), {"columns": ["1,2,3,5"]}),
     "ignored": (lines("{0} {1} {2} 0 {3}"), {"ignore": ["4"]}),
     "repeated": (2 * lines("{0} {1} {2} {3}"), {}),
+    "joined": (2 * lines("{0},{1},{2},{3}", "frame,id,x,y\n"), {}),
+    "joined numpy": (2 * lines("{0} {1} {2} {3}", "# frame id x y\n"), {}),
+    "numbered": (lines("{0},{1},{2:.7f},{3:.7f}", "0,1,2,3\n"), {}),
     "drone": (boxes(ROWS) + boxes([(48, 1, 0, 0, "Walker")], lost=1), {}),
     "ndjson": (
         '{"scene": {"id": 0}}\n\n'
@@ -88,6 +91,8 @@ def test_parquet(tmp_path):
         ("frame,ped,track,x,y\n0,1,1,2,3\n", "could each be the id"),
         ("frame,id,x,y\n0,,2,3\n", "line 2: id"),
         ('{"track": {"f": 1}}\n', "line 1: .* is not TrajNet"),
+        ("".join(f"{n} {f} {9 * n + f} 0\n" for n in range(4) for f in range(9)), "swapped"),
+        ("".join(",".join(map(str, range(n, n + 30))) + "\n" for n in range(4)), "transposed"),
         ("", "has no rows"),
         ("frame,id,x,y\n", "has no track of 8 . 12 points"),
     ],

@@ -1,5 +1,6 @@
 """CSV and its kin: finding the separator and the header, and reading the rows below."""
 
+import codecs
 import csv
 import functools
 import io
@@ -18,66 +19,91 @@ import pyarrow.csv
 from looseknit.errors import UsageError
 from looseknit.files.cells import Cells, Part
 from looseknit.files.chunks import LONGEST_LINE, Chunk, first_chunk, read_chunks
+from looseknit.files.columns import plain
+from looseknit.files.quoting import UNCLOSED, requoted
 from looseknit.files.texts import decoded
 from looseknit.files.totals import holds_totals
 
-_SEPARATORS = "\t;,|"
+# Of two that fit as well, the earlier is taken. Each has the byte that stands for it.
+_SEPARATORS = {"\t": "\t", "\x01": "\x01", "::": "\x1f", "||": "\x1f", ";": ";", ",": ",", "|": "|"}
+_SPACES = " "
 _SAMPLED_ROWS = 200
+_LONGEST_HEADER = 1 << 20
 _BLANK = ' \t\r\n"'
+_OPEN_QUOTE = 'a cell opens with a quote (") that does not close before the next row'
+
+_Record = tuple[int, list[str]]
+"""The number of the line that it ends on, and its cells."""
 
 
 class Delimited:
     always_has_header = False
 
-    def __init__(self, path: Path) -> None:
-        self.path, text = path, decoded(self._separated(first_chunk(path, quoted=True)))
-        self._separator, width = _find_separator(text)
+    def __init__(self, path: Path, least: int = 1) -> None:
+        """If no separator gives the `least` columns that are needed, runs of spaces may."""
+        self.path, chunk = path, first_chunk(path, quoted=True)
+        lines = chunk.text.split(b"\n") if len(chunk.text) > _LONGEST_HEADER else []
+        long = next((n for n, line in enumerate(lines) if len(line) > _LONGEST_HEADER), None)
+        if long is not None:
+            chunk = chunk._replace(text=b"\n".join([*lines[:long], b""]))
+        decoded(chunk)
+        self._written, width, rows = _find_separator(chunk.text, list(_SEPARATORS))
+        if width < least and (spaced := _find_separator(chunk.text, [_SPACES]))[1] > width:
+            self._written, width, rows = spaced
+        self._separator = _SEPARATORS.get(self._written, "\t")
         self.decimal_comma = self._separator == ";"
         self.first_row: list[str] = []
         self._title_lines = self._header_lines = 0
         in_title = True
-        for end, row in itertools.islice(_records(text, self._separator), _SAMPLED_ROWS):
+        for end, row in rows:
             filled = sum(bool(cell.strip()) for cell in row)
             if len(row) == width and (2 * filled > width or filled > 1):
                 self.first_row, self._header_lines = [cell.strip() for cell in row], end
                 break
             in_title &= filled <= 1
             self._title_lines = end if in_title else self._title_lines
-        if not self.first_row and text.strip(_BLANK + _SEPARATORS):
+        if long is not None and len(self.first_row) < least:
+            raise UsageError(
+                f"{path}, line {long + 1}: a table's header, or first row, may be 1 MB long, and "
+                "this is longer. Check that it is a table, not transposed, with a row on each line."
+            )
+        if not self.first_row and chunk.text.strip("".join([_BLANK, *_SEPARATORS]).encode()):
             raise UsageError(f"{path} has no row that could be a header. Name each column in one.")
 
     def parts(self, header: bool) -> Iterator[Part]:
-        chunks = read_chunks(self.path, quoted=True) if self.first_row else ()
-        for chunk in map(self._separated, chunks):
+        for chunk in read_chunks(self.path, quoted=True) if self.first_row else ():
             if chunk.number == 0:
                 lines = chunk.text.splitlines(keepends=True)
                 above = self._header_lines if header else self._title_lines
                 chunk = chunk._replace(text=b"\n" * above + b"".join(lines[above:]) + b"\n")
-            yield Part(chunk.number << 32, functools.partial(self._read, chunk))
+            yield Part(chunk.number << 32, functools.partial(self._read, chunk, header))
 
-    def _separated(self, chunk: Chunk) -> Chunk:
-        return chunk
-
-    def _read(self, chunk: Chunk, wanted: Sequence[int]) -> Cells:
+    def _read(self, chunk: Chunk, header: bool, wanted: Sequence[int]) -> Cells:
         if not chunk.text.isascii():
             decoded(chunk)
-        columns, ragged = self._split(chunk.text)
+        text = requoted(_separated(chunk.text, self._written), self._separator, len(self.first_row))
+        columns, ragged = self._split(text)
         size = len(columns[0]) + len(ragged)
         broken = {record: cause for record, cause in ragged.items() if cause}
         places = np.delete(np.arange(size), list(ragged))
-        if b'"' in chunk.text:
-            broken |= dict.fromkeys(places[self._swallowing(columns)].tolist(), _OPEN_QUOTE)
-        filled = np.flatnonzero(_filled(columns))
+        is_data = _filled(columns)
+        for row, in_order in self._headers_in(text, columns) if header else ():
+            is_data[row] = False
+            if not in_order:
+                broken[int(places[row])] = (
+                    "it is the header again, with its columns in another order"
+                )
+        filled = np.flatnonzero(is_data)
         if len(filled) and holds_totals(columns, filled[-1], self.decimal_comma, chunk.number > 0):
             broken[int(places[filled[-1]])] = "it holds the totals of the rows above, not data"
-        records = np.union1d(places[filled], list(broken)).astype(np.int64)
+        records = np.union1d(places[filled], list(broken)) if broken else places[filled]
         columns = [columns[position] for position in wanted]
         if len(records) < size or broken:
             sound = pa.array(np.searchsorted(places, records), mask=np.isin(records, list(broken)))
             columns = [column.take(sound).fill_null("") for column in columns]
 
         def place(row: int) -> str:
-            return f"line {chunk.line_at(0) + self._lines_before(chunk, int(records[row]))}"
+            return f"line {chunk.line_at(0) + self._lines_before(text, int(records[row]))}"
 
         rows = np.searchsorted(records, list(broken)).tolist()
         return Cells(len(records), columns, dict(zip(rows, broken.values(), strict=True)), place)
@@ -88,6 +114,7 @@ class Delimited:
 
         def note(row: Any) -> str:
             cause = f"it has {row.actual_columns} cells, and the table has {len(names)} columns"
+            cause = _OPEN_QUOTE if UNCLOSED in row.text else cause
             ragged[row.number - 1] = cause if row.text.strip(_BLANK + self._separator) else ""
             return "skip"
 
@@ -103,35 +130,37 @@ class Delimited:
         )
         return [column.combine_chunks() for column in table.columns], ragged
 
-    def _swallowing(self, columns: list[Any]) -> Any:
-        """The rows in which a quote that was left open has taken in what looks like another row."""
-        found = np.zeros(len(columns[0]), bool)
+    def _headers_in(self, text: bytes, columns: list[Any]) -> Iterator[tuple[int, bool]]:
+        """The rows that repeat the header, as after `cat`, and whether each is in its order."""
+        names = list(map(plain, self.first_row))
+        if len(names) == 1 or max(self.first_row, key=len).encode().lower() not in text.lower():
+            return
+        rows, known = np.arange(len(columns[0])), pa.array(names)
         for column in columns:
-            if pc.any(spans := pc.match_substring(column, "\n")).as_py():
-                separators = pc.count_substring(column, self._separator).to_numpy()
-                found |= spans.to_numpy(zero_copy_only=False) & (separators >= len(columns) - 1)
-        return found
+            cells = pc.utf8_lower(pc.utf8_trim_whitespace(column.take(rows)))
+            if not len(rows := rows[pc.is_in(cells, known).to_numpy(zero_copy_only=False)]):
+                return
+        for row in rows.tolist():
+            if sorted(found := [plain(column[row].as_py()) for column in columns]) == sorted(names):
+                yield row, found == names
 
-    def _lines_before(self, chunk: Chunk, record: int) -> int:
+    def _lines_before(self, text: bytes, record: int) -> int:
         start = 0
-        for end, row in _records(chunk.text.decode(), self._separator):
+        for end, row in _records(text, self._separator):
             if row and (record := record - 1) < 0:
                 break
             start = end
         return start
 
 
-class Spaced(Delimited):
-    """Any run of spaces and tabs separates two cells."""
-
-    def _separated(self, chunk: Chunk) -> Chunk:
-        text = (
-            chunk.text if chunk.number else re.sub(rb"\A#(?= *[A-Za-z])", b"", chunk.text)
-        )  # NumPy
-        return chunk._replace(text=b"\n".join(b"\t".join(x.split()) for x in text.split(b"\n")))
-
-
-_OPEN_QUOTE = 'a cell opens with a quote (") that does not close before the next row'
+def _separated(text: bytes, written: str) -> bytes:
+    """With one byte between cells, and without the byte order marks of files that were joined."""
+    if not text.isascii():
+        text = text.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+    if written == _SPACES:
+        lines = re.sub(rb"(?m)^#(?= *[A-Za-z])", b"", text).split(b"\n")  # as NumPy's headers begin
+        return b"\n".join(b"\t".join(line.split()) for line in lines)
+    return text.replace(written.encode(), _SEPARATORS[written].encode()) if written[1:] else text
 
 
 def _filled(columns: list[Any]) -> Any:
@@ -143,21 +172,39 @@ def _filled(columns: list[Any]) -> Any:
     return filled
 
 
-def _find_separator(text: str) -> tuple[str, int]:
-    """The one that gives most rows the same number of cells, and that number."""
-    best = 0.0, ",", 1
-    for separator in _SEPARATORS:
-        rows = itertools.islice(_records(text, separator), _SAMPLED_ROWS)
-        widths = Counter(len(row) for _, row in rows if "".join(row).strip())
-        width, count = next(((w, n) for w, n in widths.most_common() if w > 1), (1, 0))
-        share = count / max(widths.total(), 1)
-        if share > best[0] and (share >= 0.5 or widths.total() < 10):
-            best = share, separator, width
-    return best[1:]
+def _find_separator(text: bytes, choices: list[str]) -> tuple[str, int, list[_Record]]:
+    """The one that gives most rows the same number of cells, that number, and the first rows."""
+    best, found = 0.0, None
+    for written in choices:
+        has_lone_bars = written == "||" and b"|" in text.replace(b"||", b"")
+        if best < 1 and written.encode() in text and not has_lone_bars:
+            width, share = _usual_width(rows := _first_rows(text, written))
+            if share > best and (share >= 0.5 or len(rows) < 10):
+                best, found = share, (written, width, rows)
+    return found or (",", 1, _first_rows(text, ","))
 
 
-def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each with the number of the line that it ends on."""
+def _first_rows(text: bytes, written: str) -> list[_Record]:
+    """Quotes are judged by the table's width, so that is first found with all of them trusted."""
+    text, separator = _separated(text, written), _SEPARATORS.get(written, "\t")
+
+    def rows_of(text: bytes) -> list[_Record]:
+        return list(itertools.islice(_records(text, separator), _SAMPLED_ROWS))
+
+    rows = rows_of(text)
+    return rows_of(requoted(text, separator, _usual_width(rows)[0])) if b'"' in text else rows
+
+
+def _usual_width(rows: list[_Record]) -> tuple[int, float]:
+    """With the share of rows that have it."""
+    widths = Counter(len(row) for _, row in rows if "".join(row).strip())
+    width, count = next(((w, n) for w, n in widths.most_common() if w > 1), (1, 0))
+    return width, count / max(widths.total(), 1)
+
+
+def _records(text: bytes, separator: str) -> Iterator[_Record]:
     csv.field_size_limit(2 * LONGEST_LINE)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
+    reader = csv.reader(
+        io.TextIOWrapper(io.BytesIO(text), "utf-8", newline=""), delimiter=separator
+    )
     return ((reader.line_num, row) for row in reader)

@@ -1,6 +1,7 @@
 """Parquet files, read as records or as the text that their CSV would hold."""
 
 import functools
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,8 +25,9 @@ def is_parquet(path: Path) -> bool:
 class Parquet:
     decimal_comma, always_has_header = False, True
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, nested_as_json: bool = False) -> None:
+        """Otherwise, reading a column of lists or the like is an error."""
+        self.path, self._nested_as_json = path, nested_as_json
         with self._opened() as file:
             # pandas stores its index under such a name, and in a CSV under none.
             names = file.schema_arrow.names
@@ -56,6 +58,10 @@ class Parquet:
         try:
             return batch.column(position).cast(pa.string()).fill_null("")
         except pa.ArrowException:
+            if self._nested_as_json:
+                values = batch.column(position).to_pylist()
+                cells = (json.dumps(x, ensure_ascii=False, default=lambda _: None) for x in values)
+                return pa.array(cells, pa.string())
             raise UsageError(
                 f'{self.path}: column "{self.first_row[position]}" holds '
                 f"{batch.column(position).type}, and not text or numbers. --ignore it."

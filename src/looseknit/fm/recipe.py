@@ -1,6 +1,5 @@
 """Every number that training uses: the user's options, and defaults that suit the data."""
 
-import logging
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +12,13 @@ from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.kernels.updates import Draw
 from looseknit.fm.settings import LearningSettings, Loss, Solver
 
-log = logging.getLogger(__name__)
-
 DEFAULT_DIM = 16
 DEFAULT_VAL_SHARE = 0.1
 
 _LARGEST_BATCH, _LARGEST_SHARDED_BATCH = 1024, 4096
 """Larger ones leave the processor's cache, but between workers they save messages."""
+_SMALL_WEIGHT = 0.1
+_WEIGHED = ("l1", "l2", "v_l2", "lr_beta", "v_lr_beta")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,17 +81,13 @@ def dim_of(settings: LearningSettings) -> int:
 
 def choose_recipe(settings: LearningSettings, rows: Tally, workers: int = 1, **fine: Any) -> Recipe:
     loss = settings.loss or ("squared" if rows.other_labels else "logistic")
-    if not settings.loss and 0 < rows.other_labels < rows.rows / 100:
-        log.warning(
-            "All but %d labels are 0, 1 or -1, and those make the loss squared. "
-            "If they are mistakes, mend them or give --loss logistic.",
-            rows.other_labels,
-        )
-    if rows.weight < rows.rows / 100:
-        log.warning("The rows' weights are so small that little is learnt. Give them a mean of 1.")
     if settings.keep_negatives is not None and loss != "logistic":
         raise UsageError("--keep-negatives has no effect without --loss logistic.")
     chosen = _defaults(settings.solver, loss, rows, workers)
+    if (mean_weight := rows.weight / rows.rows) < _SMALL_WEIGHT:
+        # These are set against sums of weighted gradients, so now only the weights' ratios count.
+        usual = {"lr_beta": Recipe.lr_beta, "v_lr_beta": Recipe.v_lr_beta} | chosen
+        chosen |= {name: usual[name] * mean_weight for name in _WEIGHED if name in usual}
     chosen |= settings.model_dump(exclude_none=True, exclude={"val_share"})
     if settings.batch_size:
         chosen.pop("batch_growth", None)

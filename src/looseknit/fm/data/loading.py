@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from looseknit.errors import InputLostError, UsageError
 from looseknit.fm.data.cache import Cache
 from looseknit.fm.data.dataset import Dataset
-from looseknit.fm.data.tally import Tally
+from looseknit.fm.data.tally import Tally, is_other
 from looseknit.fm.engine import Engine
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.mixing import fill_uniform
@@ -24,6 +24,7 @@ from looseknit.fm.team import Team
 log = logging.getLogger(__name__)
 
 _FEWEST_TO_SPLIT = 300
+_FEWEST_WITH_A_STRAY = 20
 
 Blocks = Iterable[tuple[int, Block]]
 """Each with the number of its file."""
@@ -47,6 +48,8 @@ class Facts:
     train_digest: int = 0
     bad: int = 0
     first_bad: str = ""
+    first_other: str = ""
+    """Where the first label is that is not 0, 1 or -1, and what it is."""
 
     @property
     def digest(self) -> int:
@@ -60,6 +63,7 @@ class Facts:
         for part in map(_FACTS.validate_python, team.gather(_FACTS.dump_python(self))):
             whole.train, whole.held = whole.train + part.train, whole.held + part.held
             whole.bad, whole.first_bad = whole.bad + part.bad, whole.first_bad or part.first_bad
+            whole.first_other = whole.first_other or part.first_other
             whole.train_digest = (whole.train_digest + part.train_digest) % 2**64
             for file, digest in part.digests.items():
                 whole.note(file, digest)
@@ -113,6 +117,17 @@ def report_bad_rows(bad: int, first: str, allowed: int) -> None:
         log.warning("Passed over %s bad row%s. The first: %s", f"{bad:,}", "s" * (bad > 1), first)
 
 
+def refuse_stray_labels(facts: Facts) -> None:
+    """A few among clicks would make the loss squared, or if they were set aside, pass for 1."""
+    rows = facts.train + facts.held
+    if rows.rows >= _FEWEST_WITH_A_STRAY and 0 < rows.other_labels <= max(rows.rows / 100, 1):
+        raise UsageError(
+            f"{facts.first_other or 'A label is stray'}, but all except {rows.other_labels:,} of "
+            f"{rows.rows:,} labels are 0, 1 or -1. Mend it; or give --loss logistic to count "
+            "labels over 0 as positive, or --loss squared if they are amounts."
+        )
+
+
 def usable(rows: Rows) -> Array:
     """Which rows are neither bad nor of no weight."""
     return ~np.isnan(rows.labels) & (rows.weights > 0 if len(rows.weights) else True)
@@ -126,6 +141,9 @@ def _parted(blocks: Blocks, split: Split, facts: Facts) -> Iterator[tuple[Rows, 
         good, aside = usable(rows), (draws < split.share) | (file >= split.first_held_file)
         train, held = (rows.where(good & side) for side in (~aside, aside))
         facts.train, facts.held = facts.train + Tally.of(train), facts.held + Tally.of(held)
+        if not facts.first_other and facts.train.other_labels + facts.held.other_labels:
+            row = int(np.argmax(good & is_other(rows.labels)))
+            facts.first_other = f"{block.place(row)}: the label is {rows.labels[row]:g}"
         facts.note(file, (digest := train.digest()) + 3 * held.digest())
         facts.train_digest = (facts.train_digest + digest) % 2**64
         yield train, held

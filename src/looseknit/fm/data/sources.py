@@ -18,7 +18,13 @@ from looseknit.files.splits import data_files, files_to_score, find_parts
 from looseknit.fm.command import Command, Spec
 from looseknit.fm.data.cache import Cache
 from looseknit.fm.data.dataset import Dataset
-from looseknit.fm.data.loading import Facts, Split, fill_or_reuse, report_bad_rows
+from looseknit.fm.data.loading import (
+    Facts,
+    Split,
+    fill_or_reuse,
+    refuse_stray_labels,
+    report_bad_rows,
+)
 from looseknit.fm.engine import Engine
 from looseknit.fm.reading.reader import Reader, choose_schema
 from looseknit.fm.reading.schema import Schema
@@ -36,6 +42,7 @@ class Sources:
     split: Split
     schema: Schema
     engine: Engine
+    guesses_loss: bool
 
     @staticmethod
     def find(command: Command, directory: Path, spec: Spec | None, engine: Engine) -> "Sources":
@@ -55,7 +62,8 @@ class Sources:
         if share is None:
             share = min(DEFAULT_VAL_SHARE, _MOST_BYTES_ASIDE / max(sum(map(size_of, train)), 1))
         split = Split(share, command.learning.seed, first_held_file=len(train))
-        return Sources(command, [*train, *val], split, schema, engine)
+        guesses_loss = not spec and not command.learning.loss
+        return Sources(command, [*train, *val], split, schema, engine, guesses_loss)
 
     @contextmanager
     def loaded(self, folder: Path, budget: int) -> Iterator[tuple[Dataset, Facts]]:
@@ -78,6 +86,8 @@ class Sources:
                 raise UsageError(f"There are no rows in {', '.join(names)}.")
             if not facts.train.entries:
                 raise UsageError(f"No row of {', '.join(self.command.data)} has a feature.")
+            if self.guesses_loss:
+                refuse_stray_labels(facts)
             yield data, facts
 
 

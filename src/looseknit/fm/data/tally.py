@@ -4,7 +4,12 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.rows import Rows
+
+
+def is_other(labels: Array) -> Array:
+    return (labels != 0) & (np.abs(labels) != 1)
 
 
 @dataclass(frozen=True)
@@ -23,8 +28,7 @@ class Tally:
     def of(rows: Rows) -> "Tally":
         labels = rows.labels.astype(np.float64)
         weights = rows.weights.astype(np.float64) if len(rows.weights) else np.ones(rows.size)
-        binary = (labels == 0) | (np.abs(labels) == 1)
-        counts = int((labels > 0).sum()), int((~binary).sum())
+        counts = int((labels > 0).sum()), int(is_other(labels).sum())
         sums = (float((weights * term).sum()) for term in (1, labels > 0, labels, labels * labels))
         return Tally(rows.size, len(rows.keys), *counts, *sums)
 

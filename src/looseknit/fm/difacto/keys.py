@@ -1,5 +1,6 @@
 """DiFacto's keys, with its defaults, and what each becomes. Imports no Numba."""
 
+import difflib
 import logging
 from typing import Annotated, Any, Literal
 
@@ -17,6 +18,7 @@ Positive = Annotated[int, Field(ge=1, le=1 << 24)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Dim = Annotated[int, Field(ge=0, le=4096)]
 
+_MISSPELT = 0.75
 _NOT_NEEDED = ("num_jobs_per_epoch", "data_chunk_size", "chunk_size", "compute_hession")
 
 
@@ -158,7 +160,7 @@ def translate(given: dict[str, str]) -> Keys:
     trainer = _choose("learner", learner, _LEARNERS)
     kind = _choose("task", task, {"train": trainer, "predict": Predict, "convert": Convert})
     spelt = {name.lower(): name for name in kind.model_fields}
-    _warn_of([key for key in given if key not in spelt], list(spelt.values()))
+    _check_unused([key for key in given if key not in spelt], spelt)
     try:
         return kind.model_validate(given)
     except ValidationError as error:
@@ -175,10 +177,13 @@ def _choose(key: str, value: str, choices: dict[str, type[Keys]]) -> type[Keys]:
     return choices[value]
 
 
-def _warn_of(unused: list[str], usable: list[str]) -> None:
+def _check_unused(unused: list[str], usable: dict[str, str]) -> None:
     kinds: tuple[type[Keys], ...] = (*_LEARNERS.values(), Predict, Convert)
     known = {name.lower() for kind in kinds for name in kind.model_fields} | {*_NOT_NEEDED}
     if idle := [key for key in unused if key in known]:
         log.warning("These keys have no effect here: %s.", ", ".join(idle))
     for key in (key for key in unused if key not in known):
-        log.warning("%s It is passed over.", unknown_name("key", key, usable))
+        # DiFacto passes over any key, but the default of one that is misspelt gives another model.
+        if meant := difflib.get_close_matches(key, usable, n=1, cutoff=_MISSPELT):
+            raise UsageError(f'There is no key "{key}". Did you mean "{usable[meant[0]]}"?')
+        log.warning('There is no key "%s". It is passed over.', key)

@@ -16,6 +16,8 @@ class Block(NamedTuple):
     """Takes a bad row's number among the bad ones, and says where it is and what is wrong."""
     kept: Sequence[Sequence[str]] = ()
     """Columns to carry through to predictions."""
+    place: Callable[[int], str] = str
+    """Says where a row is, for a message. It may be slow."""
 
 
 Job = Callable[[], Block]

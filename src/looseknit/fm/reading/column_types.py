@@ -10,12 +10,13 @@ import pyarrow.compute as pc
 
 from looseknit.errors import UsageError, option, quoted
 from looseknit.files.cells import Table
-from looseknit.files.columns import listed, plain, position_of, shown
+from looseknit.files.columns import listed, plain, position_of, positions_of, shown
+from looseknit.files.header import has_header, names_of
 from looseknit.files.spelling import folded
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.reading.cell_kernels import as_numbers
 from looseknit.fm.reading.schema import Columns
-from looseknit.fm.reading.tables import is_label, is_missing
+from looseknit.fm.reading.tables import is_missing
 from looseknit.fm.settings import ColumnSettings
 
 log = logging.getLogger(__name__)
@@ -40,14 +41,15 @@ def choose_columns(table: Table, given: ColumnSettings) -> Columns:
     features = sorted(name for name in names if name not in left_out)
     if not features:
         raise UsageError(f"{table.path} has no column to learn from. Check its separator.")
-    sample = _sample(table, header, [position_of(name, names, table.path) for name in features])
+    positions = positions_of(features, names, table.path)
+    sample = _sample(table, header, positions)
     categorical: list[str] = []
     numeric: dict[str, list[float]] = {}
-    for name, column in zip(features, sample, strict=True):
+    for name, position, column in zip(features, positions, sample, strict=True):
         numbers = as_numbers(column, table.decimal_comma)
         as_category, as_number = name in chosen["categorical"], name in chosen["numeric"]
         if not as_category and not as_number:
-            written = table.first_row[names.index(name)] if header else name
+            written = table.first_row[position] if header else name
             as_category, as_number = _guess(table, written, column, numbers)
         if as_category:
             categorical.append(name)
@@ -82,18 +84,15 @@ def announce(columns: Columns) -> None:
 
 def _find_label(table: Table, given: str | None) -> tuple[bool, list[str], str]:
     """Whether there is a header, the columns' names, and the label's."""
-    names = [plain(name) for name in table.first_row]
-    usual = [name for name in names if name in _USUAL_LABELS]
+    usual = [name for name in map(plain, table.first_row) if name in _USUAL_LABELS]
     if given is None and len(usual) != 1:
         raise UsageError(
             f"{table.path}: give --label, the column to predict, by name or by position from 1. "
             f"The first row is {quoted(', '.join(table.first_row))}."
         )
     label = given or usual[0]
-    is_position = label.isdecimal() and 1 <= int(label) <= len(names)
-    if is_position and is_label(names[int(label) - 1], table.decimal_comma):
-        return False, [str(position + 1) for position in range(len(names))], str(int(label))
-    return True, names, names[position_of(label, names, table.path)]
+    names = names_of(table, header := has_header(table, label))
+    return header, names, names[position_of(label, names, table.path)]
 
 
 def _require_one_role(chosen: dict[str, list[str]]) -> None:

@@ -28,6 +28,8 @@ _SHAPES: dict[Format, re.Pattern[bytes]] = {
     "adfea": re.compile(rb"\s*\d+\s+\d+\s+" + _NUMBER + rb"(?:\s+\d+:\d+)+\s*$"),
     "libsvm": re.compile(rb"\s*" + _NUMBER + rb"(?::\S+)?(?: +\d+\b|\s+(?:qid|\d+):|\s*$)", re.I),
 }
+# MovieLens's separator, or a header with spaces, above rows that would pass for libsvm.
+_IN_A_TABLE = re.compile(rb"^[^\s:]+::|^ *[A-Za-z_]\w*( +[A-Za-z_]\w*)+ *$")
 
 
 def detect(path: Path, trained_on: Format | None = None) -> Format:
@@ -43,12 +45,14 @@ def detect(path: Path, trained_on: Format | None = None) -> Format:
     if trained_on in TABLES and named is None:
         return "csv"
     lines = first_lines(path)
+    if named is None and lines and _IN_A_TABLE.search(lines[0]):
+        return "csv"
     for format, shape in _SHAPES.items() if named is None else ():
         if 2 * sum(bool(shape.match(line)) for line in lines) > len(lines):
             if format == "adfea" and trained_on != "libsvm":
                 raise UsageError(f"{path} could be adfea or libsvm. Say which with --format.")
             return "libsvm" if format == "adfea" else format
-    separated = any(re.search(rb"[,;\t|]", line) for line in lines)
+    separated = any(re.search(rb"[,;\t|\x01]", line) for line in lines)
     return named or ("csv" if separated else "libsvm")  # whose reader will say what is wrong
 
 
@@ -56,6 +60,10 @@ def criteo_variant(path: Path) -> str:
     """With labels or without."""
     widths = [line.count(b"\t") + 1 for line in first_lines(path)]
     return "criteo_test" if 2 * widths.count(CRITEO_FIELDS) > len(widths) else "criteo"
+
+
+def has_colons(path: Path) -> bool:
+    return any(b":" in line for line in first_lines(path))
 
 
 def has_weights(path: Path) -> bool:

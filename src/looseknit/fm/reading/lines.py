@@ -1,6 +1,7 @@
 """The formats with a row a line: libsvm, libffm, adfea and Criteo's."""
 
 import functools
+import itertools
 import re
 
 import numpy as np
@@ -13,6 +14,7 @@ from looseknit.fm.rows import ALL_ONES, Rows, room_for, unless_ones
 
 _DIALECTS = {"libsvm": parsers.LIBSVM, "libffm": parsers.LIBFFM, "adfea": parsers.ADFEA}
 _ENTRIES = {"libsvm": "index:value", "libffm": "field:index:value", "adfea": "id:group"}
+_ROW = re.compile(rb"^[ \t]*[^\s#]", re.MULTILINE)
 _WORD = re.compile(rb"[^ \t\n]*")
 
 
@@ -43,7 +45,11 @@ def parse_lines(chunk: Chunk, format: str, binned: bool, most_bad: int) -> Block
         cause = _cause(chunk.text, fault, position, format)
         return f"{chunk.path}, line {chunk.line_at(position)}: {cause}"
 
-    return Block(rows, chunk.number << 32, len(faults), describe)
+    def place(row: int) -> str:
+        start = next(itertools.islice(_ROW.finditer(chunk.text), row, None), None)
+        return f"{chunk.path}, line {chunk.line_at(start.start() if start else 0)}"
+
+    return Block(rows, chunk.number << 32, len(faults), describe, place=place)
 
 
 def _cause(text: bytes, fault: int, position: int, format: str) -> str:

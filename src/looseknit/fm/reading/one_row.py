@@ -12,12 +12,12 @@ import numpy as np
 from looseknit.errors import UsageError, quoted
 from looseknit.files.chunks import Chunk
 from looseknit.files.columns import plain
+from looseknit.files.header import MISSING
 from looseknit.fm.kernels.parsers import CRITEO_FIELDS
 from looseknit.fm.reading.cell_kernels import id_of, row_as_ids, row_as_numbers
 from looseknit.fm.reading.formats import CRITEO
 from looseknit.fm.reading.lines import parse_lines
 from looseknit.fm.reading.schema import Columns, Schema
-from looseknit.fm.reading.tables import MISSING
 from looseknit.fm.rows import ALL_ONES, Rows
 
 

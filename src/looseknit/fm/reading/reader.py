@@ -27,6 +27,8 @@ def choose_schema(
     """By the first file that is not empty."""
     path = next((path for path in files if size_of(path)), files[0])
     found = format or formats.detect(path)
+    if found == "libsvm" and not format and given.label and not formats.has_colons(path):
+        found = "csv"  # with spaces between its cells
     if found in formats.TABLES:
         from looseknit.fm.reading.column_types import choose_columns
         from looseknit.fm.reading.tables import open_table
@@ -95,11 +97,12 @@ class Reader:
         if format == "rec":
             for number, payload in enumerate(rec.read_records(path)):
                 yield functools.partial(rec.parse_record, path, number, payload)
-        elif self.schema.columns:
+        elif columns := self.schema.columns:
             from looseknit.fm.reading.tables import TableRows, open_table
 
-            if (table := open_table(path, format)).first_row:
-                yield from TableRows(table, self.schema.columns, self.labelled, self.keep).jobs()
+            least = min(2, self.labelled + len({*columns.categorical, *columns.numeric}))
+            if (table := open_table(path, format, least)).first_row:
+                yield from TableRows(table, columns, self.labelled, self.keep).jobs()
         else:
             yield from self._line_jobs(path, format, None)
 

@@ -42,7 +42,9 @@ def parse_record(path: Path, number: int, payload: bytes) -> Block:
         rows = _unpack(payload)
     except (ValueError, OverflowError, struct.error, lz4.block.LZ4BlockError):
         raise _damaged(path, f", in record {number + 1}") from None
-    return Block(rows, number << 32)
+    return Block(
+        rows, number << 32, place=lambda row: f"{path}, record {number + 1}, row {row + 1}"
+    )
 
 
 def write_record(file: IO[bytes], rows: Rows) -> None:

@@ -11,24 +11,22 @@ import pyarrow.compute as pc
 
 from looseknit.errors import UsageError, quoted, suggestion
 from looseknit.files.cells import Cells, Part, Table
-from looseknit.files.columns import plain, position_of, shown
+from looseknit.files.columns import positions_of, shown
 from looseknit.files.delimited import Delimited
+from looseknit.files.header import MISSING, NO, YES, has_header, names_of
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.reading.blocks import Block, Job
 from looseknit.fm.reading.cell_kernels import as_ids, as_numbers, id_of
 from looseknit.fm.reading.schema import Columns
 from looseknit.fm.rows import ALL_ONES, Rows, unless_ones
 
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "\\n")
-_YES, _NO = ("true", "yes"), ("false", "no")
 
-
-def open_table(path: Path, format: str) -> Table:
+def open_table(path: Path, format: str, least: int = 2) -> Table:
     if format == "parquet":
         from looseknit.files.parquet import Parquet
 
         return Parquet(path)
-    return Delimited(path)
+    return Delimited(path, least)
 
 
 def is_missing(column: Any) -> Array:
@@ -38,12 +36,8 @@ def is_missing(column: Any) -> Array:
 def as_labels(column: Any, decimal_comma: bool) -> Array:
     labels = as_numbers(column, decimal_comma)
     if np.isnan(labels).any():
-        labels[_is_among(column, _YES)], labels[_is_among(column, _NO)] = 1, 0
+        labels[_is_among(column, YES)], labels[_is_among(column, NO)] = 1, 0
     return labels
-
-
-def is_label(cell: str, decimal_comma: bool) -> bool:
-    return not np.isnan(as_labels(pa.array([cell]), decimal_comma)[0])
 
 
 class TableRows:
@@ -54,14 +48,15 @@ class TableRows:
         if columns.weight not in names:  # as test data often has none
             self._targets = self._targets[:1]
         self._needed = list(dict.fromkeys([*self._targets, *columns.categorical, *columns.numeric]))
+        present = set(names)
         for name in self._needed:
-            if name not in names:
+            if name not in present:
                 raise UsageError(
                     f"{table.path} has no column {quoted(name)}, which training had. "
                     f"It has: {', '.join(map(shown, names[:50]))}."
                     + suggestion(name, (shown(n) for n in names if n not in self._needed))
                 )
-        self._wanted = [position_of(name, names, table.path) for name in (*self._needed, *keep)]
+        self._wanted = positions_of([*self._needed, *keep], names, table.path)
         self._bins = {
             name: np.array([id_of(f"{name}#{bin}") for bin in range(len(edges) + 1)], np.uint64)
             for name, edges in columns.numeric.items()
@@ -74,13 +69,12 @@ class TableRows:
         """Whether this file has a header, and the training's names for its columns."""
         columns, first = self._columns, self._table.first_row
         if columns.header:
-            return True, [plain(name) for name in first]
+            return True, names_of(self._table, header=True)
         if len(first) == len(columns.names):
-            label = first[columns.names.index(columns.label)]
-            could_be_label = plain(label) in MISSING or is_label(label, self._table.decimal_comma)
-            return not could_be_label, columns.names
+            return has_header(self._table, columns.label, by_looks=False), columns.names
         if len(first) == len(columns.names) - 1:
-            return False, [name for name in columns.names if name != columns.label]
+            names = [name for name in columns.names if name != columns.label]
+            return has_header(self._table, by_looks=False), names
         raise UsageError(
             f"{self._table.path} has {len(first)} columns, and training had {len(columns.names)}."
         )
@@ -98,11 +92,14 @@ class TableRows:
         starts = np.concatenate([[0], np.cumsum(filled.sum(axis=1))]).astype(np.int64)
         rows = Rows(labels, unless_ones(weights), starts, ids[filled], ALL_ONES)
 
+        def place(row: int) -> str:
+            return f"{self._table.path}, {cells.place(row)}"
+
         def describe(number: int) -> str:
-            return f"{self._table.path}, {cells.place(bad[number])}: {faults[bad[number]]}."
+            return f"{place(bad[number])}: {faults[bad[number]]}."
 
         kept = [column.to_pylist() for column in cells.columns[len(self._needed) :]]
-        return Block(rows, part.position, len(bad), describe, kept)
+        return Block(rows, part.position, len(bad), describe, kept, place)
 
     def _targets_of(
         self, named: dict[str, Any], cells: Cells, faults: dict[int, str]

@@ -1,20 +1,19 @@
 """Tables of text: whether there is a header, and which columns are the label and the text."""
 
 import bisect
-import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from looseknit.errors import UsageError, quoted
 from looseknit.files.columns import listed, plain, position_of
 from looseknit.files.delimited import Delimited
+from looseknit.files.header import has_header, is_number, names_of
 from looseknit.files.parquet import Parquet, is_parquet
 from looseknit.tasks.text.settings import TextColumns
 
 _USUAL_LABELS = ("label", "labels", "class", "category", "target", "y")
 _USUAL_TEXTS = ("text", "sentence", "content", "message", "review", "tweet", "utterance", "comment")
-_NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d+)?\s*")
 _SAMPLED_ROWS = 2000
 
 
@@ -22,20 +21,23 @@ _SAMPLED_ROWS = 2000
 class Sheet:
     path: Path
     cells: list[list[str]]
-    """By column. They begin with the header, if there is one, until `names` are known."""
+    """By column."""
     place: Callable[[int], str]
-    has_header: bool | None = None
-    names: tuple[str, ...] = ()
+    has_header: bool
+    names: tuple[str, ...]
+    """With no header, the positions from 1."""
 
     def column(self, name: str) -> list[str]:
         return self.cells[position_of(name, self.names, self.path)]
 
 
-def read_table(path: Path) -> Sheet:
-    table = Parquet(path) if is_parquet(path) else Delimited(path)
-    cells = [[name] if table.always_has_header else [] for name in table.first_row]
+def read_table(path: Path, given: TextColumns) -> Sheet:
+    table = Parquet(path, nested_as_json=True) if is_parquet(path) else Delimited(path)
+    others = [*(given.text or ()), *(given.ignore or ())]
+    header = has_header(table, given.label, others, (*_USUAL_LABELS, *_USUAL_TEXTS))
+    cells: list[list[str]] = [[] for _ in table.first_row]
     starts, places = [], []
-    for part in table.parts(header=False):
+    for part in table.parts(header):
         read = part.read(range(len(cells)))
         for row, cause in sorted(read.broken.items()):
             raise UsageError(f"{path}, {read.place(row)}: {cause}.")
@@ -48,14 +50,13 @@ def read_table(path: Path) -> Sheet:
         part = bisect.bisect_right(starts, row) - 1
         return places[part](row - starts[part])
 
-    return Sheet(path, cells, place, has_header=table.always_has_header or None)
+    names = names_of(table, header)
+    return Sheet(path, cells, place, names != names_of(table, header=False), tuple(names))
 
 
-def choose_columns(sheet: Sheet, given: TextColumns, labelled: bool) -> tuple[Sheet, TextColumns]:
-    """Also returns the sheet with its names, and without its header."""
+def choose_columns(sheet: Sheet, given: TextColumns, labelled: bool) -> TextColumns:
     if not sheet.cells:
         raise UsageError(f"{sheet.path} has no rows.")
-    sheet = _named(sheet, given)
     names, path = sheet.names, sheet.path
 
     def named(columns: str | list[str] | None) -> list[str]:
@@ -64,7 +65,7 @@ def choose_columns(sheet: Sheet, given: TextColumns, labelled: bool) -> tuple[Sh
     if not labelled and len(names) == 1:
         if sheet.has_header and given.label and names[0] == plain(given.label):
             raise UsageError(f"{path} has no column of text, only the label {quoted(names[0])}.")
-        return sheet, TextColumns(text=list(names))
+        return TextColumns(text=list(names))
     text = named(given.text)
     label = given.label if text and not labelled else next(iter(named(given.label)), None)
     free = [name for name in names if name and name not in (*named(given.ignore), *text, label)]
@@ -72,30 +73,7 @@ def choose_columns(sheet: Sheet, given: TextColumns, labelled: bool) -> tuple[Sh
         free.remove(label := _guess_label(sheet, free))
     if labelled and label in text:
         raise UsageError(f"{quoted(label)} is both --label and --text.")
-    return sheet, TextColumns(label=label, text=text or _guess_text(sheet, free))
-
-
-def _named(sheet: Sheet, given: TextColumns) -> Sheet:
-    if not (sheet.has_header or _has_header(sheet, given)):
-        names = tuple(str(position + 1) for position in range(len(sheet.cells)))
-        return replace(sheet, names=names, has_header=False)
-    names, cells = tuple(plain(c[0]) for c in sheet.cells), [c[1:] for c in sheet.cells]
-    return Sheet(sheet.path, cells, lambda row: sheet.place(row + 1), True, names)
-
-
-def _has_header(sheet: Sheet, given: TextColumns) -> bool:
-    """A header has no numbers, and names nothing that is in its column."""
-    first = [plain(column[0]) for column in sheet.cells]
-    mentioned = [given.label or "1", *(given.text or ()), *(given.ignore or ())]
-    if not all(part.strip().isdecimal() for name in mentioned for part in name.split(",")):
-        return len(first) > 1 or first[0] in map(plain, (*mentioned, *_USUAL_TEXTS))
-    if any(map(_NUMBER.fullmatch, first)):
-        return False
-    if any(name in first for name in (*_USUAL_LABELS, *_USUAL_TEXTS)):
-        return True
-    below = [list(map(plain, column[1:_SAMPLED_ROWS])) for column in sheet.cells]
-    recurs = any(name in column for name, column in zip(first, below, strict=True) if name)
-    return len(first) > 1 and not recurs and all(len(name.split()) <= 2 for name in first)
+    return TextColumns(label=label, text=text or _guess_text(sheet, free))
 
 
 def _guess_label(sheet: Sheet, free: list[str]) -> str:
@@ -114,9 +92,7 @@ def _guess_label(sheet: Sheet, free: list[str]) -> str:
 
 def _guess_text(sheet: Sheet, free: list[str]) -> list[str]:
     samples = {name: sheet.column(name)[:_SAMPLED_ROWS] for name in free}
-    wordy = [
-        n for n, c in samples.items() if 2 * sum(bool(_NUMBER.fullmatch(x)) for x in c) <= len(c)
-    ]
+    wordy = [n for n, c in samples.items() if 2 * sum(map(is_number, c)) <= len(c)]
     if not wordy:
         raise UsageError(
             f"{sheet.path} has no column of text. Check its separator, or give --text."

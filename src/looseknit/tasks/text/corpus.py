@@ -15,6 +15,9 @@ from looseknit.tasks.text.columns import Sheet, choose_columns, read_table
 from looseknit.tasks.text.settings import TextColumns
 
 _MARKED = re.compile(r"<<<([^<>]*)>>>")
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__\S+")
+# A label that a tab, comma or semicolon parts from the text is a table's cell.
+_FASTTEXT_LINE = re.compile(r"^__label__[^\s,;]+ |[^,;\s] +__label__[^\s,;\"]+\s*$")
 _LISTS = re.compile(r"(labels?|mapping|class(es)?|vocab(_map_ids)?)(\.txt)?(\.(gz|bz2|xz))?")
 _TEXT_WORD = re.compile(r"(?<![a-z])texts?(?![a-z])")
 
@@ -45,21 +48,25 @@ def text_files(name: str) -> list[Path]:
 
 def read_corpus(path: Path, columns: TextColumns, labelled: bool) -> Corpus:
     suffix = plain_suffix(path)
-    if suffix not in (".csv", ".tsv", ".parquet"):
-        first = first_chunk(path).text.lstrip().split(b"\n", 1)[0].decode(errors="replace")
+    if suffix == ".parquet":
+        return _from_sheet(read_table(path, columns), columns, labelled)
+    first = first_chunk(path).text.lstrip().split(b"\n", 1)[0].decode(errors="replace")
+    if _FASTTEXT_LINE.search(first):
+        return _read_marked(path, _as_fasttext, "__label__NAME and a text")
+    if suffix not in (".csv", ".tsv"):
         if is_json_lines(path):
             return _from_sheet(_read_json_lines(path), columns, labelled)
         if _MARKED.search(first):
-            return _read_marked(path)
+            return _read_marked(path, _as_marked, "<<<label>>>text")
         if labels := _labels_beside(path):
             return _read_paired(path, labels if labelled else None)
         if not labelled and not first.startswith("PAR1") and "\t" not in first:
             return _read_paired(path, None)
-    return _from_sheet(read_table(path), columns, labelled)
+    return _from_sheet(read_table(path, columns), columns, labelled)
 
 
 def _from_sheet(sheet: Sheet, given: TextColumns, labelled: bool) -> Corpus:
-    sheet, chosen = choose_columns(sheet, given, labelled)
+    chosen = choose_columns(sheet, given, labelled)
     cells = zip(*map(sheet.column, chosen.text or ()), strict=True)
     texts = [" ".join(filter(None, map(str.strip, row))) for row in cells]
     labels = sheet.column(chosen.label) if labelled and chosen.label else None
@@ -72,8 +79,8 @@ def _read_json_lines(path: Path) -> Sheet:
         records.append({key.strip().lower(): value for key, value in record.items()})
         places.append(place)
     names = list(dict.fromkeys(key for record in records for key in record))[:1000]
-    cells = [[name, *(_as_cell(record.get(name)) for record in records)] for name in names]
-    return Sheet(path, cells, lambda row: places[row - 1], has_header=True)
+    cells = [[_as_cell(record.get(name)) for record in records] for name in names]
+    return Sheet(path, cells, places.__getitem__, has_header=True, names=tuple(names))
 
 
 def _as_cell(value: object) -> str:
@@ -81,16 +88,27 @@ def _as_cell(value: object) -> str:
     return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
 
 
-def _read_marked(path: Path) -> Corpus:
+def _read_marked(path: Path, parse: Callable[[str], tuple[str, str] | None], form: str) -> Corpus:
     texts, labels, numbers = [], [], []
     for number, line in enumerate(read_lines(path), start=1):
-        if mark := _MARKED.search(line):
-            texts.append(line[mark.end() :].strip())
-            labels.append(mark[1])
+        if found := parse(line.removeprefix("\ufeff")):  # files that `cat` joined
+            labels.append(found[0])
+            texts.append(found[1].strip())
             numbers.append(number)
         elif line.strip():
-            raise UsageError(f"{path}, line {number}: {quoted(line)} is not <<<label>>>text.")
+            raise UsageError(f"{path}, line {number}: {quoted(line)} is not {form}.")
     return Corpus(path, texts, labels, lambda row: f"line {numbers[row]}")
+
+
+def _as_marked(line: str) -> tuple[str, str] | None:
+    marks = _MARKED.search(line)
+    return (marks[1], line[marks.end() :]) if marks else None
+
+
+def _as_fasttext(line: str) -> tuple[str, str] | None:
+    """Several labels stay together, to be refused where classes are needed."""
+    labels = dict.fromkeys(_FASTTEXT_LABEL.findall(line))
+    return (" ".join(labels), _FASTTEXT_LABEL.sub("", line)) if labels else None
 
 
 def _read_paired(path: Path, labels_path: Path | None) -> Corpus:

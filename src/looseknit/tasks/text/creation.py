@@ -17,6 +17,7 @@ from looseknit.tasks.text import models, vocabulary
 from looseknit.tasks.text.corpus import Corpus, read_corpus, text_files
 from looseknit.tasks.text.encoder import Encoder
 from looseknit.tasks.text.examples import label_of
+from looseknit.tasks.text.labels import require_classes
 from looseknit.tasks.text.settings import (
     DEFAULT_MODEL,
     FROM_SCRATCH,
@@ -86,6 +87,7 @@ def _announce_columns(columns: TextColumns, given: TextSettings, corpora: list[C
 def _find_classes(corpora: list[Corpus]) -> Classes:
     if not corpora:
         raise UsageError("The server needs the classes. Give --labels FILE, --val or DATA.")
+    require_classes(corpora)
     labels = in_order(label_of(label) for corpus in corpora for label in set(corpus.labels or ()))
     spellings = {folded(label): label for label in labels if label}
     rows = sum(len(corpus.texts) for corpus in corpora)

@@ -17,7 +17,7 @@ from looseknit.tasks.tracks.points import read_points
 from looseknit.tasks.tracks.scene import Scene, scene_of
 from looseknit.tasks.tracks.settings import TrackReading
 
-_VERSION = 1
+_VERSION = 2
 
 
 def read_scene(path: Path, given: TrackReading) -> Scene:

@@ -1,18 +1,19 @@
 """Which of a table's columns are the frame, the id, the position and the class."""
 
+import itertools
 import re
 from typing import NamedTuple
 
 from looseknit.errors import UsageError, quoted
 from looseknit.files.cells import Table
-from looseknit.files.columns import listed, plain, position_of
+from looseknit.files.columns import listed, positions_of
+from looseknit.files.header import has_header, is_number, names_of
 from looseknit.tasks.tracks.settings import TrackReading
-
-NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
 
 _POINT = ("frame", "id", "x", "y")
 _BOX = ("frame", "id", "xmin", "ymin", "xmax", "ymax")
 _DRONE = ("id", "xmin", "ymin", "xmax", "ymax", "frame", "lost", "occluded", "generated", "class")
+_MOST_FIELDS = 7  # in a transposed table: a point's, a class, a height and the columns' numbers
 # For each role, names in groups. A later group counts only if the table has none of an earlier one.
 _USUAL = {
     "frame": (r"frame(id|no|nr|num|number|idx|index)?", r"f|t|time|(time)?step|timestamp"),
@@ -32,20 +33,24 @@ class Choice(NamedTuple):
 
 def choose_columns(table: Table, given: TrackReading) -> Choice:
     first, path = table.first_row, table.path
-    numeric = [bool(re.fullmatch(NUMBER, plain(cell).replace(",", "."))) for cell in first]
-    header = table.always_has_header or not any(numeric)
-    names = list(map(plain, first)) if header else [str(n + 1) for n in range(len(first))]
+    numeric = list(map(is_number, first))
+    header = has_header(table, given.label, [*(given.columns or ()), *(given.ignore or ())])
+    names = names_of(table, header)
+    is_named = names != names_of(table, header=False)
 
     def positions(columns: str | list[str] | None) -> list[int]:
-        return [position_of(column, names, path) for column in listed(columns, names)]
+        return positions_of(listed(columns, names), names, path)
 
     roles = dict(zip(["class"], positions(given.label), strict=False))
-    free = [n for n in range(len(names)) if n not in (*positions(given.ignore), *roles.values())]
+    taken = {*positions(given.ignore), *roles.values()}
+    free = [n for n in range(len(names)) if n not in taken]
     is_drone = not given.columns and (
-        "generated" in names or (not header and numeric == [True] * 9 + [False])
+        "generated" in names or (not is_named and numeric == [True] * 9 + [False])
     )
-    if header or is_drone:
-        roles = _by_name(table, {n: (names if header else _DRONE)[n] for n in free}, given) | roles
+    if is_named or is_drone:
+        roles = (
+            _by_name(table, {n: (names if is_named else _DRONE)[n] for n in free}, given) | roles
+        )
     elif len(free) == 4 or (len(free) == 5 and not numeric[free[4]] and not roles):
         roles |= dict(zip((*_POINT, "class"), free, strict=False))
     if given.columns:
@@ -54,6 +59,7 @@ def choose_columns(table: Table, given: TrackReading) -> Choice:
         kept = {"class": roles["class"]} if roles.get("class", chosen[0]) not in chosen else {}
         roles = dict(zip(_POINT, chosen, strict=True)) | kept
     if not (wanted := next((w for w in (_POINT, _BOX) if roles.keys() >= set(w)), None)):
+        _refuse_transposed(table)
         missing = ", ".join(role for role in _POINT if role not in roles)
         raise UsageError(
             f"{path}: no column is known to be {missing}. Give --columns FRAME ID X Y, by name or "
@@ -62,6 +68,16 @@ def choose_columns(table: Table, given: TrackReading) -> Choice:
     return Choice(
         header, {r: n for r, n in roles.items() if r in (*wanted, "class", "lost")}, is_drone
     )
+
+
+def _refuse_transposed(table: Table) -> None:
+    if len(table.first_row) > 2 * _MOST_FIELDS:
+        rows = sum(part.read([0]).size for part in itertools.islice(table.parts(False), 8))
+        if len(_POINT) <= rows <= _MOST_FIELDS:
+            raise UsageError(
+                f"{table.path} has {rows} rows of {len(table.first_row):,} cells, and seems to be "
+                "transposed. Save it with a row for each point: frame, id, x and y."
+            )
 
 
 def _by_name(table: Table, names: dict[int, str], given: TrackReading) -> dict[str, int]:

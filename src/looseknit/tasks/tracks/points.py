@@ -14,14 +14,16 @@ from numpy.typing import NDArray
 from looseknit.errors import UsageError, quoted
 from looseknit.files.cells import Cells, Table
 from looseknit.files.chunks import first_chunk
-from looseknit.files.delimited import Delimited, Spaced
+from looseknit.files.delimited import Delimited
 from looseknit.files.parquet import Parquet, is_parquet
 from looseknit.files.texts import read_lines
-from looseknit.tasks.tracks.columns import NUMBER, choose_columns
+from looseknit.tasks.tracks.columns import choose_columns
 from looseknit.tasks.tracks.settings import TrackReading
 
 _DRONE_STEP = 12  # 0.4 s at 30 frames a second
+_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$"
 _UNKNOWN = r"^(\?|nan|na|n/a|null|none|)$"
+_FEWEST_STEPS = 10
 _LARGEST = 1e15  # whole numbers are exact up to here
 
 Floats = NDArray[np.float64]
@@ -51,8 +53,7 @@ def read_points(path: Path, given: TrackReading) -> Points:
         return _from_table(Parquet(path), given)
     if first_chunk(path).text.lstrip().startswith(b"{"):
         return points_of(*_read_ndjson(path))
-    table = Delimited(path)
-    return _from_table(table if len(table.first_row) >= 4 else Spaced(path), given)
+    return _from_table(Delimited(path, least=4), given)
 
 
 def points_of(rows: Sequence[Sequence[object]], place: Callable[[int], str]) -> Points:
@@ -101,7 +102,31 @@ def _from_table(table: Table, given: TrackReading) -> Points:
     ]
     if not parts:
         raise UsageError(f"{table.path} has no rows.")
-    return _assembled(parts)._replace(step=_DRONE_STEP if is_drone else None)
+    points = _assembled(parts)
+    if not header and not given.columns and not is_drone and _seems_swapped(points):
+        places = [roles[role] + 1 for role in ("frame", "id", "x", "y")]
+        as_read, swapped = (" ".join(map(str, p)) for p in (places, places[1::-1] + places[2:]))
+        raise UsageError(
+            f"{table.path}: the frame and the id seem to be swapped, as each track leaps about. "
+            f"Give --columns {swapped}, or if the frame does come first, --columns {as_read}."
+        )
+    return points._replace(step=_DRONE_STEP if is_drone else None)
+
+
+def _seems_swapped(points: Points) -> bool:
+    """Whether agents take far shorter steps if the ids are frames, and the frames ids."""
+    if not all(name.isdecimal() and len(name) < 16 for name in points.agents.names):
+        return False
+    ids = np.array(list(map(int, points.agents.names)), np.int64)[points.agents.codes]
+
+    def usual_step(agents: Indices, frames: Indices) -> float:
+        order = np.lexsort((frames, agents))
+        follows = (np.diff(agents[order]) == 0) & (np.diff(frames[order]) > 0)
+        steps = np.linalg.norm(np.diff(points.xy[order], axis=0)[follows], axis=1)
+        steps = steps[~np.isnan(steps)]
+        return float(np.median(steps)) if len(steps) >= _FEWEST_STEPS else np.nan
+
+    return usual_step(ids, points.frames) > 2 * usual_step(points.frames, ids)
 
 
 def _parsed(roles: Sequence[str], cells: Cells, file: str, decimal_comma: bool) -> dict[str, Any]:
@@ -117,7 +142,7 @@ def _parsed(roles: Sequence[str], cells: Cells, file: str, decimal_comma: bool) 
     require(~_matching(texts["id"], "^$"), "id", "Give each point its agent's id")
     for role in (role for role in roles if role not in ("id", "class")):
         column = pc.replace_substring(texts[role], ",", ".") if decimal_comma else texts[role]
-        numeric = _matching(column, f"^{NUMBER}$")
+        numeric = _matching(column, _NUMBER)
         unknown = _matching(column, _UNKNOWN) if role not in ("frame", "lost") else False
         require(numeric | unknown, role, "Write a number, with a point for decimals")
         values = pc.if_else(numeric, column, "nan").cast(pa.float64()).to_numpy()
