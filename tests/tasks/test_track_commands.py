@@ -126,9 +126,3 @@ def test_the_first_format_scores_and_reports_as_it_did(tmp_path, capsys):
     assert all(scores[name] == pytest.approx(then[name], rel=1e-3) for name in ("ade", "min_fde"))
     command("report", shutil.copytree(FORMAT_1, tmp_path / "run"), "--out", tmp_path / "a.html")
     assert "worker 1" in (tmp_path / "a.html").read_text()
-
-
-def test_other_units_get_a_warning(trained, tmp_path, capsys):
-    (tmp_path / "a.txt").write_text("".join(f"{n} 1 {90 * n} 0\n" for n in range(8)))
-    command("predict", trained, tmp_path / "a.txt", "--out", tmp_path / "out.csv")
-    assert "A usual step is 90 in" in capsys.readouterr().err

@@ -61,7 +61,7 @@ def create_task(
     if kind == "tracks":
         from looseknit.tasks.tracks.creation import create_tracks_task
 
-        return create_tracks_task(TrackSettings(**given), public, private)
+        return create_tracks_task(TrackSettings(**given), public, private, begun)
     return own_task(task)
 
 

@@ -20,8 +20,9 @@ from looseknit.tasks.tracks.settings import TrackReading
 _VERSION = 2
 
 
-def read_scene(path: Path, given: TrackReading) -> Scene:
-    key = f"{_VERSION} {path.absolute()!s} {given.model_dump_json(exclude={'min_agents'})}"
+def read_scene(path: Path, given: TrackReading, labelled: bool = True) -> Scene:
+    options = given.model_dump_json(exclude={"min_agents"})
+    key = f"{_VERSION} {path.absolute()!s} {options} {labelled}"
     name = hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
     entry = cache_folder("tracks") / f"{name}.safetensors"
     version = stamp(path)
@@ -30,7 +31,7 @@ def read_scene(path: Path, given: TrackReading) -> Scene:
         facts = json.loads(arrays.pop("facts").tobytes())
         if facts.pop("stamp") == version:
             return Scene(**arrays, **facts)  # type: ignore[arg-type]
-    scene = scene_of(read_points(path, given), given.frame_step, str(path))
+    scene = scene_of(read_points(path, given), given.frame_step, str(path), labelled)
     with contextlib.suppress(OSError, UsageError):  # without a cache it is only slower
         _keep(scene, entry, version)
     return scene

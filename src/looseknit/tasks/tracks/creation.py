@@ -14,6 +14,7 @@ from looseknit.files.spelling import folded
 from looseknit.files.splits import find_parts
 from looseknit.runs.folder import RunFolder
 from looseknit.tasks.classes import in_brief, read_classes
+from looseknit.tasks.task import Begun
 from looseknit.tasks.tracks.cache import read_scene
 from looseknit.tasks.tracks.npz import Weights, read_npz
 from looseknit.tasks.tracks.scene import Scene, usual_step
@@ -23,9 +24,11 @@ from looseknit.tasks.weights import read_weights
 
 log = logging.getLogger(__name__)
 
+_PACE_RANGE = 3.0
+
 
 def create_tracks_task(
-    settings: TrackSettings, public: Sequence[str], private: Sequence[str]
+    settings: TrackSettings, public: Sequence[str], private: Sequence[str], begun: Begun = None
 ) -> TracksTask:
     given = settings.model_dump(exclude_none=True, exclude={"labels", "init_from"})
     if given.get("model", "naive") not in get_args(Model):
@@ -41,9 +44,15 @@ def create_tracks_task(
     if "scale" not in facts and not scenes and not weights:
         raise UsageError("Give the server --val or DATA, or else --scale.")
     facts.setdefault("classes", _classes_in(scenes))
+    if not begun or "pace_range" in begun:
+        facts["pace_range"] = _PACE_RANGE
+        step = facts["frame_step"] = (
+            reading.frame_step or facts.get("frame_step") or _step_of(scenes, facts)
+        )
+        scenes = [scene for scene in scenes if scene.step == step] or scenes
     facts["scale"] = facts.get("scale") or usual_step(scenes) or 1.0
     spec = _checked(facts, settings.init_from or ", ".join(data))
-    steps = ", ".join(sorted({str(scene.step) for scene in scenes})) or "each site's own"
+    steps = spec.frame_step or "each file's own"
     classes = in_brief(spec.classes) or "none"
     log.info("Frame step %s; scale %.3g; classes: %s.", steps, spec.scale, classes)
     return TracksTask(spec, weights)
@@ -76,6 +85,12 @@ def _start(name: str, given: dict[str, Any]) -> tuple[dict[str, Any], Weights]:
         flag = option("labels" if key == "classes" else key)
         raise UsageError(f"{name} has {key} {facts.get(key)}. Leave {flag} out.")
     return facts, weights
+
+
+def _step_of(scenes: list[Scene], facts: dict[str, Any]) -> int | None:
+    """The longest of any scene that has a window, since points can only be thinned."""
+    points = sum(facts.get(n, TrackSpec.model_fields[n].default) for n in ("observe", "horizon"))
+    return max((s.step for s in scenes if s.has_run_of(points)), default=None)
 
 
 def _classes_in(scenes: list[Scene]) -> list[str]:

@@ -34,19 +34,27 @@ class Scene:
         bounds, run = np.append(rows[starts], len(rows)), starts.cumsum() - 1
         return rows - bounds[run], bounds[run + 1] - 1 - rows
 
+    def has_run_of(self, points: int) -> bool:
+        return bool((self.runs()[0] >= points - 1).any())
 
-def scene_of(points: Points, step: int | None, source: str) -> Scene:
+
+def scene_of(points: Points, step: int | None, source: str, labelled: bool = True) -> Scene:
+    """Unless `labelled`, no track is lost between the steps: its past can be interpolated."""
     rows = _in_order(points, source)
     frames, same_agent = points.frames[rows], np.diff(points.agents.codes[rows]) == 0
     gaps, counts = np.unique(np.diff(frames)[same_agent], return_counts=True)
     own = int(gaps[counts.argmax()]) if len(gaps) else 1
     step = step or (points.step if points.step and points.step % own == 0 else own)
-    if step % own:
+    if step % own and labelled:
         raise UsageError(
             f"{source} has a point every {own} frames, so it has none every {step}. "
             f"Give --frame-step a multiple of {own}."
         )
-    rows = rows[frames // own % (step // own) == 0]
+    kept = frames // own % (1 if step % own else step // own) == 0
+    if not labelled:
+        codes = points.agents.codes[rows]
+        kept |= np.bincount(codes, kept)[codes] < 2
+    rows = rows[kept]
     frames, xy = points.frames[rows], points.xy[rows]
     agents, classes = points.agents, points.classes
     return Scene(
@@ -82,9 +90,13 @@ def _in_order(points: Points, source: str) -> Indices:
 
 
 def usual_step(scenes: Iterable[Scene]) -> float | None:
-    """The median of the steps over half the mean, so that standing still does not count."""
     steps = [np.diff(scene.xy, axis=0)[scene.runs()[0][1:] > 0] for scene in scenes]
-    lengths = np.linalg.norm(np.concatenate([np.zeros((0, 2)), *steps]), axis=1)
+    return usual_length(np.concatenate([np.zeros((0, 2)), *steps]))
+
+
+def usual_length(steps: Floats) -> float | None:
+    """The median of those over half the mean, so that standing still does not count."""
+    lengths = np.linalg.norm(steps, axis=1)
     if not lengths.any():
         return None
     return float(f"{np.median(lengths[lengths > lengths.mean() / 2]):.3g}")

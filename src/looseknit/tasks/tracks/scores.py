@@ -42,9 +42,13 @@ def errors_of(outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
     }
 
 
-def report(windows: Windows, outputs: Iterable[Tensor], distance: float) -> dict[str, float]:
-    """Means over all windows, then as scene/NAME/ade and class/NAME/ade."""
-    tree = KDTree(with_time(windows.xy, windows.moments, 2 * distance))
+def report(windows: Windows, outputs: Iterable[Tensor], near: Floats) -> dict[str, float]:
+    """Means over all windows, then as scene/NAME/ade and class/NAME/ade.
+
+    `near` is each scene's distance of a collision.
+    """
+    near = near[windows.scene_at, None]
+    tree = KDTree(with_time(windows.xy / near, windows.moments, 2))
     parts, done = [], 0
     for batch in outputs:
         indices = range(done, done := done + len(batch))
@@ -52,7 +56,7 @@ def report(windows: Windows, outputs: Iterable[Tensor], distance: float) -> dict
         scores = {name: x.numpy() for name, x in errors_of(batch, targets).items()}
         guesses = {"": Forecasts.of(batch).paths[:, 0], "cv_": _constant_velocity(targets)}
         for prefix, paths in guesses.items():
-            scores[f"{prefix}collisions"] = _collide(windows, tree, rows, paths.numpy(), distance)
+            scores[f"{prefix}collisions"] = _collide(windows, tree, rows, paths.numpy(), near)
         parts.append(scores)
     each = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     figures = _means(each, np.zeros_like(windows.rows), [""])
@@ -67,13 +71,12 @@ def _constant_velocity(targets: Tensor) -> Tensor:
     return straight_on(-targets[:, 0], targets.shape[1] - 1)
 
 
-def _collide(windows: Windows, tree: KDTree, rows: Indices, paths: Floats, near: float) -> Floats:
+def _collide(windows: Windows, tree: KDTree, rows: Indices, paths: Floats, near: Floats) -> Floats:
     """Whether each path comes near where any other agent truly was in the same frame."""
     own = windows.future_rows(rows).ravel()
-    places = with_time(
-        (windows.xy[rows, None] + paths).reshape(-1, 2), windows.moments[own], 2 * near
-    )
-    distances, found = tree.query(np.nan_to_num(places), 2, distance_upper_bound=near)
+    ahead = (windows.xy[rows, None] + paths).reshape(-1, 2)
+    places = with_time(ahead / near[own], windows.moments[own], 2)
+    distances, found = tree.query(np.nan_to_num(places), 2, distance_upper_bound=1)
     return (np.isfinite(distances) & (found != own[:, None])).reshape(len(rows), -1).any(axis=1)
 
 

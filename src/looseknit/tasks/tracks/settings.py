@@ -20,7 +20,7 @@ class TrackReading(Settings):
     ignore: list[str] | None = None
     """Columns to pass over."""
     frame_step: int | None = Field(None, ge=1, le=1 << 40)
-    """For tracks: frames between points. Default: 12 for Stanford Drone, else the file's own."""
+    """For tracks: frames between points. Default: training's, or else the file's own."""
     min_agents: int | None = Field(None, ge=1)
     """For tracks: a window counts if so many agents are there throughout. Default: 1."""
 
@@ -60,6 +60,10 @@ class TrackSpec(Settings):
     observe: int = Field(8, ge=2, le=MOST_POINTS)
     horizon: int = Field(12, ge=1, le=MOST_POINTS)
     scale: Distance = 1.0
+    frame_step: int | None = Field(None, ge=1, le=1 << 40)
+    """At which `scale` was measured, if it was. The first release did not record it."""
+    pace_range: float = Field(10.0, gt=1)
+    """A scene whose usual step is so many times more or less than `scale` is brought to it."""
     reading: TrackReading = TrackReading()
     hidden: int = Field(128, ge=1, le=2048)
     embedding: int = Field(64, ge=1, le=2048)

@@ -1,11 +1,11 @@
 """Trajectory forecasting as a `Task`."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from looseknit.errors import UsageError, unknown_name
@@ -16,15 +16,13 @@ from looseknit.tasks.tracks import models, scores
 from looseknit.tasks.tracks.cache import read_scene
 from looseknit.tasks.tracks.models.forecaster import Forecasts
 from looseknit.tasks.tracks.npz import Weights, write_npz
+from looseknit.tasks.tracks.pace import choose_step
 from looseknit.tasks.tracks.points import points_of
-from looseknit.tasks.tracks.scene import scene_of, usual_step
+from looseknit.tasks.tracks.scene import Scene, scene_of
 from looseknit.tasks.tracks.settings import TrackOutput, TrackReading, TrackSpec
 from looseknit.tasks.tracks.sources import scene_names
 from looseknit.tasks.tracks.windows import Windows
 
-log = logging.getLogger(__name__)
-
-_OTHER_UNITS = 10.0  # times the scale, either way
 _EPOCHS = {"attention": 20, "pooling": 5, "naive": 5, "constant-velocity": 1}
 
 
@@ -45,7 +43,8 @@ class TracksTask(FullTask):
         )
 
     def describe(self) -> dict[str, Any]:
-        return self.spec.model_dump(mode="json")
+        unknown = {"frame_step", "pace_range"} - self.spec.model_fields_set  # to the first release
+        return self.spec.model_dump(mode="json", exclude=unknown)
 
     def defaults(self) -> dict[str, Any]:
         epochs = _EPOCHS[self.spec.model]
@@ -75,8 +74,8 @@ class TracksTask(FullTask):
 
     def examples_of(self, inputs: Any) -> Windows:
         points = points_of(list(inputs), lambda row: f"Point {row + 1}")
-        scene = scene_of(points, self._reading.frame_step, "The scene")
-        return Windows({"": scene}, self.spec, "The scene", None)
+        scene = scene_of(points, self._reading.frame_step, "The scene", labelled=False)
+        return Windows({"": scene}, [self._step_for(scene)], self.spec, "The scene", None)
 
     def owners(self, data: Sequence[str]) -> list[str]:
         return list(map(str, find_parts(data).to_train()))
@@ -98,19 +97,20 @@ class TracksTask(FullTask):
     def report(self, examples: Any, outputs: Iterable[Tensor]) -> dict[str, float]:
         if self._output.alternatives is not None:
             raise UsageError("--alternatives is for predict.")
-        distance = self._output.collision_distance or self.spec.scale / 2
-        return scores.report(examples, self._drawn(examples, outputs), distance)
+        given, usual = self._output.collision_distance, self.spec.scale * examples.stretches
+        near = np.full_like(usual, given) if given else usual / 2
+        return scores.report(examples, self._drawn(examples, outputs), near)
 
     def rows(self, examples: Any, outputs: Iterable[Tensor]) -> Iterator[dict[str, Any]]:
         """A row for each point. Alternative 0 is the best guess, and 1 the likeliest other."""
         if self._output.collision_distance:
             raise UsageError("--collision-distance is for evaluate.")
-        digits = 4 - math.floor(math.log10(self.spec.scale))
+        digits = 4 - math.floor(math.log10(self.spec.scale * examples.stretches.min()))
         batches = map(Forecasts.of, self._drawn(examples, outputs))
         each = (forecast for batch in batches for forecast in zip(*batch, strict=True))
         for index, (paths, logits) in enumerate(each):
             about, row = examples.about(index), examples.rows[index]
-            frame, step = int(examples.frames[row]), examples.scenes[about["scene"]].step
+            frame, step = int(examples.frames[row]), int(examples.steps[examples.scene_at[row]])
             places = (paths.numpy() + examples.xy[row]).round(digits)
             chances, order = logits[1:].softmax(dim=0).sort(descending=True, stable=True)
             others = list(zip((order + 1).tolist(), chances.tolist(), strict=True))
@@ -126,18 +126,27 @@ class TracksTask(FullTask):
     def _windows(self, files: Sequence[Path], labelled: bool = True) -> Windows:
         if self._output.plot:
             require_apart(locate(self._output.plot), files)
-        scenes = (read_scene(file, self._reading) for file in files)
+        scenes, steps = zip(*(self._scene(file, labelled) for file in files), strict=True)
         named = dict(zip(scene_names(files), scenes, strict=True))
         source = str(files[0]) if len(files) == 1 else f"{len(files)} scenes"
-        step, scale = usual_step(named.values()), self.spec.scale
-        if step and not 1 / _OTHER_UNITS < step / scale < _OTHER_UNITS:
-            advice = "Check its units and --frame-step."
-            log.warning(
-                "A usual step is %g in %s, and %g to the model. %s", step, source, scale, advice
-            )
-        return Windows(
-            named, self.spec, source, (self._reading.min_agents or 1) if labelled else None
-        )
+        least = (self._reading.min_agents or 1) if labelled else None
+        return Windows(named, steps, self.spec, source, least)
+
+    def _scene(self, file: Path, labelled: bool) -> tuple[Scene, int]:
+        """With the step to read it at. A truth to learn or to score by is never interpolated."""
+        scene = read_scene(file, self._reading, labelled)
+        if not labelled:
+            return scene, self._step_for(scene)
+        has_windows = scene.has_run_of(self.spec.observe + self.spec.horizon)
+        if not has_windows or (step := self._step_for(scene)) == scene.step:
+            return scene, scene.step
+        try:
+            return read_scene(file, self._reading.model_copy(update={"frame_step": step})), step
+        except UsageError as error:
+            raise UsageError(f"The model's frame step is {step}. {error}") from None
+
+    def _step_for(self, scene: Scene) -> int:
+        return self._reading.frame_step or choose_step(scene, self.spec)
 
     def _drawn(self, windows: Windows, outputs: Iterable[Tensor]) -> Iterable[Tensor]:
         if not self._output.plot:

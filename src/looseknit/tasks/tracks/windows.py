@@ -12,6 +12,8 @@ from looseknit.errors import UsageError
 from looseknit.files.spelling import folded
 from looseknit.job.batches import WholeBatches
 from looseknit.tasks.classes import in_brief
+from looseknit.tasks.tracks.history import History
+from looseknit.tasks.tracks.pace import stretch_of
 from looseknit.tasks.tracks.points import Floats, Indices
 from looseknit.tasks.tracks.scene import Scene
 from looseknit.tasks.tracks.settings import TrackSpec
@@ -20,7 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class Windows(WholeBatches):
-    """An input is [1 + neighbours, observe, 3]: x, y and class, with NaN where there is no point.
+    """An input is [1 + neighbours, observe, 4]: x and y, which are NaN before a track begins; the
+    class; and the scene's stretch, its units to one of the model's.
 
     A target is [1 + horizon, 2]: the point before the last one seen, which is for scoring constant
     velocity, and then the future. Both are relative to the last point seen, which is subtracted in
@@ -30,13 +33,23 @@ class Windows(WholeBatches):
     streamed = False
 
     def __init__(
-        self, scenes: Mapping[str, Scene], spec: TrackSpec, source: str, min_agents: int | None
+        self,
+        scenes: Mapping[str, Scene],
+        steps: Sequence[int],
+        spec: TrackSpec,
+        source: str,
+        min_agents: int | None,
     ) -> None:
-        """With no `min_agents`, there is one window at the end of each track, with no future."""
+        """With no `min_agents`, there is one window at the end of each track, with no future.
+
+        Then a scene's `steps`, the frames between a window's points, need not be its own.
+        """
         self.source, self.scenes, self.has_future = source, dict(scenes), min_agents is not None
         self._spec, each = spec, list(scenes.values())
         firsts = np.cumsum([0] + [len(scene.frames) for scene in each])
-        self.xy = np.concatenate([scene.xy for scene in each])
+        self._history, self.steps = History(each, steps), np.array(steps)
+        self.stretches = np.array([stretch_of(*s, spec) for s in zip(each, steps, strict=True)])
+        self.xy = self._history.xy
         self.scene_at = np.repeat(np.arange(len(each)), np.diff(firsts))
         self.frames = np.concatenate([scene.frames for scene in each])
         self.moments = np.concatenate(
@@ -71,17 +84,23 @@ class Windows(WholeBatches):
     def batch(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
         rows = self.rows[indices]
         members, origins = np.column_stack([rows, self._neighbours[rows]]), self.xy[rows, None]
-        inputs = np.empty((*members.shape, self._spec.observe, 3), np.float32)
+        inputs = np.empty((*members.shape, self._spec.observe, 4), np.float32)
         inputs[..., :2] = self.past(members) - origins[:, None]
         inputs[..., 2] = self._classes[members][..., None]
+        inputs[..., 3] = self.stretches[self.scene_at[rows], None, None]
         steps = np.array([-1, *range(1, self._spec.horizon + 1)]) * self.has_future
         targets = self.xy[rows[:, None] + steps] - origins
         return torch.from_numpy(inputs), torch.from_numpy(targets).float()
 
     def past(self, rows: Indices) -> Floats:
-        back = np.arange(self._spec.observe)[::-1]
-        known = (rows[..., None] >= 0) & (back <= self._before[rows][..., None])
-        return np.where(known[..., None], self.xy[(rows[..., None] - back) * known], np.nan)
+        """A row of -1 is nobody."""
+        past = np.full((*rows.shape, self._spec.observe, 2), np.nan)
+        known = rows[rows >= 0]
+        steps, back = self.steps[self.scene_at[known]], np.arange(self._spec.observe)[::-1]
+        places = self._history.at(known[:, None], steps[:, None] * back)
+        places[:, -2] = self._history.a_step_before(known, steps)
+        past[rows >= 0] = places
+        return past
 
     def future_rows(self, rows: Indices) -> Indices:
         return rows[:, None] + np.arange(1, self._spec.horizon + 1)

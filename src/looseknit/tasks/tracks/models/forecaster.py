@@ -65,7 +65,8 @@ class Forecaster(nn.Module):
         self.networks, self._scale, self._classes = nn.ModuleList(networks), scale, classes
 
     def forward(self, windows: Tensor) -> Tensor:
-        places = torch.complex(windows[..., 0], windows[..., 1]) / self._scale
+        stretch = windows[:, :1, :1, 3]
+        places = torch.complex(windows[..., 0], windows[..., 1]) / self._scale / stretch
         classes, present = windows[:, :, -1, 2], ~places[..., -1].isnan()
         told = classes[..., None] == torch.arange(self._classes, device=windows.device)
         draws = torch.rand(5, len(windows), 1, 1, device=windows.device) if self.training else None
@@ -83,7 +84,7 @@ class Forecaster(nn.Module):
         view = View(points, points.diff(dim=2), present, told.float())
         paths, logits = Forecasts.of(self._forecast(view, classes[:, 0]).float())
         ahead = torch.complex(paths[..., 0], paths[..., 1] * mirror) * unit + origin
-        return Forecasts(torch.view_as_real(ahead) * self._scale, logits).packed()
+        return Forecasts(torch.view_as_real(ahead * stretch) * self._scale, logits).packed()
 
     def _forecast(self, view: View, classes: Tensor) -> Tensor:
         if len(self.networks) == 1:
