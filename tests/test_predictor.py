@@ -61,6 +61,14 @@ def test_text_and_its_pipeline(tmp_path, kind):
     written = train_and_predict(tmp_path, "text", data, *options, "--epochs=1", "--max-length=7")
     assert_same(looseknit.load(tmp_path / "run").predict(texts), written)
     command("export", tmp_path / "run", "--to=transformers", "--out", tmp_path / "exported")
+    if kind == "scratch":
+        new, out = tmp_path / "new.csv", tmp_path / "kept.csv"
+        new.write_text(f"id,text,input\n007,{texts[0]},-73.98\n,,\n008,{texts[1]},x\n")
+        command("predict", tmp_path / "run", new, "--keep=id,input", "--out", out)
+        rows = list(csv.DictReader(out.read_text().splitlines()))
+        kept = [(row.pop("id"), row.pop("input_input")) for row in rows]
+        assert kept == [("007", "-73.98"), ("", ""), ("008", "x")]
+        assert rows[::2] == written[:2]
     export = ["export", tmp_path / "run", "--to=transformers", "--out"]
     command(*export, tmp_path / "run", "--overwrite", code=2)
     command(*export, tmp_path / "exported")
@@ -135,3 +143,12 @@ def test_a_criteo_row(tmp_path):
     written, model = train_and_predict(tmp_path, "fm", data), looseknit.load(tmp_path / "run")
     assert_same(model.predict(lines), written)
     assert_same(model.predict(line[2:] for line in lines), written)
+
+
+def test_a_forecast_keeps_the_cells_of_its_tracks_last_row(tmp_path):
+    points = [(f, a) for f in range(21, -1, -1) for a in (7, 8)]
+    lines = "".join(f"{f},{a},{f},{a},seen {a} at {f}\n" for f, a in points)
+    (data := tmp_path / "a.csv").write_text(f"frame,id,x,y,note\n{lines}")
+    options = "--model=constant-velocity"
+    rows = train_and_predict(tmp_path, "tracks", data, options, own=["--keep=note"])
+    assert {(r["id"], r["note"]) for r in rows} == {("7", "seen 7 at 21"), ("8", "seen 8 at 21")}

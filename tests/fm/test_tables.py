@@ -175,6 +175,16 @@ def test_tomorrows_file_is_read_as_todays_was(tmp_path):
     train(tmp_path / "c", tmp_path / "b.csv", "--init-from", first, "--categorical=price", code=2)
 
 
+@pytest.mark.parametrize(("head", "rows"), [("city,n", "c0,1\n,\n\nc1,1"), ("city", "c0\n\nc1\n")])
+def test_an_empty_row_gets_its_prediction(tmp_path, head, rows):
+    lines = "".join(f"{n % 2},c{n % 2},1\n" for n in range(60))
+    (tmp_path / "a.csv").write_text(f"click,city,n\n{lines}")
+    run = train(tmp_path / "run", tmp_path / "a.csv", "--ignore=n", "--epochs=2")
+    (tmp_path / "new.csv").write_text(f"{head}\n{rows}\n")
+    low, unknown, high = predictions(run, tmp_path / "new.csv")
+    assert low < unknown < high
+
+
 def test_predictions_carry_ids_and_stay_in_line_past_bad_rows(tmp_path, capsys):
     run = train(tmp_path / "run", write_shop(tmp_path / "a.csv"), "--ignore=order")
     new, out = tmp_path / "new.csv", tmp_path / "out.csv"

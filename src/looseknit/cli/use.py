@@ -97,14 +97,12 @@ def predict(
         data: As for training, and for images also single files. It needs no labels.
         out: The file to write: .csv, .tsv, .jsonl or .json, perhaps with .gz after it.
         overwrite: Replace a file that is not earlier predictions, as they were written.
-        keep: For fm: columns of a table to copy beside the predictions, such as its ids.
+        keep: Columns of a table to copy beside the predictions, such as its ids.
         task: For a run of your own task: its file.py:object.
     """
     folder, count = RunFolder.at(run), None
     require_table_name(path := folder.outside(out, map(locate, data)))
     if not _is_fm(folder, data, task, [machine, columns, forecasts], reading, threads, launching):
-        if keep:
-            raise unfit("keep", run, is_fm=False)
         from looseknit.training.trained import Trained
 
         with (
@@ -112,7 +110,7 @@ def predict(
             claiming(path, "predictions", overwrite),
         ):
             dense = Trained(folder, machine, task, values_of(columns, forecasts))
-            count = write_records(path, dense.predict(data))
+            count = write_records(path, dense.predict(data, keep or []))
     elif needs_launcher(launching):
         launch_again(arguments, launching, prefix_logs=False)
     else:

@@ -30,4 +30,6 @@ class Table(Protocol):
     """Whether 0,5 is a number here."""
     always_has_header: bool
 
-    def parts(self, header: bool) -> Iterator[Part]: ...
+    def parts(self, header: bool, empty_rows: bool = False) -> Iterator[Part]:
+        """Rows whose cells are all empty teach nothing, but each needs its prediction."""
+        ...

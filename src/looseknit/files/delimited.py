@@ -70,15 +70,20 @@ class Delimited:
         if not self.first_row and chunk.text.strip("".join([_BLANK, *_SEPARATORS]).encode()):
             raise UsageError(f"{path} has no row that could be a header. Name each column in one.")
 
-    def parts(self, header: bool) -> Iterator[Part]:
-        for chunk in read_chunks(self.path, quoted=True) if self.first_row else ():
+    def parts(self, header: bool, empty_rows: bool = False) -> Iterator[Part]:
+        chunks = read_chunks(self.path, quoted=True) if self.first_row else ()
+        for chunk, following in itertools.pairwise(itertools.chain(chunks, [None])):
+            assert chunk is not None
+            above, text = 0, chunk.text
             if chunk.number == 0:
-                lines = chunk.text.splitlines(keepends=True)
                 above = self._header_lines if header else self._title_lines
-                chunk = chunk._replace(text=b"\n" * above + b"".join(lines[above:]) + b"\n")
-            yield Part(chunk.number << 32, functools.partial(self._read, chunk, header))
+                text = b"".join(text.splitlines(keepends=True)[above:])
+            if empty_rows and len(self.first_row) == 1:
+                text = _with_empty_cells(text if following else text.rstrip(b"\r\n"))
+            chunk = chunk._replace(text=b"\n" * above + text + b"\n")
+            yield Part(chunk.number << 32, functools.partial(self._read, chunk, header, empty_rows))
 
-    def _read(self, chunk: Chunk, header: bool, wanted: Sequence[int]) -> Cells:
+    def _read(self, chunk: Chunk, header: bool, empty_rows: bool, wanted: Sequence[int]) -> Cells:
         if not chunk.text.isascii():
             decoded(chunk)
         text = requoted(_separated(chunk.text, self._written), self._separator, len(self.first_row))
@@ -86,7 +91,7 @@ class Delimited:
         size = len(columns[0]) + len(ragged)
         broken = {record: cause for record, cause in ragged.items() if cause}
         places = np.delete(np.arange(size), list(ragged))
-        is_data = _filled(columns)
+        empty = ~(is_data := _filled(columns))
         for row, in_order in self._headers_in(text, columns) if header else ():
             is_data[row] = False
             if not in_order:
@@ -96,7 +101,8 @@ class Delimited:
         filled = np.flatnonzero(is_data)
         if len(filled) and holds_totals(columns, filled[-1], self.decimal_comma, chunk.number > 0):
             broken[int(places[filled[-1]])] = "it holds the totals of the rows above, not data"
-        records = np.union1d(places[filled], list(broken)) if broken else places[filled]
+        records = places[is_data | empty] if empty_rows else places[filled]
+        records = np.union1d(records, list(broken)) if broken else records
         columns = [columns[position] for position in wanted]
         if len(records) < size or broken:
             sound = pa.array(np.searchsorted(places, records), mask=np.isin(records, list(broken)))
@@ -161,6 +167,11 @@ def _separated(text: bytes, written: str) -> bytes:
         lines = re.sub(rb"(?m)^#(?= *[A-Za-z])", b"", text).split(b"\n")  # as NumPy's headers begin
         return b"\n".join(b"\t".join(line.split()) for line in lines)
     return text.replace(written.encode(), _SEPARATORS[written].encode()) if written[1:] else text
+
+
+def _with_empty_cells(text: bytes) -> bytes:
+    """In a table of one column, a blank line is a row."""
+    return re.sub(rb'(?m)^"(?:[^"]|"")*+"|^(?=\r?\n)', lambda found: found[0] or b'""', text)
 
 
 def _filled(columns: list[Any]) -> Any:

@@ -33,7 +33,7 @@ class Parquet:
             names = file.schema_arrow.names
             self.first_row = ["" if name.startswith("__index_level_") else name for name in names]
 
-    def parts(self, header: bool) -> Iterator[Part]:
+    def parts(self, header: bool, empty_rows: bool = False) -> Iterator[Part]:
         with self._opened() as file:
             first = 0
             for batch in file.iter_batches(_ROWS, use_threads=False):

@@ -1,7 +1,7 @@
 """A path at a URL. Unlike fsspec, it never takes its own name for a pattern."""
 
 import glob
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any, Self
 
@@ -26,9 +26,17 @@ class RemotePath(ProxyUPath):
         return self.protocol in ("http", "https")
 
     @property
+    def parts(self) -> Sequence[str]:
+        """Without the query, which would hide the ending, and may be secret."""
+        return type(self)(self.path.partition("?")[0]).parts if self._has_query else super().parts
+
+    @property
     def name(self) -> str:
-        """Without the query, which would hide the ending."""
-        return PurePosixPath(self.path.partition("?")[0]).name if self.is_web else super().name
+        return self.parts[-1] if self._has_query else super().name
+
+    @property
+    def _has_query(self) -> bool:
+        return self.is_web and "?" in self.path
 
     @property
     def stem(self) -> str:

@@ -73,8 +73,9 @@ class Trained:
         keep = [name for names in keep for name in names.split(",")]
         parts = self.predict(data, keep)
         if self.is_leader:
+            names = (f"input_{name}" if name == "prediction" else name for name in keep)
             rows = (row for columns in parts for row in zip(*columns, strict=True))
-            return write_table(out, [*keep, "prediction"], rows)
+            return write_table(out, [*names, "prediction"], rows)
         deque(parts, maxlen=0)
         return None
 

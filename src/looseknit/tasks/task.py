@@ -1,6 +1,6 @@
 """All that the loop, and a federation, know of a task."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -137,6 +137,12 @@ class FullTask(Task):
         """For `predict`, in the order of the input."""
         rows = (row for batch in outputs for row in self.predictions(batch))
         return ({"input": examples.name(index)} | row for index, row in enumerate(rows))
+
+    def kept(
+        self, data: Sequence[str], names: Sequence[str]
+    ) -> Callable[[int, dict[str, Any]], dict[str, str]]:
+        """For `predict --keep`. It takes one of the `rows` with its number, and gives its cells."""
+        raise UsageError("--keep is for tables. The predictions are in the input's order.")
 
     def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> Iterator[str]:
         """The text that follows the prompt, in pieces."""

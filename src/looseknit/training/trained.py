@@ -50,10 +50,14 @@ class Trained:
         report = self._task.report(examples, self._outputs(self._batches(examples)))
         return report or score(self._task, self._model, self._batches(examples))
 
-    def predict(self, data: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """Rows in the order of the input."""
+    def predict(self, data: Sequence[str], keep: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+        """Rows in the order of the input, each after the cells to `keep` of its table."""
+        cells_of = self._task.kept(data, keep) if keep else lambda *_: {}
         examples = self._task.read(data, labelled=False)
-        return self._task.rows(examples, self._outputs(self._batches(examples)))
+        rows = self._task.rows(examples, self._outputs(self._batches(examples)))
+        for number, row in enumerate(rows):
+            cells = cells_of(number, row).items()
+            yield {f"input_{name}" if name in row else name: cell for name, cell in cells} | row
 
     def predict_in_memory(self, inputs: Sequence[Any]) -> Iterator[dict[str, Any]]:
         examples = self._task.examples_of(inputs)

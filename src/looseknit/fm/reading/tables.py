@@ -63,7 +63,8 @@ class TableRows:
         }
 
     def jobs(self) -> Iterator[Job]:
-        return (functools.partial(self._parse, part) for part in self._table.parts(self._header))
+        parts = self._table.parts(self._header, empty_rows=not self._targets)
+        return (functools.partial(self._parse, part) for part in parts)
 
     def _find_names(self) -> tuple[bool, list[str]]:
         """Whether this file has a header, and the training's names for its columns."""

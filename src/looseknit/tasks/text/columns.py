@@ -31,13 +31,13 @@ class Sheet:
         return self.cells[position_of(name, self.names, self.path)]
 
 
-def read_table(path: Path, given: TextColumns) -> Sheet:
+def read_table(path: Path, given: TextColumns, empty_rows: bool = False) -> Sheet:
     table = Parquet(path, nested_as_json=True) if is_parquet(path) else Delimited(path)
     others = [*(given.text or ()), *(given.ignore or ())]
     header = has_header(table, given.label, others, (*_USUAL_LABELS, *_USUAL_TEXTS))
     cells: list[list[str]] = [[] for _ in table.first_row]
     starts, places = [], []
-    for part in table.parts(header):
+    for part in table.parts(header, empty_rows):
         read = part.read(range(len(cells)))
         for row, cause in sorted(read.broken.items()):
             raise UsageError(f"{path}, {read.place(row)}: {cause}.")

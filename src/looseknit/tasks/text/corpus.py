@@ -49,7 +49,7 @@ def text_files(name: str) -> list[Path]:
 def read_corpus(path: Path, columns: TextColumns, labelled: bool) -> Corpus:
     suffix = plain_suffix(path)
     if suffix == ".parquet":
-        return _from_sheet(read_table(path, columns), columns, labelled)
+        return _from_sheet(read_table(path, columns, not labelled), columns, labelled)
     first = first_chunk(path).text.lstrip().split(b"\n", 1)[0].decode(errors="replace")
     if _FASTTEXT_LINE.search(first):
         return _read_marked(path, _as_fasttext, "__label__NAME and a text")
@@ -62,7 +62,7 @@ def read_corpus(path: Path, columns: TextColumns, labelled: bool) -> Corpus:
             return _read_paired(path, labels if labelled else None)
         if not labelled and not first.startswith("PAR1") and "\t" not in first:
             return _read_paired(path, None)
-    return _from_sheet(read_table(path, columns), columns, labelled)
+    return _from_sheet(read_table(path, columns, not labelled), columns, labelled)
 
 
 def _from_sheet(sheet: Sheet, given: TextColumns, labelled: bool) -> Corpus:

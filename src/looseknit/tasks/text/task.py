@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from looseknit.errors import UsageError
+from looseknit.files.columns import listed
 from looseknit.files.splits import files_to_score, find_parts
 from looseknit.tasks.task import FullTask, predicted_classes
 from looseknit.tasks.text import models
@@ -110,6 +111,17 @@ class TextTask(FullTask):
 
     def predictions(self, outputs: Tensor) -> Iterator[dict[str, Any]]:
         return predicted_classes(outputs, self.spec.classes)
+
+    def kept(
+        self, data: Sequence[str], names: Sequence[str]
+    ) -> Callable[[int, dict[str, Any]], dict[str, str]]:
+        columns: dict[str, list[str]] = {}
+        for path in files_to_score(data, False, text_files):
+            if (sheet := read_corpus(path, self._columns, labelled=False).sheet) is None:
+                raise UsageError(f"--keep is for tables, and {path} has no columns.")
+            for name in dict.fromkeys(listed(names, sheet.names)):
+                columns.setdefault(name, []).extend(sheet.column(name))
+        return lambda number, _: {name: cells[number] for name, cells in columns.items()}
 
     def export(self, model: nn.Module, to: str, out: Path) -> None:
         write_pipeline(out, model.transformer, self.encoder, self.spec)

@@ -49,11 +49,15 @@ class Points(NamedTuple):
 
 
 def read_points(path: Path, given: TrackReading) -> Points:
+    table = open_table(path)
+    return _from_table(table, given) if table else points_of(*_read_ndjson(path))
+
+
+def open_table(path: Path) -> Table | None:
+    """None for TrajNet++."""
     if is_parquet(path):
-        return _from_table(Parquet(path), given)
-    if first_chunk(path).text.lstrip().startswith(b"{"):
-        return points_of(*_read_ndjson(path))
-    return _from_table(Delimited(path, least=4), given)
+        return Parquet(path)
+    return None if first_chunk(path).text.lstrip().startswith(b"{") else Delimited(path, least=4)
 
 
 def points_of(rows: Sequence[Sequence[object]], place: Callable[[int], str]) -> Points:

@@ -1,7 +1,7 @@
 """Trajectory forecasting as a `Task`."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from looseknit.files.splits import files_to_score, find_parts
 from looseknit.tasks.task import FullTask
 from looseknit.tasks.tracks import models, scores
 from looseknit.tasks.tracks.cache import read_scene
+from looseknit.tasks.tracks.kept import last_cells
 from looseknit.tasks.tracks.models.forecaster import Forecasts
 from looseknit.tasks.tracks.npz import Weights, write_npz
 from looseknit.tasks.tracks.pace import choose_step
@@ -119,6 +120,14 @@ class TracksTask(FullTask):
                 which = {"alternative": rank, "probability": chance and round(chance, 6)}
                 for ahead, (x, y) in enumerate(places[guess].tolist(), start=1):
                     yield about | {"frame": frame + ahead * step, "x": x, "y": y} | which
+
+    def kept(
+        self, data: Sequence[str], names: Sequence[str]
+    ) -> Callable[[int, dict[str, Any]], dict[str, str]]:
+        files = files_to_score(data, False)
+        cells = (last_cells(file, self._reading, names) for file in files)
+        by_scene = dict(zip(scene_names(files), cells, strict=True))
+        return lambda _, row: by_scene[row["scene"]][row["id"]]
 
     def export(self, model: nn.Module, to: str, out: Path) -> None:
         write_npz(out, self.spec, model.state_dict())
