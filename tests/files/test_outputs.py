@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from support.sparse import clicks, command, train, write_libsvm
 
 from looseknit import UsageError
 from looseknit.files.outputs import claiming
+from looseknit.files.paths import replacing
 from looseknit.files.tables import write_table
 
 
@@ -60,6 +62,12 @@ def test_another_kind_of_output_or_a_renamed_one_is_kept(tmp_path, monkeypatch, 
     (tmp_path / "a").rename(tmp_path / "best")
     with pytest.raises(UsageError, match="--overwrite"):
         write("best", "export")
+
+
+def test_sigterm_leaves_no_draft(tmp_path):
+    with pytest.raises(SystemExit), claiming(tmp_path / "a", "", False), replacing(tmp_path / "a"):
+        signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+    assert not list(tmp_path.iterdir())
 
 
 def test_numbers_stay_numbers_and_text_stays_text(tmp_path):

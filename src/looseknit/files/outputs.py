@@ -7,6 +7,9 @@ output's fingerprint is kept as an attribute of the file, or where it can have n
 import contextlib
 import hashlib
 import os
+import signal
+import sys
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -26,7 +29,8 @@ def claiming(path: Path, kind: str, overwrite: bool, option: str = "--overwrite"
             raise UsageError(f"{path} is a folder. Name a file.")
         if not overwrite:
             _require_ours([path], kind, option)
-    yield
+    with _unwinding():
+        yield
     _mark(path, kind)
 
 
@@ -39,7 +43,8 @@ def claiming_folder(folder: Path, kind: str, overwrite: bool) -> Iterator[None]:
         before = {path: stamp(path) for path in _contents(folder)}
         if not overwrite:
             _require_ours(before, kind, "--overwrite")
-    yield
+    with _unwinding():
+        yield
     for path in _contents(folder):
         if before.get(path) != stamp(path):
             _mark(path, kind)
@@ -53,6 +58,17 @@ def is_ours(path: Path, kind: str) -> bool:
         with contextlib.suppress(OSError):
             marks.append(os.getxattr(path, _ATTRIBUTE))
     return bool(marks) and path.is_file() and _fingerprint(path, kind) in marks
+
+
+@contextlib.contextmanager
+def _unwinding() -> Iterator[None]:
+    """SIGTERM, as `timeout` and schedulers send it, would otherwise leave the draft behind."""
+    with contextlib.ExitStack() as stack:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
+        yield
 
 
 def _require_ours(paths: Iterable[Path], kind: str, option: str) -> None:
