@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from looseknit.errors import UsageError, quoted
-from looseknit.files.columns import listed, plain, position_of
+from looseknit.files.columns import listed, plain, position_of, positions_of
 from looseknit.files.delimited import Delimited
 from looseknit.files.header import has_header, is_number, names_of
 from looseknit.files.parquet import Parquet, is_parquet
@@ -68,7 +68,8 @@ def choose_columns(sheet: Sheet, given: TextColumns, labelled: bool) -> TextColu
         return TextColumns(text=list(names))
     text = named(given.text)
     label = given.label if text and not labelled else next(iter(named(given.label)), None)
-    free = [name for name in names if name and name not in (*named(given.ignore), *text, label)]
+    taken = {*named(given.ignore), *text, label}
+    free = [name for name in names if name and name not in taken]
     if label is None and labelled:
         free.remove(label := _guess_label(sheet, free))
     if labelled and label in text:
@@ -76,11 +77,16 @@ def choose_columns(sheet: Sheet, given: TextColumns, labelled: bool) -> TextColu
     return TextColumns(label=label, text=text or _guess_text(sheet, free))
 
 
+def _samples(sheet: Sheet, names: list[str]) -> dict[str, list[str]]:
+    positions = positions_of(names, sheet.names, sheet.path)
+    return {name: sheet.cells[n][:_SAMPLED_ROWS] for name, n in zip(names, positions, strict=True)}
+
+
 def _guess_label(sheet: Sheet, free: list[str]) -> str:
     found = [name for name in free if name in _USUAL_LABELS]
     if not found and (not sheet.has_header or len(sheet.names) == 2):
-        samples = {name: sheet.column(name)[:_SAMPLED_ROWS] for name in free}
-        found = [name for name, cells in samples.items() if 2 * len(set(cells)) <= len(cells)]
+        samples = _samples(sheet, free).items()
+        found = [name for name, c in samples if any(c) and 2 * len(set(c)) <= len(c)]
     if len(found) != 1 or len(sheet.names) == 1:
         first = [column[0] for column in sheet.cells] if not sheet.has_header else sheet.names
         raise UsageError(
@@ -91,7 +97,7 @@ def _guess_label(sheet: Sheet, free: list[str]) -> str:
 
 
 def _guess_text(sheet: Sheet, free: list[str]) -> list[str]:
-    samples = {name: sheet.column(name)[:_SAMPLED_ROWS] for name in free}
+    samples = _samples(sheet, free)
     wordy = [n for n, c in samples.items() if 2 * sum(map(is_number, c)) <= len(c)]
     if not wordy:
         raise UsageError(

@@ -16,8 +16,9 @@ from looseknit.tasks.text.settings import TextColumns
 
 _MARKED = re.compile(r"<<<([^<>]*)>>>")
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__\S+")
-# A label that a tab, comma or semicolon parts from the text is a table's cell.
-_FASTTEXT_LINE = re.compile(r"^__label__[^\s,;]+ |[^,;\s] +__label__[^\s,;\"]+\s*$")
+# A label that a comma or a semicolon parts from the text is a table's cell.
+_FASTTEXT_LINE = re.compile(rb"^__label__[^\s,;]+\s|[^,;\s] +__label__[^\s,;\"]+\s*$")
+_SAMPLED_LINES = 100
 _LISTS = re.compile(r"(labels?|mapping|class(es)?|vocab(_map_ids)?)(\.txt)?(\.(gz|bz2|xz))?")
 _TEXT_WORD = re.compile(r"(?<![a-z])texts?(?![a-z])")
 
@@ -50,8 +51,9 @@ def read_corpus(path: Path, columns: TextColumns, labelled: bool) -> Corpus:
     suffix = plain_suffix(path)
     if suffix == ".parquet":
         return _from_sheet(read_table(path, columns, not labelled), columns, labelled)
-    first = first_chunk(path).text.lstrip().split(b"\n", 1)[0].decode(errors="replace")
-    if _FASTTEXT_LINE.search(first):
+    lines = first_chunk(path).text.lstrip().split(b"\n", _SAMPLED_LINES)[:_SAMPLED_LINES]
+    first = lines[0].decode(errors="replace")
+    if _is_fasttext(lines, has_columns=bool(columns.label or columns.text)):
         return _read_marked(path, _as_fasttext, "__label__NAME and a text")
     if suffix not in (".csv", ".tsv"):
         if is_json_lines(path):
@@ -103,6 +105,13 @@ def _read_marked(path: Path, parse: Callable[[str], tuple[str, str] | None], for
 def _as_marked(line: str) -> tuple[str, str] | None:
     marks = _MARKED.search(line)
     return (marks[1], line[marks.end() :]) if marks else None
+
+
+def _is_fasttext(lines: list[bytes], has_columns: bool) -> bool:
+    """With a tab after its label, a line is also a table's row, whose columns may be given."""
+    found = (_FASTTEXT_LINE.search(line) for line in lines if b"__label__" in line)
+    count = sum(not (has_columns and label[0].endswith(b"\t")) for label in found if label)
+    return 2 * count > sum(bool(line.strip()) for line in lines)
 
 
 def _as_fasttext(line: str) -> tuple[str, str] | None:
