@@ -54,6 +54,13 @@ def test_an_open_quote_in_a_csv_spoils_its_own_row_alone(tmp_path):
 def test_a_header_that_comes_again_is_no_row(tmp_path):
     table = table_of(tmp_path, '"u","v"\n1,u\n\ufeff"U","V"\n2,b\nv,u\nb,3\n')
     assert rows_of(table) == [["1", "u"], ["2", "b"], "line 5", ["b", "3"]]
+    titled = table_of(tmp_path, "May,\nu,v\n1,a\nJune,\nu,v\n2,b\n")
+    assert rows_of(titled) == [["1", "a"], "line 4", ["2", "b"]]
+
+
+def test_too_many_columns_are_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"line 1: .* 32,768 columns"):
+        table_of(tmp_path, "a," * 32_768 + "a\n")
 
 
 @pytest.mark.parametrize("cell", ["name,", "n"])

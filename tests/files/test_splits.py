@@ -3,7 +3,7 @@
 from itertools import chain
 
 import pytest
-from support.sparse import clicks, command, summary, train, write_libsvm
+from support.sparse import clicks, command, predictions, summary, train, write_libsvm
 from support.texts import write_reviews
 from support.tracks import write_tracks
 
@@ -98,5 +98,6 @@ def test_fm_validates_on_validation_files_and_never_reads_test_files(tmp_path, c
     (data / "test.svm").write_text("no labels")
     scores = summary(train(tmp_path / "run", data, "--epochs=1"))
     assert (scores["train_examples"], scores["examples"]) == (50, 20)
+    assert len(predictions(tmp_path / "run", data)) == 20
     train(tmp_path / "twice", files[0], files[0], code=2)
     assert "train.svm is named twice" in capsys.readouterr().err

@@ -83,7 +83,7 @@ def test_parquet_gives_the_rows_of_its_csv(tmp_path):
     assert listed(read_rows(tmp_path / "a.data")) == rows
 
 
-@pytest.mark.parametrize("separator", [",", "::", " "])
+@pytest.mark.parametrize("separator", [",", "::", " ", "^"])
 def test_a_table_with_no_header_takes_positions(tmp_path, separator):
     text = TABLE.split("\n", 1)[1].replace(",,,", ",?,?,").replace(",", separator)
     text = text.replace("Oslo", "3").replace("Lima", "4")

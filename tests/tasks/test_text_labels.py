@@ -23,7 +23,7 @@ def with_labels(tmp_path, labels):
     return path
 
 
-@pytest.mark.parametrize("form", ["__label__{} {}\n", "{1} __label__{0}\r\n"])
+@pytest.mark.parametrize("form", ["__label__{} {}\n", "__label__{}\t{}\n", "{1} __label__{0}\r\n"])
 def test_fasttext_lines(tmp_path, form):
     rows = [("tea", 'leaves, "green"'), ("coffee", "beans;\tground")]
     (path := tmp_path / "a.csv").write_text("".join(form.format(*row) for row in rows))
@@ -65,6 +65,14 @@ def test_what_is_no_class_is_refused(tmp_path, labels, words):
 )
 def test_ordinary_classes_pass(tmp_path, labels):
     assert len(checked(with_labels(tmp_path, labels)).labels) == len(labels)
+
+
+def test_a_header_among_the_rows_is_no_class(tmp_path):
+    (path := tmp_path / "a.csv").write_text(
+        "".join(f"{n % 2},a {n}\n" for n in range(8)) + "label,text"
+    )
+    with pytest.raises(UsageError, match="line 9: it is a header"):
+        checked(path)
 
 
 def test_parquet_may_hold_lists_but_not_of_labels(tmp_path):

@@ -24,13 +24,16 @@ from looseknit.files.quoting import UNCLOSED, requoted
 from looseknit.files.texts import decoded
 from looseknit.files.totals import holds_totals
 
-# Of two that fit as well, the earlier is taken. Each has the byte that stands for it.
-_SEPARATORS = {"\t": "\t", "\x01": "\x01", "::": "\x1f", "||": "\x1f", ";": ";", ",": ",", "|": "|"}
 _SPACES = " "
+# Of two that fit as well, the earlier is taken.
+_SEPARATORS = ["\t", "\x01", "::", "||", ";", ",", "|"]
+_ALSO_IN_CELLS = [_SPACES, ":", "^", "~"]
 _SAMPLED_ROWS = 200
-_LONGEST_HEADER = 1 << 20
+_LONGEST_HEADER, _MOST_COLUMNS = 1 << 20, 1 << 15
 _BLANK = ' \t\r\n"'
 _OPEN_QUOTE = 'a cell opens with a quote (") that does not close before the next row'
+_OTHER_HEADER = "it is the header again, with its columns in another order"
+_TITLE_AGAIN = "it seems to be a title, above a header that comes again"
 
 _Record = tuple[int, list[str]]
 """The number of the line that it ends on, and its cells."""
@@ -40,34 +43,31 @@ class Delimited:
     always_has_header = False
 
     def __init__(self, path: Path, least: int = 1) -> None:
-        """If no separator gives the `least` columns that are needed, runs of spaces may."""
-        self.path, chunk = path, first_chunk(path, quoted=True)
-        lines = chunk.text.split(b"\n") if len(chunk.text) > _LONGEST_HEADER else []
-        long = next((n for n, line in enumerate(lines) if len(line) > _LONGEST_HEADER), None)
-        if long is not None:
-            chunk = chunk._replace(text=b"\n".join([*lines[:long], b""]))
-        decoded(chunk)
-        self._written, width, rows = _find_separator(chunk.text, list(_SEPARATORS))
-        if width < least and (spaced := _find_separator(chunk.text, [_SPACES]))[1] > width:
-            self._written, width, rows = spaced
-        self._separator = _SEPARATORS.get(self._written, "\t")
+        """A separator that cells often hold is tried if no other gives the `least` columns."""
+        self.path, (text, long_line) = path, _opening(path)
+        self._written, width, rows = _find_separator(text, _SEPARATORS)
+        if width < least and (other := _find_separator(text, _ALSO_IN_CELLS))[1] > width:
+            self._written, width, rows = other
+        self._separator = _as_one_byte(self._written)
         self.decimal_comma = self._separator == ";"
         self.first_row: list[str] = []
-        self._title_lines = self._header_lines = 0
+        self._title_lines = self._header_lines = self._titles = 0
         in_title = True
         for end, row in rows:
             filled = sum(bool(cell.strip()) for cell in row)
             if len(row) == width and (2 * filled > width or filled > 1):
                 self.first_row, self._header_lines = [cell.strip() for cell in row], end
                 break
-            in_title &= filled <= 1
+            in_title &= filled <= 1 and UNCLOSED not in row
             self._title_lines = end if in_title else self._title_lines
-        if long is not None and len(self.first_row) < least:
+            self._titles += len(row) == width
+        if (long_line and len(self.first_row) < least) or width > _MOST_COLUMNS:
             raise UsageError(
-                f"{path}, line {long + 1}: a table's header, or first row, may be 1 MB long, and "
-                "this is longer. Check that it is a table, not transposed, with a row on each line."
+                f"{path}, line {self._header_lines if width > _MOST_COLUMNS else long_line}: a "
+                f"table's header, or first row, may have 1 MB and {_MOST_COLUMNS:,} columns, and "
+                "this has more. Check that it is a table, not transposed, with a row on each line."
             )
-        if not self.first_row and chunk.text.strip("".join([_BLANK, *_SEPARATORS]).encode()):
+        if not self.first_row and text.strip("".join([_BLANK, *_SEPARATORS]).encode()):
             raise UsageError(f"{path} has no row that could be a header. Name each column in one.")
 
     def parts(self, header: bool, empty_rows: bool = False) -> Iterator[Part]:
@@ -93,11 +93,11 @@ class Delimited:
         places = np.delete(np.arange(size), list(ragged))
         empty = ~(is_data := _filled(columns))
         for row, in_order in self._headers_in(text, columns) if header else ():
+            for above in range(max(row - self._titles, 0), row):
+                if sum(bool(column[above].as_py().strip()) for column in columns) == 1:
+                    broken[int(places[above])] = _TITLE_AGAIN
             is_data[row] = False
-            if not in_order:
-                broken[int(places[row])] = (
-                    "it is the header again, with its columns in another order"
-                )
+            broken |= {} if in_order else {int(places[row]): _OTHER_HEADER}
         filled = np.flatnonzero(is_data)
         if len(filled) and holds_totals(columns, filled[-1], self.decimal_comma, chunk.number > 0):
             broken[int(places[filled[-1]])] = "it holds the totals of the rows above, not data"
@@ -159,6 +159,21 @@ class Delimited:
         return start
 
 
+def _opening(path: Path) -> tuple[bytes, int | None]:
+    """The first lines, up to one that is too long for a header, and the number of that one."""
+    chunk = first_chunk(path, quoted=True)
+    lines = chunk.text.split(b"\n") if len(chunk.text) > _LONGEST_HEADER else []
+    long = next((n for n, line in enumerate(lines, 1) if len(line) > _LONGEST_HEADER), None)
+    if long:
+        chunk = chunk._replace(text=b"\n".join([*lines[: long - 1], b""]))
+    decoded(chunk)
+    return chunk.text, long
+
+
+def _as_one_byte(written: str) -> str:
+    return "\t" if written == _SPACES else "\x1f" if len(written) > 1 else written
+
+
 def _separated(text: bytes, written: str) -> bytes:
     """With one byte between cells, and without the byte order marks of files that were joined."""
     if not text.isascii():
@@ -166,7 +181,7 @@ def _separated(text: bytes, written: str) -> bytes:
     if written == _SPACES:
         lines = re.sub(rb"(?m)^#(?= *[A-Za-z])", b"", text).split(b"\n")  # as NumPy's headers begin
         return b"\n".join(b"\t".join(line.split()) for line in lines)
-    return text.replace(written.encode(), _SEPARATORS[written].encode()) if written[1:] else text
+    return text.replace(written.encode(), _as_one_byte(written).encode())
 
 
 def _with_empty_cells(text: bytes) -> bytes:
@@ -197,7 +212,7 @@ def _find_separator(text: bytes, choices: list[str]) -> tuple[str, int, list[_Re
 
 def _first_rows(text: bytes, written: str) -> list[_Record]:
     """Quotes are judged by the table's width, so that is first found with all of them trusted."""
-    text, separator = _separated(text, written), _SEPARATORS.get(written, "\t")
+    text, separator = _separated(text, written), _as_one_byte(written)
 
     def rows_of(text: bytes) -> list[_Record]:
         return list(itertools.islice(_records(text, separator), _SAMPLED_ROWS))

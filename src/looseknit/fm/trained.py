@@ -10,7 +10,7 @@ import numpy as np
 
 from looseknit.cluster.fault_settings import FaultSettings
 from looseknit.errors import UsageError
-from looseknit.files.paths import find_files
+from looseknit.files.splits import files_to_score
 from looseknit.files.tables import write_table
 from looseknit.fm.command import Spec, read_run
 from looseknit.fm.data.loading import report_bad_rows, usable
@@ -59,7 +59,7 @@ class Trained:
             rank=team.rank,
             workers=team.size,
         )
-        for block, margins in self._scored(reader, find_files(data)):
+        for block, margins in self._scored(reader, files_to_score(data, labelled=True)):
             good = usable(block.rows)
             scores.add(block.rows.where(good), margins[good])
         if not (figures := scores.over(team))["examples"]:
@@ -88,7 +88,8 @@ class Trained:
             raise UsageError("--keep is for tables. The predictions are in the input's order.")
         reader = Reader(self._spec.input, self._settings, self._engine.threads, False, keep)
         size = 0
-        for block, margins in self._scored(reader, find_files(data) if self.is_leader else []):
+        files = files_to_score(data, labelled=False) if self.is_leader else []
+        for block, margins in self._scored(reader, files):
             outputs = margins.astype(np.float64)
             bad = np.isnan(block.rows.labels)
             if (overflowed := np.flatnonzero(~np.isfinite(outputs) & ~bad)).size:

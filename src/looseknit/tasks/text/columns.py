@@ -12,8 +12,8 @@ from looseknit.files.header import has_header, is_number, names_of
 from looseknit.files.parquet import Parquet, is_parquet
 from looseknit.tasks.text.settings import TextColumns
 
-_USUAL_LABELS = ("label", "labels", "class", "category", "target", "y")
-_USUAL_TEXTS = ("text", "sentence", "content", "message", "review", "tweet", "utterance", "comment")
+USUAL_LABELS = ("label", "labels", "class", "category", "target", "y")
+USUAL_TEXTS = ("text", "sentence", "content", "message", "review", "tweet", "utterance", "comment")
 _SAMPLED_ROWS = 2000
 
 
@@ -34,7 +34,7 @@ class Sheet:
 def read_table(path: Path, given: TextColumns, empty_rows: bool = False) -> Sheet:
     table = Parquet(path, nested_as_json=True) if is_parquet(path) else Delimited(path)
     others = [*(given.text or ()), *(given.ignore or ())]
-    header = has_header(table, given.label, others, (*_USUAL_LABELS, *_USUAL_TEXTS))
+    header = has_header(table, given.label, others, (*USUAL_LABELS, *USUAL_TEXTS))
     cells: list[list[str]] = [[] for _ in table.first_row]
     starts, places = [], []
     for part in table.parts(header, empty_rows):
@@ -83,7 +83,7 @@ def _samples(sheet: Sheet, names: list[str]) -> dict[str, list[str]]:
 
 
 def _guess_label(sheet: Sheet, free: list[str]) -> str:
-    found = [name for name in free if name in _USUAL_LABELS]
+    found = [name for name in free if name in USUAL_LABELS]
     if not found and (not sheet.has_header or len(sheet.names) == 2):
         samples = _samples(sheet, free).items()
         found = [name for name, c in samples if any(c) and 2 * len(set(c)) <= len(c)]
@@ -105,5 +105,5 @@ def _guess_text(sheet: Sheet, free: list[str]) -> list[str]:
         )
     if not sheet.has_header:
         return wordy
-    usual = [name for name in wordy if name in _USUAL_TEXTS]
+    usual = [name for name in wordy if name in USUAL_TEXTS]
     return [max(usual or wordy, key=lambda name: sum(map(len, samples[name])))]

@@ -1,4 +1,4 @@
-"""Refusing labels that are not classes: amounts, and several labels in one cell."""
+"""Refusing labels that are not classes: amounts, several labels in one cell, and a stray header."""
 
 import itertools
 import re
@@ -9,6 +9,7 @@ from typing import NoReturn
 from looseknit.errors import UsageError, quoted
 from looseknit.files.columns import plain
 from looseknit.files.header import MISSING
+from looseknit.tasks.text.columns import USUAL_LABELS, USUAL_TEXTS
 from looseknit.tasks.text.corpus import Corpus
 
 _AMOUNT = re.compile(r"[-+]?[$€£]?(?=[.,]?\d)\d*(?P<fraction>[.,]\d+)?(e[-+]?\d+)? ?[%€]?")
@@ -20,6 +21,11 @@ _LIST = re.compile(r"""\[.*(,|['"\d] +['"\d]).*\]|[({].*,.*[)}]|__label__.*__lab
 def require_classes(corpora: Sequence[Corpus]) -> None:
     labels = {plain(label) for corpus in corpora for label in set(corpus.labels or ())}
     labels -= set(MISSING)
+    for corpus in corpora if labels & set(USUAL_LABELS) else ():
+        for row, (label, text) in enumerate(zip(corpus.labels or (), corpus.texts, strict=False)):
+            if plain(label) in USUAL_LABELS and plain(text) in USUAL_TEXTS:
+                place = f"{corpus.path}, {corpus.place(row)}"
+                raise UsageError(f"{place}: it is a header, among the rows. Remove it.")
     columns = corpora[0].columns
     if amounts := _amounts(labels, columns.label or "" if columns else ""):
         commas = ", or else several labels" * any("," in label for label in amounts)

@@ -16,7 +16,7 @@ _DRONE = ("id", "xmin", "ymin", "xmax", "ymax", "frame", "lost", "occluded", "ge
 _MOST_FIELDS = 7  # in a transposed table: a point's, a class, a height and the columns' numbers
 # For each role, names in groups. A later group counts only if the table has none of an earlier one.
 _USUAL = {
-    "frame": (r"frame(id|no|nr|num|number|idx|index)?", r"f|t|time|(time)?step|timestamp"),
+    "frame": (r"frame(id|no|nr|num|number|idx|index)?", r"fr?|t|time|(time)?step|timestamp"),
     "id": (r"(track|agent|ped|pedestrian|person|object|obj|vehicle)(id)?", r"id|p"),
     "x": (r"x", r"(pos|position|cent(er|re)|c)x|x(pos|position|cent(er|re)|m|px)"),
     "y": (r"y", r"(pos|position|cent(er|re)|c)y|y(pos|position|cent(er|re)|m|px)"),
@@ -71,7 +71,7 @@ def choose_columns(table: Table, given: TrackReading) -> Choice:
 
 
 def _refuse_transposed(table: Table) -> None:
-    if len(table.first_row) > 2 * _MOST_FIELDS:
+    if sum(map(is_number, table.first_row)) > 2 * _MOST_FIELDS:
         rows = sum(part.read([0]).size for part in itertools.islice(table.parts(False), 8))
         if len(_POINT) <= rows <= _MOST_FIELDS:
             raise UsageError(
