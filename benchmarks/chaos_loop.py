@@ -13,9 +13,8 @@ from torch import nn
 
 import looseknit
 from looseknit.cluster import gloo_link, roster
-from looseknit.files import paths
 from looseknit.job import handover, meetings
-from looseknit.runs import folder
+from looseknit.runs import session
 from looseknit.strategies import DiLoCo
 
 EPOCHS = 6
@@ -25,9 +24,9 @@ MOMENTS = {
     "exchange": (gloo_link.GlooLink, "_send"),
     "average": (torch.distributed, "all_reduce"),
     "handover": (handover, "send_parcel"),
-    "checkpoint": (paths, "_flush"),
+    "checkpoint": (os, "fsync"),
     "end": (meetings.Meetings, "finish"),
-    "model": (folder.RunFolder, "finish"),
+    "model": (session.Session, "finish"),
 }
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "thaw": signal.SIGSTOP}
 SIGNALS |= {"leave": signal.SIGTERM, "stop": signal.SIGUSR1}

@@ -30,6 +30,10 @@ class InputLostError(UsageError):
     """Data that training has begun on cannot be read. It is worth saving a checkpoint first."""
 
 
+class DiskFullError(UsageError):
+    """Removing something may help."""
+
+
 class WorkerLostError(LooseknitError, RuntimeError):
     """The job cannot go on without a worker, or a coordinator, that it lost."""
 

@@ -24,6 +24,7 @@ import looseknit
 from looseknit import UsageError
 from looseknit.job.snapshot import FORMAT_VERSION
 from looseknit.replica.packing import load, unpack
+from looseknit.runs import session
 from looseknit.runs.checkpoints import KEPT, Checkpoints
 from looseknit.strategies import OSGP, SGP, AllReduce, DiLoCo, Local
 
@@ -232,7 +233,7 @@ def test_another_models_checkpoint_is_refused(tmp_path):
 
 
 def spoil(rank, run, how, victim):
-    model = nn.Linear(100, 100)
+    model, session.PAUSES = nn.Linear(100, 100), (0.01,)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with looseknit.distribute(model, optimizer, "sgp", run=run) as job:
         for epoch in job.epochs(8):
@@ -246,7 +247,8 @@ def spoil(rank, run, how, victim):
 
 def first_epoch(rank, run):
     model = nn.Linear(100, 100)
-    with looseknit.distribute(model, torch.optim.SGD(model.parameters()), "sgp", run=run) as job:
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with looseknit.distribute(model, optimizer, "sgp", run=run) as job:
         return next(job.epochs(9))
 
 

@@ -109,6 +109,15 @@ def test_the_job_finishes_without_worker_0(tmp_path):
     assert (tmp_path / "run" / "model.safetensors").exists()
 
 
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_an_exception_fails_the_job_unless_its_worker_returns(tmp_path, restarts):
+    raising = script(tmp_path, FAULTY.replace("os.kill(os.getpid(), signal.SIGKILL)", "{}['a']"))
+    arguments = ["--workers=2", f"--max-restarts={restarts}", raising, tmp_path, "gossip", 1]
+    result = looseknit("launch", *arguments, 1 + restarts, code=1 - restarts)
+    assert ("Worker 1 left with KeyError: 'a'. The others finished" in result.stderr) != restarts
+    assert (tmp_path / "run" / "model.safetensors").exists()
+
+
 @pytest.mark.parametrize("strategy", ["gossip", "allreduce"])
 def test_a_dead_worker_is_restarted(tmp_path, strategy):
     options = ["--workers", 2, "--max-restarts", 1]

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from looseknit.replica import Weights, fragments
-from looseknit.replica.checks import checksum, has_nan
+from looseknit.replica.checks import all_finite, checksum, has_nan
+from looseknit.replica.growth import Growth
 
 
 @pytest.fixture(autouse=True)
@@ -78,13 +79,14 @@ def test_a_parameter_whose_data_was_replaced_is_followed():
 def test_one_number_that_is_not_finite_is_found(number, index, device):
     tensors = odd_tensors(device)
     weights = Weights(tensors)
-    assert weights.are_finite()
+    growth = Growth(weights)
+    assert growth.excess() == 1 and all_finite(tensors)
     tensors[index][(-1,) * tensors[index].dim()] = number
     assert has_nan(tensors) == (number != number)
-    weights.were_finite()
+    assert not all_finite(tensors)
+    growth.after_step(1)
     assert not tensors[index].isfinite().all()  # which waits for the device
-    assert not weights.were_finite()
-    assert not weights.are_finite()
+    assert growth.excess(wait=False) == growth.excess() == torch.inf
 
 
 def test_a_checksum_is_of_the_numbers_in_row_major_order():

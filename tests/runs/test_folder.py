@@ -38,24 +38,3 @@ def test_a_damaged_file_is_named(tmp_path, name, text, words):
     (tmp_path / "run" / name).write_text(text)
     with pytest.raises(UsageError, match=f"{name}.*{words}"):
         Trained(RunFolder(tmp_path / "run"), MachineSettings(device="cpu"))
-
-
-def test_only_the_same_command_may_replace_an_unfinished_run(tmp_path):
-    folder = RunFolder(tmp_path)
-    folder.begin({"lr": 1}, {}, {})
-    folder.record({"epoch": 1})
-    folder.require_free({"lr": 1})
-    with pytest.raises(UsageError, match="--overwrite"):
-        folder.require_free({"lr": 2})
-    folder.finish([b""], {})
-    with pytest.raises(UsageError, match="--overwrite"):
-        folder.require_free({"lr": 1})
-
-
-def test_someone_elses_files_are_safe(tmp_path):
-    (tmp_path / "config.json").write_text("{}")
-    (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(UsageError, match="--overwrite"):
-        RunFolder(tmp_path).require_free({})
-    RunFolder(tmp_path).begin({}, {}, {})
-    assert (tmp_path / "notes.txt").read_text() == "mine"

@@ -24,7 +24,7 @@ from looseknit.cluster.fault_settings import FaultSettings
 from looseknit.errors import UsageError, unknown_name
 from looseknit.federated.options import OF_TRAINING
 from looseknit.launching.settings import LaunchSettings
-from looseknit.runs.folder import RunFolder
+from looseknit.runs.session import Session
 from looseknit.tasks.image.settings import ImageSettings
 from looseknit.tasks.lm.settings import LmSettings
 from looseknit.tasks.settings import BUILT_IN, TaskSettings
@@ -194,38 +194,33 @@ class _Given:
             file.under(loop).check()
         else:
             command["task"] = task
-        run, folder, launching = self.run, self.run.folder(), self.launching
-        work = DenseTraining(
-            folder, command, launching, file.under(faults), file.under(machine)
-        ).work
-        run_training(work, folder, command, launching, self.arguments, run.json, run.overwrite)
+        run, launching = self.run, self.launching
+        work = DenseTraining(launching, file.under(faults), file.under(machine)).work
+        session = Session(run.folder(), command, run.overwrite)
+        run_training(work, session, launching, self.arguments, run.json)
 
 
 @dataclass
 class DenseTraining:
-    folder: RunFolder
-    command: dict[str, Any]
-    """All that makes it this run and no other."""
     launching: LaunchSettings
     faults: FaultSettings
     machine: MachineSettings
     directory: Path = Path()
     """Where the data's paths were given from."""
 
-    def work(self, overwrite: bool) -> bool:
+    def work(self, session: Session) -> bool:
         from looseknit.job.run import Run
         from looseknit.tasks.registry import prepare
         from looseknit.training.train import train
 
         leave_data_warnings_to_first_worker()
-        command, faults, machine = self.command, self.faults, self.machine
+        command, faults, machine = session.command, self.faults, self.machine
         data, val = ([self._locate(name) for name in command[key]] for key in ("data", "val"))
         paths = {key: self._locate(command[key]) for key in command.keys() & _PATHS}
         remembered = faults.model_dump(exclude_unset=True) | machine.model_dump(exclude_unset=True)
         remembered["workers"] = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         remembered["directory"] = str(self.directory.absolute())
-        resumes = not overwrite and self.folder.command() == command
-        begun = self.folder.read_config()["task"] if resumes else None
+        begun = folder.read_config()["task"] if (folder := session.unfinished()) else None
         prepared = prepare(
             command.get("task", "image"), over(command | paths, TaskSettings()), data, val, begun
         )
@@ -237,7 +232,7 @@ class DenseTraining:
             over(command, StrategySettings()),
             faults,
             machine,
-            Run(self.folder, command, machine=remembered, overwrite=overwrite),
+            Run(session, machine=remembered),
             self.launching.min_workers,
         )
 

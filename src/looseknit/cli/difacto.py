@@ -13,6 +13,7 @@ from looseknit.files.paths import find_files, replacing
 from looseknit.fm.settings import InputSettings, ResourceSettings
 from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
+from looseknit.runs.session import Session
 
 if TYPE_CHECKING:
     from looseknit.fm.difacto.keys import Predict, Train
@@ -50,7 +51,8 @@ def _train(given: "Train", resources: ResourceSettings) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder.at(scratch)
-        Training(folder, checked(given.command(), folder), resources, FaultSettings()).run()
+        command = checked(given.command(), folder)
+        Training(Session(folder, command.as_json()), command, resources, FaultSettings()).run()
     log.info("The model was not kept. To keep it, add model_out=FOLDER.")
 
 

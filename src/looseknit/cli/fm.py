@@ -14,6 +14,7 @@ from looseknit.fm.command import Command, continuing
 from looseknit.fm.settings import ColumnSettings, InputSettings, LearningSettings, ResourceSettings
 from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
+from looseknit.runs.session import Session
 from looseknit.training.config_file import ConfigFile
 
 train = App(name="train")
@@ -83,15 +84,15 @@ def run_fm(
     overwrite: bool = False,
     directory: Path = Path(),
 ) -> None:
-    def work(overwrite: bool) -> bool:
+    def work(session: Session) -> bool:
         from looseknit.fm.training import Training
 
-        return Training(folder, command, resources, faults, directory, overwrite).run()
+        return Training(session, command, resources, faults, directory).run()
 
     require_whole_team(launching)
     if resources.max_delay and command.learning.solver != "sgd":
         raise UsageError(f"--max-delay has no effect with --solver {command.learning.solver}.")
-    run_training(work, folder, command.as_json(), launching, arguments, json, overwrite)
+    run_training(work, Session(folder, command.as_json(), overwrite), launching, arguments, json)
 
 
 def require_whole_team(launching: LaunchSettings) -> None:

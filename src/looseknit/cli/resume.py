@@ -23,6 +23,7 @@ from looseknit.fm.command import is_fm, read_run
 from looseknit.fm.settings import ResourceSettings
 from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
+from looseknit.runs.session import Session
 from looseknit.tasks.settings import BUILT_IN, TaskSettings
 from looseknit.training.config_file import over
 from looseknit.training.settings import LoopSettings, MachineSettings, StrategySettings
@@ -46,13 +47,13 @@ def resume(
     Args:
         run: The folder that training wrote. Options that are left out are as they were then.
     """
-    json, logged = outputs.json, RunFolder.at(run).events.exists()
+    json, logged = outputs.json, RunFolder.at(run).latest().events.exists()
     folder = RunFolder.at(run, tensorboard=outputs.tensorboard or logged)
-    config = folder.read_config()
+    config = folder.latest().read_config()
     if not config["command"]:
         raise UsageError(f"{run} is from your own loop. To resume it, run that script again.")
     refuse(run, is_fm(config), machine if is_fm(config) else resources)
-    if folder.model.exists() and not briefing():
+    if not briefing() and folder.latest() == folder and folder.has_whole_model():
         log.info("This run has finished.")
         show_result(folder, json)
         return
@@ -76,8 +77,8 @@ def resume(
         raise UsageError(f"{folder.config} is damaged at {error.errors()[0]['loc']}.") from None
     directory = Path(before.get("directory", ""))
     if is_fm(config):
-        command = read_run(folder)[0]
+        command = read_run(folder.latest())[0]
         run_fm(folder, command, resources, faults, launching, arguments, json, directory=directory)
     else:
-        training = DenseTraining(folder, config["command"], launching, faults, machine, directory)
-        run_training(training.work, folder, config["command"], launching, arguments, json)
+        training = DenseTraining(launching, faults, machine, directory)
+        run_training(training.work, Session(folder, config["command"]), launching, arguments, json)

@@ -4,7 +4,6 @@ import json as json_module
 import logging
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from looseknit.cluster.placement import find_placement, was_restarted
 from looseknit.cluster.reports import briefing
@@ -12,33 +11,32 @@ from looseknit.errors import UsageError
 from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.folder import RunFolder
 from looseknit.runs.lock import require_idle
+from looseknit.runs.session import Session
 
 log = logging.getLogger(__name__)
 
 
 def run_training(
-    work: Callable[[bool], bool],
-    folder: RunFolder,
-    command: dict[str, Any],
+    work: Callable[[Session], bool],
+    session: Session,
     launching: LaunchSettings,
     arguments: list[str],
     json: bool,
-    overwrite: bool = False,
 ) -> None:
-    """`work` takes whether to overwrite, and returns whether this worker ended as the leader."""
-    overwrite &= not (was_restarted() and folder.can_continue(command))
+    """`work` returns whether this worker ended as the leader."""
+    if was_restarted() and Session(session.out, session.command).unfinished():
+        session.overwrite = False
     if briefing():
-        work(overwrite)
+        work(session)
         return
     launches = needs_launcher(launching)
     if not launching.join and (launches or not find_placement()):
-        require_idle(folder.path)
-    if not overwrite:
-        folder.require_free(command)
+        require_idle(session.out.path)
+    session.find_run()  # to refuse before the data is read
     if launches:
         launch_again(arguments, launching)
-    if launches or work(overwrite):
-        show_result(folder, json)
+    if launches or work(session):
+        show_result(session.out, json)
 
 
 def needs_launcher(launching: LaunchSettings) -> bool:
@@ -66,7 +64,7 @@ def launch_again(arguments: list[str], launching: LaunchSettings, prefix_logs: b
 
 
 def show_result(folder: RunFolder, json: bool) -> None:
-    if not folder.model.exists():
+    if not folder.is_finished() or folder.latest() != folder:
         log.info("The job has finished. The model is on the hosts whose workers saw it through.")
         return
     if json:

@@ -17,7 +17,8 @@ from looseknit.cluster.gloo import gloo_group
 from looseknit.cluster.gloo_link import GlooLink
 from looseknit.cluster.limits import Limits
 from looseknit.cluster.link import Link
-from looseknit.cluster.membership import FINISHED, View
+from looseknit.cluster.membership import CRASHED, FINISHED, View
+from looseknit.cluster.reports import report
 from looseknit.cluster.roster import Roster
 from looseknit.cluster.store import Rendezvous, find_rendezvous, own_client
 from looseknit.errors import WorkerLostError
@@ -115,8 +116,12 @@ class Cluster:
 
     def leave(self, error: BaseException | None) -> None:
         orderly = error is None or isinstance(error, WorkerLostError) or self.farewell
-        farewell = FINISHED if error is None else f"left with {type(error).__name__}: {error}"
+        at_fault = isinstance(error, Exception) or getattr(error, "code", None)
+        how = CRASHED if at_fault and not orderly else "left after"
+        farewell = FINISHED if error is None else f"{how} {type(error).__name__}: {error}"
         farewell = self.farewell or farewell.splitlines()[0].rstrip(".: ")[:500]
+        if farewell.startswith(CRASHED):
+            report(crashed=[(self.roster.rank, f"Worker {self.roster.rank} {farewell}.")])
         self.roster.leave(farewell, self.timeout if orderly else _PARTING_SECONDS)
         self.collectives.sever()
         deadline = time.monotonic() + _PARTING_SECONDS

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 FINISHED, STOPPED = "finished", "stopped with the job"
+CRASHED = "left with"
+"""Followed by an exception of the worker's own."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,11 @@ class Membership:
 
     def fate(self, worker: int) -> str:
         return f"Worker {self.ranks[worker]} {self.lost[worker]}."
+
+    def crashes(self) -> list[tuple[int, str]]:
+        """The ranks and fates of those that ended in an exception."""
+        crashed = (worker for worker, how in list(self.lost.items()) if how.startswith(CRASHED))
+        return [(self.ranks[worker], self.fate(worker)) for worker in crashed]
 
     def _remove(self, worker: int, reason: str) -> None:
         if worker in self.present:

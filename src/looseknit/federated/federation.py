@@ -94,7 +94,7 @@ class Federation:
         if self.plan.privacy:  # nothing noisy may be seen before it is accounted for
             self._save()
         self._journal.folder.record(self.figures)
-        if not self.plan.privacy and (must_save or self._journal.is_worth_saving()):
+        if not self.plan.privacy and (must_save or self.is_over or self._journal.is_worth_saving()):
             self._save()
         self._announce(scores)
         return True
@@ -106,7 +106,7 @@ class Federation:
         summary = (
             self.figures | {"held_out": bool(self._val)} | about | self._privacy_spent(self.spent)
         )
-        write_model(self._journal.folder, self.learner.model, summary)
+        write_model(self._journal.session, self.learner.model, summary)
         return summary
 
     def _apply(self, total: Total) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +18,7 @@ from looseknit.federated.options import Mode, Options
 from looseknit.federated.plan import Plan, Privacy
 from looseknit.federated.settings import DeviceSettings, PrivacySettings, RoundSettings
 from looseknit.runs.folder import RunFolder
-from looseknit.runs.lock import occupying
+from looseknit.runs.session import Session
 from looseknit.tasks.own import OwnExamples
 from looseknit.tasks.registry import create_task
 from looseknit.tasks.settings import TaskSettings
@@ -64,13 +63,14 @@ class Founding:
         command: dict[str, Any] = {"fed": self._mode, "task": named}
         command |= {"data": list(clients), "val": paths_in(val)}
         command |= {"server_data": paths_in(own), "options": self.options.given(of_training=True)}
-        with occupying(self.folder.path, uuid.uuid4().hex, rank=0):
-            self._journal = Journal(self.folder, command, overwrite)
+        session = Session(self.folder, command, overwrite)
+        with session.locked():
+            self._journal = Journal(session)
             settings, public = self.options[TaskSettings], paths_in(own)
             if self._named != "lm":  # whose vocabulary would flatter the scores, and reach clients
                 public = public or paths_in(val)
             self._require_no_peeking(settings, bool(public))
-            begun = self.folder.read_config()["task"] if self._journal.resumes else None
+            begun = session.folder.read_config()["task"] if self._journal.resumes else None
             self._task = task = create_task(self._named, settings, public, clients, begun)
             self._own = as_examples(own, "Python", lambda p: task.read_training(p, at_server=True))
             self.val = as_examples(val, "Python", lambda paths: task.read(paths, labelled=True))

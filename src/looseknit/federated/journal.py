@@ -13,8 +13,9 @@ from torch import nn
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.federated.layout import State
 from looseknit.federated.messages import Message
-from looseknit.runs.checkpoints import Checkpoints, DamagedError, Name
+from looseknit.runs.checkpoints import Checkpoints, DamagedError, Name, require_own
 from looseknit.runs.folder import RunFolder
+from looseknit.runs.session import Session
 from looseknit.tasks.task import FullTask
 
 log = logging.getLogger(__name__)
@@ -23,15 +24,18 @@ FORMAT_VERSION = 1
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, command: dict[str, Any], overwrite: bool) -> None:
-        if not overwrite:
-            folder.require_free(command)
-        self.folder, self._command = folder, command
-        self.resumes = not overwrite and folder.can_continue(command)
-        self.facts = folder.read_config()["machine"] if self.resumes else {}
+    def __init__(self, session: Session) -> None:
+        """Under the session's lock."""
+        session.find_run()
+        self.session, self.resumes = session, session.resumes
+        self.facts: dict[str, Any] = self.folder.read_config()["machine"] if self.resumes else {}
         """What was settled as the run began."""
-        self._checkpoints, self._generation = Checkpoints(folder.checkpoints), 1
+        self._checkpoints, self._generation = Checkpoints(self.folder.checkpoints), 1
         self._saved_at, self._saving_took = time.monotonic(), 0.1
+
+    @property
+    def folder(self) -> RunFolder:
+        return self.session.folder
 
     def begin(
         self, task: FullTask, options: dict[str, Any], population: int, checksum: int
@@ -39,18 +43,16 @@ class Journal:
         """`options` are those that may change, which `resume` takes from the last start."""
         settled = {"run": uuid.uuid4().hex, "population": population, "checksum": checksum}
         self.facts = settled | self.facts | {"options": options, "directory": str(Path.cwd())}
-        if not self.resumes:
-            self.folder.begin(self._command, task.describe(), self.facts, task.files())
-        elif (
-            self.folder.read_config()["task"] == task.describe()
-            and self.facts["checksum"] == checksum
-        ):
-            self.folder.write_config(self._command, task.describe(), self.facts)
-        else:
+        same_task = not self.resumes or self.folder.read_config()["task"] == task.describe()
+        if not same_task or self.facts["checksum"] != checksum:
             raise UsageError(
-                f"The data or the model has changed since {self.folder.path} began. "
+                f"The data or the model has changed since {self.session.out.path} began. "
                 "Restore it, or start again with --overwrite."
             )
+        self.session.id = str(self.facts["run"])
+        self.session.begin(task.describe(), self.facts, task.files())
+        if self.resumes:
+            self.folder.write_config(self.session.command, task.describe(), self.facts)
 
     def restore(self) -> tuple[Message | None, int]:
         """The last sound checkpoint, and how many rounds there is any trace of."""
@@ -70,6 +72,7 @@ class Journal:
                 raise UsageError(
                     f"{self.folder.path} is from a later looseknit. Upgrade to read it."
                 )
+            require_own(self.folder.checkpoints, saved.fields.get("run", ""), self.facts["run"])
             self.folder.rewind(saved.fields["round"])
             log.info("Resuming after round %d.", saved.fields["round"])
             return saved, spent
@@ -85,18 +88,20 @@ class Journal:
     def save(self, fields: dict[str, Any], tensors: State) -> None:
         """`spent` is in the folder's name too, where damage to the file cannot lose it."""
         began, name = time.monotonic(), Name(self._generation, fields["round"], fields["spent"])
-        data = Message({"format_version": FORMAT_VERSION} | fields, tensors).encode()
+        data = Message(
+            {"format_version": FORMAT_VERSION, "run": self.facts["run"]} | fields, tensors
+        ).encode()
         try:
-            self._checkpoints.draft(name, rank=0, workers=1, blocks=[data]).publish()
+            self._checkpoints.draft(name, rank=0, workers=1, blocks=lambda: [data]).publish()
         except UsageError as error:
-            raise LooseknitError(f"{error} {self.folder.advice}") from None
-        self._checkpoints.prune(None)
+            raise LooseknitError(f"{error} {self.session.advice}") from None
+        self._checkpoints.prune()
         self._saved_at, self._saving_took = time.monotonic(), time.monotonic() - began
 
 
-def write_model(folder: RunFolder, model: nn.Module, summary: dict[str, Any]) -> None:
+def write_model(session: Session, model: nn.Module, summary: dict[str, Any]) -> None:
     tensors = {  # copied, because safetensors refuses tied ones
         name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, value in model.state_dict().items()
     }
-    folder.finish([safetensors.torch.save(tensors)], summary)
+    session.persistently(lambda: session.finish([safetensors.torch.save(tensors)], summary))

@@ -1,5 +1,6 @@
 """Finding and opening input, and replacing output whole, on this machine or at a URL."""
 
+import errno
 import glob
 import lzma
 import os
@@ -15,7 +16,7 @@ from typing import IO, NamedTuple
 
 import fsspec
 
-from looseknit.errors import UsageError
+from looseknit.errors import DiskFullError, UsageError
 from looseknit.files import remote
 from looseknit.files.drafts import drafting
 
@@ -149,6 +150,18 @@ def append(path: Path, data: bytes) -> None:
                 file.write(data)
 
 
+def move(source: Path, path: Path) -> None:
+    """Within one disk or store."""
+    with explained(path, "written"):
+        if remote.is_remote(path):
+            with local_copy(source) as local:
+                remote.upload(local, path)
+            source.unlink()
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(source, path)
+
+
 def remove_folder(path: Path) -> None:
     with explained(path, "removed"):
         if remote.is_remote(path):
@@ -170,7 +183,10 @@ def explained(path: Path | str, done: str) -> Iterator[None]:
         reason = str(getattr(error, "strerror", None) or error).rstrip(".")
         if isinstance(error, FileNotFoundError):
             reason = "No such file or directory"
-        raise UsageError(f"{path} cannot be {done}: {reason}.") from None
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        raise (DiskFullError if full else UsageError)(
+            f"{path} cannot be {done}: {reason}."
+        ) from None
 
 
 def _matches(path: Path) -> list[Path]:

@@ -35,6 +35,8 @@ class UnsavedError(LooseknitError):
 
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
+    run: str = ""
+    """The id of its folder."""
     lineage: Lineage
     history: History
     facts: Facts
@@ -86,7 +88,8 @@ class Saved:
 class Shelf:
     """The checkpoints of a run, which every worker must see."""
 
-    def __init__(self, path: Path, engine: Engine) -> None:
+    def __init__(self, path: Path, engine: Engine, run: str = "") -> None:
+        self._run = run
         self._path, self._engine, self._team = path, engine, engine.team
         self._last: Name | None = None
 
@@ -105,7 +108,11 @@ class Shelf:
         with self._together(name):
             own = {kind: list(self._write(name, kind, part)) for kind, part in contents.items()}
         manifest = Manifest(
-            lineage=lineage, history=history, facts=facts, files=self._team.gather(own)
+            run=self._run,
+            lineage=lineage,
+            history=history,
+            facts=facts,
+            files=self._team.gather(own),
         )
         with self._together(name):
             if self._team.rank == 0:

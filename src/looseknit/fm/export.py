@@ -18,7 +18,7 @@ _LINES_AT_ONCE = 1 << 14
 def export_text(folder: RunFolder, out: Path) -> None:
     spec = finished_spec(folder)
     model = Model(spec.dim)
-    load_model(folder.model, Engine(model, threads=1))
+    load_model(folder, Engine(model, threads=1))
     folded = Folded(model, Objective(spec.loss == "logistic"))
     with replacing(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         file.write(f"# A factorization machine with {spec.loss} loss and {spec.dim} factors.\n")

@@ -18,6 +18,7 @@ from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.model import Model, Piece, only
 from looseknit.fm.team import Team
+from looseknit.runs.folder import RunFolder
 
 _PIECE_NUMBERS = 1 << 20
 _KINDS = {"ids": "U64", "V_ids": "U64", "w": "F32", "V": "F32", "intercept": "F32"}
@@ -76,15 +77,15 @@ def model_bytes(model: Model, objective: Objective, team: Team) -> Iterator[byte
     yield np.float32(folded.intercept).tobytes()
 
 
-def load_model(path: Path, engine: Engine) -> None:
+def load_model(folder: RunFolder, engine: Engine) -> None:
     """This worker's features, into the engine's model."""
-    pieces = (only(piece, engine.owns) for piece in read_pieces(path, engine.model.dim))
+    pieces = (only(piece, engine.owns) for piece in read_pieces(folder, engine.model.dim))
     engine.model.parameters = engine.model.restored(pieces)
 
 
-def read_pieces(path: Path, dim: int) -> Iterator[Piece]:
+def read_pieces(folder: RunFolder, dim: int) -> Iterator[Piece]:
     """First the intercept, then w, then V. A piece has only some of the tensors."""
-    with _opened(path, dim) as local:
+    with _opened(folder, dim) as local:
         with safetensors.safe_open(local, "numpy") as file:
             sizes = {name: file.get_slice(name).get_shape()[0] for name in ("w", "V")}
             yield {"intercept": file.get_tensor("intercept")}
@@ -96,9 +97,12 @@ def read_pieces(path: Path, dim: int) -> Iterator[Piece]:
 
 
 @contextmanager
-def _opened(path: Path, dim: int) -> Iterator[Path]:
+def _opened(folder: RunFolder, dim: int) -> Iterator[Path]:
+    path = folder.model
     try:
         with local_copy(path) as local, explained(path, "read"):
+            with local.open("rb") as data:
+                folder.require_whole(data)
             with safetensors.safe_open(local, "numpy") as file:
                 kinds = {name: file.get_slice(name).get_dtype() for name in _KINDS}
                 ids, V_ids, w, V, intercept = (file.get_slice(name).get_shape() for name in _KINDS)

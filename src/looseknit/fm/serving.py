@@ -21,7 +21,7 @@ class Server:
     def __init__(self, folder: RunFolder) -> None:
         self._spec = finished_spec(folder)
         self._engine, self._read = Engine(Model(self._spec.dim), 1), row_reader(self._spec.input)
-        load_model(folder.model, self._engine)
+        load_model(folder, self._engine)
 
     def score_row(self, row: Any) -> float:
         margin = self._engine.margins(self._engine.with_keys(self._read(row))).astype(np.float64)

@@ -13,7 +13,7 @@ from looseknit.fm.fit import History
 from looseknit.fm.kernels.updates import Parameters
 from looseknit.fm.lineage import Lineage
 from looseknit.fm.model import Piece
-from looseknit.runs.checkpoints import DamagedError
+from looseknit.runs.checkpoints import DamagedError, require_own
 from looseknit.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -28,16 +28,21 @@ class Start:
     best: Parameters | None = None
     solver: Piece | None = None
     resumed: bool = False
+    run: str = ""
+    """The id in the checkpoint that it resumes from."""
 
 
-def resume_from(folder: RunFolder, engine: Engine) -> Start | None:
+def resume_from(folder: RunFolder, engine: Engine, run: str) -> Start | None:
     """Puts the checkpoint's weights in the engine's model. None if there is no checkpoint."""
 
     def read(saved: Saved) -> Start:
+        require_own(folder.checkpoints, saved.manifest.run, run)
         engine.model.parameters, manifest = saved.parameters("model"), saved.manifest
         best = saved.parameters("best") if saved.has("best") else None
         state = saved.solver_state()
-        return Start(manifest.history, manifest.lineage, manifest.facts, best, state, resumed=True)
+        return Start(
+            manifest.history, manifest.lineage, manifest.facts, best, state, True, manifest.run
+        )
 
     return _newest_sound(folder, engine, read)
 
@@ -48,8 +53,12 @@ def continue_from(folder: RunFolder, engine: Engine) -> Start:
     def read(saved: Saved) -> Start:
         before, is_last = saved.manifest.history, not saved.has("best")
         engine.model.parameters = saved.parameters("model" if is_last else "best")
+        if not before.over and folder.is_finished():
+            raise UsageError(
+                f"{folder.path} has lost the checkpoint of its end, which --init-from needs."
+            )
         if not before.over:
-            log.warning("%s has no checkpoint of its end. Taking its last.", folder.path)
+            log.warning("%s has not finished. Taking its last checkpoint.", folder.path)
         history = History(before.earlier + int(before.best["epoch"] if before.best else 0))
         history.best = before.best and before.best | {"epoch": 0}
         state = saved.solver_state() if is_last and before.over else None

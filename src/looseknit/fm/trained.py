@@ -40,7 +40,7 @@ def finished_spec(folder: RunFolder) -> Spec:
 def opened(folder: RunFolder, settings: InputSettings, threads: int) -> Iterator["Trained"]:
     spec = finished_spec(folder)
     with working(spec.dim, threads, FaultSettings(), advice="") as engine:
-        load_model(folder.model, engine)
+        load_model(folder, engine)
         yield Trained(spec, engine, settings)
 
 

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 import uuid
+from collections import deque
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,7 @@ from looseknit.fm.start import Start, continue_from, require_same_input, resume_
 from looseknit.fm.workers import working
 from looseknit.progress import showing_progress
 from looseknit.runs.folder import RunFolder
-from looseknit.runs.lock import occupying
+from looseknit.runs.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +38,12 @@ _CHECKPOINTS_KEPT = 2
 
 @dataclass
 class Training:
-    folder: RunFolder
+    session: Session
     command: Command
     resources: ResourceSettings
     faults: FaultSettings
     directory: Path = Path()
     """Where the command's paths were given from."""
-    overwrite: bool = False
 
     def run(self) -> bool:
         """Returns whether this worker is the leader."""
@@ -51,14 +51,17 @@ class Training:
         dim, threads = dim_of(self.command.learning), self.resources.thread_count()
         with ExitStack() as stack:
             engine = stack.enter_context(
-                working(dim, threads, self.faults, self.folder.advice, self.resources.max_delay)
+                working(dim, threads, self.faults, self.session.advice, self.resources.max_delay)
             )
             self._require_agreement(engine)
             token = engine.team.gather(uuid.uuid4().hex)[0]
-            stack.enter_context(occupying(self.folder.path, token, engine.team.rank))
+            stack.enter_context(self.session.locked(token, engine.team.rank))
+            self.session.find_run()
             start, spec = self._find_start(engine)
             sources = Sources.find(self.command, self.directory, spec, engine)
-            cache = stack.enter_context(cache_folder(self.resources.cache, self.folder, sources))
+            cache = stack.enter_context(
+                cache_folder(self.resources.cache, self.session.out, sources)
+            )
             data, facts = stack.enter_context(sources.loaded(cache, self.resources.budget()))
             recipe = self._recipe(start, facts, sources, engine)
             self._begin(Spec(loss=recipe.loss, dim=dim, input=sources.schema), start, engine)
@@ -72,9 +75,12 @@ class Training:
             raise UsageError("The workers were given different options. Give all the same command.")
 
     def _find_start(self, engine: Engine) -> tuple[Start, Spec | None]:
-        unfinished = not self.overwrite and self.folder.can_continue(self.command.as_json())
-        if engine.team.gather(unfinished)[0] and (start := resume_from(self.folder, engine)):
-            return start, read_run(self.folder)[1]
+        session = self.session
+        resumes, session.id = engine.team.gather([session.resumes, session.id])[0]
+        if resumes and (start := resume_from(session.folder, engine, session.id)):
+            session.id = session.id or start.run
+            return start, read_run(session.folder)[1]
+        session.resumes = False
         if self.command.init_from:
             earlier = RunFolder.at(self.command.init_from, self.directory)
             return continue_from(earlier, engine), read_run(earlier)[1]
@@ -82,7 +88,7 @@ class Training:
 
     def _recipe(self, start: Start, facts: Facts, sources: Sources, engine: Engine) -> Recipe:
         if start.resumed and start.lineage:
-            require_same_input(start, facts, sources.files, self.folder.path)
+            require_same_input(start, facts, sources.files, self.session.out.path)
             log.info("Resuming in epoch %d.", start.history.epoch + 1)
             return start.lineage.recipe
         learning, fine = self.command.learning, self.command.difacto or {}
@@ -95,23 +101,22 @@ class Training:
         elif _penalties(start.lineage.recipe) != _penalties(recipe):
             start.solver = None
         if learning.early_stopping and not facts.held.rows:
-            log.warning("--early-stopping has no effect, with no rows to validate on.")
+            raise UsageError("--early-stopping needs rows to validate on. Give --val.")
         return recipe
 
     def _begin(self, spec: Spec, start: Start, engine: Engine) -> None:
-        team, folder = engine.team, self.folder
-        if team.rank == 0 and not start.resumed:
+        team, session = engine.team, self.session
+        if team.rank == 0:
             machine = self.resources.model_dump(exclude_unset=True)
             machine |= self.faults.model_dump(exclude_unset=True)
             machine["workers"] = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             machine["directory"] = str(self.directory.absolute())
-            folder.begin(self.command.as_json(), spec.model_dump(mode="json"), machine)
-        elif team.rank == 0:
-            folder.rewind(start.history.epoch)
-        team.gather(None)
-        if not all(team.gather(folder.can_continue(self.command.as_json()))):
+            session.begin(spec.model_dump(mode="json"), machine)
+            session.folder.rewind(start.history.epoch)
+        session.id = team.gather(session.id)[0]
+        if not all(team.gather(session.folder.identity().id == session.id)):
             raise UsageError(
-                f"Not every worker sees {folder.path}. Name a folder that all share, or a URL."
+                f"Not every worker sees {session.out.path}. Name a folder that all share, or a URL."
             )
 
     def _train(self, problem: Problem, lineage: Lineage, facts: Facts, start: Start) -> None:
@@ -119,7 +124,7 @@ class Training:
         fit = Fit(problem, facts.held.rows > 0, start.history, start.best)
         if start.solver is not None:
             fit.solver.restore(start.solver)
-        shelf = Shelf(self.folder.checkpoints, engine)
+        shelf = Shelf(self.session.folder.checkpoints, engine, self.session.id)
 
         def save() -> None:
             try:
@@ -128,7 +133,7 @@ class Training:
                 log.warning("%s", error)
             shelf.prune(_CHECKPOINTS_KEPT)
 
-        saver = Saver(save, engine, self.faults, self.folder.advice)
+        saver = Saver(save, engine, self.faults, self.session.advice)
         _announce(problem, facts)
         with saver.signals.caught(), showing_progress(lambda: engine.team.rank == 0) as show:
 
@@ -144,14 +149,16 @@ class Training:
                 scores = fit.final_scores()
             except InputLostError as error:
                 save()
-                raise LooseknitError(f"{error} {self.folder.advice}") from None
+                raise LooseknitError(f"{error} {self.session.advice}") from None
             save()
-            self._finish(problem, fit, scores, facts)
             shelf.prune(1)
+            self._finish(problem, fit, scores, facts)
 
     def _record(self, figures: Figures, engine: Engine) -> None:
         if engine.team.rank == 0:
-            self.folder.record(figures | {"seconds": round(time.monotonic() - self._began, 3)})
+            self.session.folder.record(
+                figures | {"seconds": round(time.monotonic() - self._began, 3)}
+            )
             line = f"Epoch {figures['epoch']}: objective {figures['objective']:.6f}"
             line += f", training loss {figures['train_loss']:.4f}"
             log.info("%s%s.", line, f"; {in_words(figures)}" if "examples" in figures else "")
@@ -171,15 +178,7 @@ class Training:
             "workers": engine.team.size,
             "seconds": round(time.monotonic() - self._began, 3),
         }
-        pieces = model_bytes(engine.model, problem.objective, engine.team)
-        if engine.team.rank > 0:
-            list(pieces)
-        else:
-            try:
-                self.folder.finish(pieces, summary)
-            except UsageError as error:
-                raise LooseknitError(f"{error} {self.folder.advice}") from None
-        engine.team.gather(None)
+        self.session.persistently(lambda: self._write_model(problem, summary))
         log.info(
             "Kept epoch %d, with %s weights, and factors for %s features: %s%s.",
             *(summary["epoch"], f"{weights:,}", f"{factors:,}", in_words(summary)),
@@ -189,6 +188,19 @@ class Training:
             log.warning("No epoch improved on the model of --init-from, so it is unchanged.")
         if not weights:
             log.warning("Every weight is zero. Lower --l1, or train for longer.")
+
+    def _write_model(self, problem: Problem, summary: dict[str, Any]) -> None:
+        """Every worker calls it at once, and all raise if the leader cannot write."""
+        team, fault = problem.engine.team, ""
+        pieces = model_bytes(problem.engine.model, problem.objective, team)
+        try:
+            if team.rank == 0:
+                self.session.finish(pieces, summary)
+        except UsageError as error:
+            fault = str(error)
+        deque(pieces, maxlen=0)
+        if fault := team.gather(fault)[0]:
+            raise UsageError(fault)
 
 
 def _penalties(recipe: Recipe) -> tuple[float, ...]:

@@ -19,8 +19,9 @@ from looseknit.strategies.base import Strategy
 
 log = logging.getLogger(__name__)
 
-PROTOCOL = 3  # raise it when messages change
+PROTOCOL = 4  # raise it when messages change
 _PROTOCOL_FACT = "looseknit's protocol"
+_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")  # these follow the device
 _MOST_SHOWN = 8
 _LONGEST_SHOWN = 200
 
@@ -49,8 +50,10 @@ def describe(
 def describe_optimizer(optimizer: Optimizer) -> dict[str, str]:
     facts = {"the optimizer": type(optimizer).__name__}
     for index, group in enumerate(optimizer.param_groups):
-        numbers = {key: value for key, value in group.items() if isinstance(value, float | tuple)}
-        facts |= {f"{key} of group {index}": str(value) for key, value in numbers.items()}
+        for key, value in group.items():
+            value = value.tolist() if isinstance(value, Tensor) and not value.dim() else value
+            if isinstance(value, int | float | tuple) and key not in _IMPLEMENTATION:
+                facts[f"{key} of group {index}"] = str(value)
     return facts
 
 
@@ -58,14 +61,15 @@ def require_agreement(cluster: Cluster, facts: dict[str, str]) -> None:
     if listed := _compare(cluster, facts):
         frozen = " Frozen weights are never sent: seed or load them alike." * ("frozen" in listed)
         raise UsageError(
-            f"The workers differ:{listed}\nGive all the same model and settings.{frozen}"
+            f"The workers differ:{listed}\nGive all the same model, data and settings.{frozen}"
         )
 
 
-def warn_of(cluster: Cluster, facts: dict[str, str]) -> None:
-    """For differences that may be meant."""
+def warn_of(cluster: Cluster, facts: dict[str, str]) -> bool:
+    """For differences that may be meant. Returns whether there are any."""
     if listed := _compare(cluster, facts):
         log.warning("The workers differ:%s", listed)
+    return bool(listed)
 
 
 def differences(facts_by_rank: Mapping[int, Mapping[str, str]]) -> str:

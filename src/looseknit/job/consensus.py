@@ -12,7 +12,7 @@ from looseknit.errors import UsageError
 from looseknit.job.agreement import describe_tensor, differences
 from looseknit.job.last_mean import LastMean
 from looseknit.replica import Replica, Weights
-from looseknit.replica.checks import checksum, has_nan
+from looseknit.replica.checks import checksum
 
 Buffers = dict[str, Tensor]
 
@@ -59,7 +59,7 @@ class Consensus:
         if self._cluster.roster.alone:
             return {}
         buffers = self._replica.buffers()
-        if has_nan(buffers.values()):  # after an overflow
+        if not self._replica.has_sound_buffers():
             weight = 0.0
         workers = self._cluster.roster.meet(
             {

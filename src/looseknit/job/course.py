@@ -64,14 +64,25 @@ class Course:
     def has_epochs_left(self) -> bool:
         return self._worker.position.epoch < self._counted
 
+    def epochs_beyond_the_loop(self) -> int:
+        """That a checkpoint had trained, and that this script does not ask for."""
+        return max(self._worker.position.epoch - self._counted, 0) if self._counted else 0
+
     def skip_epochs_left(self) -> None:
         """Of a loop that was left early."""
         if self.has_epochs_left():
             self._worker.position.epoch, self._worker.position.done = self._counted, 0
         self._worker.after_batches = None
 
+    def add_loader(self, loader: Loader) -> None:
+        stepped = self._meetings.steps > 0
+        if stepped and not self._counted:  # a loop by steps may move from one dataset to the next
+            self._worker.setup.loaders[:] = [{}] * len(self._worker.setup.loaders)
+        self._meetings.datasets.add(loader, at_start=not stepped and not self._counted)
+
     def lead(self, loader: Loader) -> Iterator[Any]:
         """An epoch's training loader is the first that feeds a step."""
+        self._meetings.compare_data()
         trains = torch.is_grad_enabled() and not self._meetings.holding_mean
         if trains and self._epochs is not None and self._pass is None:
             yield from self._train_from(loader, self._epochs)
@@ -92,6 +103,8 @@ class Course:
         self._roster.own.steps, self._stepped = worker.position.steps, True
         self._roster.own.work += 1
         self._meetings.steps += 1
+        worker.replica.statistics.repair()
+        worker.replica.growth.after_step(worker.position.steps)
         self._mix()
         if self._epochs is None:
             worker.position.in_epochs &= worker.entering
@@ -127,9 +140,11 @@ class Course:
             return
         with worker.unless_left_out():
             worker.verify()
-            if worker.strategy._free_running:  # the others check before they meet
-                worker.verify_weights(wait=False)
+            if worker.strategy._free_running or worker.strategy._lock_step:
+                worker.verify_weights(wait=False)  # the others mix only where they meet
             self._meetings.request(worker.mixer.step())
+        if not self._roster.alone:
+            worker.replica.growth.after_mixing()
 
     def _begin_epoch(self, epochs: range) -> bool:
         self.rejoin_if_left_out()

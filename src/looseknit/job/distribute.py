@@ -14,15 +14,17 @@ from looseknit.cluster.cluster import join_cluster
 from looseknit.cluster.limits import CHECKPOINT_SECONDS, PATIENCE_SECONDS, SILENCE_SECONDS, Limits
 from looseknit.cluster.reports import briefing
 from looseknit.errors import UsageError
-from looseknit.job.agreement import describe
+from looseknit.job.agreement import describe, describe_optimizer
 from looseknit.job.job import Job
 from looseknit.job.lifetime import Lifetime
 from looseknit.job.run import Run
 from looseknit.job.saving import Intervals
+from looseknit.job.setup import Setup, describe_schedules
 from looseknit.job.worker import Stateful, Worker
 from looseknit.replica import Replica
 from looseknit.replica.packing import pack
 from looseknit.runs.folder import RunFolder
+from looseknit.runs.session import Session
 from looseknit.strategies.base import Strategy, require_at_least
 from looseknit.strategies.registry import create_strategy
 
@@ -71,7 +73,7 @@ def distribute(
     _check_arguments(model, optimizer, strategy, timeout=timeout, patience=patience)
     state, intervals = _checked(state or {}), _intervals(run, checkpoint_seconds, checkpoint_epochs)
     if run is not None and not isinstance(run, Run):
-        run = Run(RunFolder.at(run))
+        run = Run(Session(RunFolder.at(run), command={}))
     replica, least = Replica(model, optimizer), _min_workers(min_workers, strategy)
 
     with join_cluster(replica.weights.device, Limits(timeout, patience)) as cluster:
@@ -79,7 +81,9 @@ def distribute(
         if run or not cluster.roster.alone:
             facts = describe(replica, strategy, settings or {}, state)
             facts |= {"the run folder": f"saved to every {intervals.epochs} epochs"} if run else {}
-        worker = Worker(replica, state, strategy, facts, cluster, least)
+        rates = describe_optimizer(optimizer) | describe_schedules(state)
+        setup = Setup(workers=cluster.roster.founders, rates=rates)
+        worker = Worker(replica, state, strategy, facts, cluster, least, setup)
         lifetime = Lifetime(worker, run, intervals)
 
         @torch.compiler.disable

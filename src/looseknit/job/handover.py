@@ -14,9 +14,10 @@ from looseknit.cluster.reports import LeftOutError
 from looseknit.errors import UsageError, WorkerLostError
 from looseknit.files.spool import spooling
 from looseknit.job.agreement import changes
+from looseknit.job.setup import Setup
 from looseknit.job.snapshot import FORMAT_VERSION, load_training_state, open_snapshot, take_snapshot
-from looseknit.job.worker import NOT_FINITE, Worker
-from looseknit.replica.packing import pack
+from looseknit.job.worker import DIVERGED, Worker
+from looseknit.replica.packing import load, pack
 
 _LINK = "handover"
 _ATTEMPTS = 10
@@ -45,6 +46,7 @@ def join(worker: Worker, idle: Callable[[], None]) -> None:
         worker.replica.load_parameters(snapshot["parameters"])
         load_training_state(worker, snapshot)
         worker.token, worker.generation, own.saves, own.saved = snapshot["job"]
+        worker.setup = Setup(**load(snapshot["setup"]))
         worker.late, worker.random_states = True, None
         worker.start_mixer(snapshot["mixer"])
 
@@ -82,7 +84,7 @@ def _fetch(worker: Worker, idle: Callable[[], None]) -> IO[bytes]:
             roster.lookout.left_behind = False
             return file
     idle()
-    because = " Training diverged: its weights are not finite." * (excuse == NOT_FINITE)
+    because = " Training diverged on it." * (excuse == DIVERGED)
     if FINISHED in membership.lost.values():
         raise LeftOutError(f"The job has finished without worker {roster.rank}.{because}")
     kind = LeftOutError if set(membership.members) - {roster.id} else WorkerLostError

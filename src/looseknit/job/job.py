@@ -92,7 +92,7 @@ class Job:
         require_at_least(1, batch_size=batch_size)
         options |= {"shuffle": shuffle, "seed": seed, "balance": balance}
         loader = Loader(dataset, batch_size, self._course, **options)
-        self._meetings.data = self._meetings.data or loader.fingerprint()
+        self._course.add_loader(loader)
         return loader
 
     @contextmanager

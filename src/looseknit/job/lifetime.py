@@ -15,6 +15,7 @@ from looseknit.job import handover
 from looseknit.job.agreement import describe_optimizer, require_agreement, warn_of
 from looseknit.job.consensus import Consensus
 from looseknit.job.course import Course
+from looseknit.job.datasets import Datasets
 from looseknit.job.job import Job
 from looseknit.job.logbook import Logbook
 from looseknit.job.meetings import Meetings
@@ -22,8 +23,6 @@ from looseknit.job.resuming import Resumption
 from looseknit.job.run import Run
 from looseknit.job.saving import Intervals, Saver
 from looseknit.job.worker import Worker
-from looseknit.runs.checkpoints import Checkpoints
-from looseknit.runs.lock import occupying
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +33,10 @@ class Lifetime:
         self._run, self._saver, self._held = run, None, ExitStack()
         if run:
             run.attach(worker)
-            self._saver = Saver(worker, Checkpoints(run.folder.checkpoints), intervals)
+            self._saver = Saver(worker, run, intervals)
         self._consensus = Consensus(worker.replica, worker.cluster)
         interrupt = self._saver.stop_if_asked if self._saver else lambda: None
-        self._meetings = Meetings(worker, self._consensus, interrupt)
+        self._meetings = Meetings(worker, self._consensus, Datasets(worker, run), interrupt)
         self._course = Course(worker, self._meetings, self._saver)
         self._occupied = self._training = False
         self._logbook: Logbook | None = None
@@ -67,6 +66,8 @@ class Lifetime:
                 self._announce(stop)
                 raise
             except Exception as error:
+                if not (self._worker.is_founder or self._meetings.steps):  # the job lost nothing
+                    self._cluster.farewell = f"could not join: {type(error).__name__}"
                 if (outcome := self._salvage(error)) is error:
                     raise
                 raise outcome from None if isinstance(error, LooseknitError) else error
@@ -80,8 +81,6 @@ class Lifetime:
 
     def _enter(self) -> None:
         worker, strategy = self._worker, self._worker.strategy
-        if self._run:
-            self._run.require_ours()
         if worker.min_workers > self._roster.founders:
             raise UsageError(
                 f"At least {worker.min_workers} workers are asked for, but the job starts with "
@@ -99,7 +98,7 @@ class Lifetime:
             self._join()
         if not worker.entering:
             self._course.enter()
-        advice, patience = self._run and self._run.advice, self._cluster.patience
+        advice, patience = self._run and self._run.session.advice, self._cluster.patience
         report(began=True, lock_step=strategy._lock_step, advice=advice, patience=patience)
 
     def _found(self) -> None:
@@ -108,7 +107,8 @@ class Lifetime:
         worker.require_enough(self._roster.version)
         if not self._roster.alone:
             require_agreement(cluster, worker.facts)
-            warn_of(cluster, describe_optimizer(worker.replica.optimizer))
+            if warn_of(cluster, describe_optimizer(worker.replica.optimizer)):
+                worker.setup.rates = {}
         worker.token = next(iter(self._roster.meet(uuid.uuid4().hex).values()))
         self._consensus.start_from_first_worker()
         with ExitStack() as files:
@@ -119,30 +119,31 @@ class Lifetime:
 
     def _resume(self, run: Run, files: ExitStack) -> Mapping[str, Any] | None:
         self._occupy(run)
-        self._roster.meet(None)  # now each can see who shares its disk
-        run.on_keepers(run.begin)
-        mixer_state = Resumption(self._worker, Checkpoints(run.folder.checkpoints), files).restore()
-        if run.is_keeper():
-            run.folder.rewind(self._worker.position.epoch)
+        run.find()
+        mixer_state = Resumption(self._worker, run, files).restore()
+        run.begin()
         return mixer_state
 
     def _join(self) -> None:
+        self._worker.is_founder = False
         handover.join(self._worker, self._course.stop_if_asked)
         if run := self._run:
             self._occupy(run)
-            run.overwrite &= not own_life()
-            if run.is_first_here():
-                run.begin()
+            run.session.overwrite &= not own_life()
+            run.join()
 
     def _occupy(self, run: Run) -> None:
         if not self._occupied:
-            self._held.enter_context(
-                occupying(run.folder.path, self._worker.token, self._roster.rank)
-            )
+            self._held.enter_context(run.session.locked(self._worker.token, self._roster.rank))
             self._occupied = True
 
     def _finish(self) -> None:
         worker = self._worker
+        if self._run and worker.is_founder and (more := self._course.epochs_beyond_the_loop()):
+            raise UsageError(
+                f"{self._run.session.out.path} has already trained for {more} more epochs than "
+                "this script asks for. Begin a new run in another folder."
+            )
         # The last average is not one of a repeatable strategy's steps, so those save before it.
         if not worker.strategy._free_running:
             self._save_last()
@@ -158,16 +159,23 @@ class Lifetime:
             finished = self._meetings.finish()
         if worker.strategy._free_running:
             self._save_last()
+        if worker.replica.has_diverged():
+            raise LooseknitError(
+                "Training diverged: weights or buffers exploded, or are not finite. There is no "
+                "model. Lower the learning rate or clip the gradient, and check the data."
+            )
         if self._logbook:  # now, while every worker's last counts are there to read
             self._logbook.write()
-        if self._run:
+        if self._run and self._saver:
+            self._saver.flush()
             try:
-                self._run.on_keepers(self._run.write_model)
+                self._run.finish(trained=self._meetings.steps > 0)
             except NotAMemberError as error:
                 raise LeftOutError(str(error)) from None
-        ranks = [self._roster.membership.ranks[worker] for worker in self._roster.members]
+        membership = self._roster.membership
+        ranks = [membership.ranks[worker] for worker in self._roster.members]
         # Without a run folder, it is the leader's script that keeps the model.
-        report(finished=ranks, needed=[] if self._run else ranks[:1])
+        report(finished=ranks, needed=[] if self._run else ranks[:1], crashed=membership.crashes())
 
     def _save_last(self) -> None:
         if self._saver and not self._worker.apart:
@@ -189,17 +197,17 @@ class Lifetime:
             self._announce(stopped := Stopped(stop))
             return stopped
         if not isinstance(lost, WorkerLostError):
-            return InputLostError(f"{error} {self._run.advice}") if self._run else error
+            return InputLostError(f"{error} {self._run.session.advice}") if self._run else error
         if not isinstance(lost, LeftOutError):
             advice = "To be able to resume, give `distribute` a `run` folder."
             kind = LeftOutError if self._roster.failure else WorkerLostError
-            lost = kind(f"{lost} {self._run.advice if self._run else advice}")
+            lost = kind(f"{lost} {self._run.session.advice if self._run else advice}")
         report_error(lost)
         return lost
 
     def _announce(self, stop: Stopped) -> None:
         assert self._run is not None
         self._cluster.farewell = self._cluster.farewell or f"left on {stop.signal.name}"
-        if not report(stopped=stop.signal, advice=self._run.advice):
-            log.warning("Stopped by %s. %s", stop.signal.name, self._run.advice)
+        if not report(stopped=stop.signal, advice=self._run.session.advice):
+            log.warning("Stopped by %s. %s", stop.signal.name, self._run.session.advice)
             self._cluster.on_last_out = lambda: slurm.requeue_after(stop.signal)

@@ -1,18 +1,20 @@
 """A worker's share of a dataset."""
 
 import bisect
-import zlib
 from collections.abc import Iterator, Sized
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import IterableDataset
 
 from looseknit.errors import UsageError
 from looseknit.job.batches import Batch, IndexedBatches, StreamedBatches, hash_of
 from looseknit.job.dealer import Deal
+from looseknit.job.fingerprint import Fingerprint, fingerprint
 from looseknit.job.shares import Steps
+
+DEALING = ("batch_size", "the seed", "shuffle")
 
 
 class Pass(NamedTuple):
@@ -57,7 +59,7 @@ class Loader:
         self.examples = len(dataset) if isinstance(dataset, Sized) else 0
         """A stream of unknown length is taken to be as long as it was last time."""
         self._guide, self._seed, self._drop_last = guide, seed, drop_last
-        self._shuffle = shuffle is not False
+        self._shuffle, self._options = shuffle is not False, options
         self._batches = (StreamedBatches if streamed else IndexedBatches)(dataset, seed, **options)
 
     def __len__(self) -> int:
@@ -68,13 +70,10 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         return self._guide.lead(self)
 
-    def fingerprint(self) -> str:
-        """Equal on workers that deal the same examples in the same order, as far as is cheap."""
-        dataset, crc = self.dataset, 0
-        while isinstance(dataset, Subset):
-            crc, dataset = zlib.crc32(np.array(dataset.indices).data, crc), dataset.dataset
-        length = len(self.dataset) if isinstance(self.dataset, Sized) else "streamed"
-        return f"{length} examples, seed {self._seed}, subset {crc:08x}"
+    def fingerprint(self) -> Fingerprint:
+        """It matches on workers that deal the same examples in the same order."""
+        dealing = zip(DEALING, map(str, (self.batch_size, self._seed, self._shuffle)), strict=True)
+        return fingerprint(self.dataset, self._options) | dict(dealing)
 
     def read(self, plan: Pass) -> Iterator[Batch]:
         self.passes += 1

@@ -7,7 +7,6 @@ has run out of batches, or has finished, still takes part in whatever the others
 A worker that is apart from the job has its meetings by itself.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -15,20 +14,20 @@ from typing import Any, NamedTuple
 
 from looseknit.errors import UsageError
 from looseknit.job.consensus import Buffers, Consensus
+from looseknit.job.datasets import Datasets
 from looseknit.job.worker import Worker
 from looseknit.replica import Weights
-
-log = logging.getLogger(__name__)
 
 
 class Purpose(IntEnum):
     """Most urgent first."""
 
-    STRATEGY = 0
-    STATISTICS = 1
-    METRICS = 2
-    AVERAGE = 3
-    FINISH = 4
+    DATA = 0
+    STRATEGY = 1
+    STATISTICS = 2
+    METRICS = 3
+    AVERAGE = 4
+    FINISH = 5
 
 
 class _Mean(NamedTuple):
@@ -37,21 +36,31 @@ class _Mean(NamedTuple):
 
 
 class Meetings:
-    def __init__(self, worker: Worker, consensus: Consensus, interrupt: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        consensus: Consensus,
+        datasets: Datasets,
+        interrupt: Callable[[], None],
+    ) -> None:
         """`interrupt` is called again and again during a wait, and may raise."""
         self._worker, self._roster, self._replica = worker, worker.roster, worker.replica
-        self._consensus, self._interrupt = consensus, interrupt
+        self._consensus, self._interrupt, self.datasets = consensus, interrupt, datasets
         self.steps = 0
         """Taken in this process."""
         self.holding_mean = False
         """Inside `averaged`, when this worker's own weights are set aside."""
-        self.data = ""
-        """The fingerprint of this worker's first loader."""
-        self._data_compared = False
+        self._asked_to_compare = False
 
     def request(self, request: Any) -> None:
         if request is not None:
             self._attend(Purpose.STRATEGY, request)
+
+    def compare_data(self) -> None:
+        """Any meeting does it, but none may be due before wrong data has been trained on."""
+        if self.datasets.uncompared and not self.steps and not self._asked_to_compare:
+            self._asked_to_compare = True
+            self._attend(Purpose.DATA, None)
 
     def gather(self, value: Any) -> list[Any]:
         """The values of the workers that came with one."""
@@ -97,27 +106,31 @@ class Meetings:
             while not self._worker.apart or self._worker.strategy._lock_step:
                 workers = self._meet(purpose, value)
                 first = Purpose(min(worker["purpose"] for worker in workers))
+                served = self._serve(first, workers, value if first == purpose else None)
+                if not self.holding_mean:
+                    self._replica.growth.after_mixing()
                 if first == purpose:
-                    return self._serve(first, workers, value)
-                self._serve(first, workers, None)
+                    return served
         return None
 
     def _meet(self, purpose: Purpose, value: Any) -> list[dict[str, Any]]:
         worker = self._worker
         worker.verify()
         if not self.holding_mean:
+            self._replica.statistics.repair()
             worker.verify_weights()
         ours = dict(purpose=purpose, value=value, rounds=worker.mixer.rounds, steps=self.steps)
-        workers = list(self._roster.meet(ours | {"data": self.data}, self._wait).values())
+        ours["data"] = self.datasets.uncompared
+        workers = list(self._roster.meet(ours, self._wait).values())
         self._interrupt()
         worker.require_enough(self._roster.version)
-        self._compare_data([other["data"] for other in workers])
+        self.datasets.compare([other["data"] for other in workers])
         self._follow(max(other["rounds"] for other in workers))
         return workers
 
     def _serve(self, purpose: Purpose, workers: list[dict[str, Any]], ours: Any) -> Any:
         values = [worker["value"] for worker in workers if worker["purpose"] == purpose]
-        if purpose == Purpose.METRICS:
+        if purpose in (Purpose.DATA, Purpose.METRICS):
             return values
         if purpose == Purpose.STATISTICS:
             return self._consensus.mean_buffers(weight=ours or 0)
@@ -131,17 +144,6 @@ class Meetings:
         weights = own if purpose == Purpose.FINISH else own.blank()
         self._consensus.mean_weights(read, w, out=weights)
         return _Mean(weights, self._consensus.mean_buffers())
-
-    def _compare_data(self, fingerprints: list[str]) -> None:
-        if self._data_compared or not all(fingerprints):
-            return
-        self._data_compared = True
-        if len(set(fingerprints)) > 1:
-            log.warning(
-                "The workers gave job.loader different data (%s), so their shares overlap or leave "
-                "gaps. Seed any random split alike; for a worker's own data, use a DataLoader.",
-                "; ".join(list(dict.fromkeys(fingerprints))[:2]),
-            )
 
     def _wait(self, rounds: int) -> None:
         self._interrupt()

@@ -5,20 +5,24 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 from looseknit.cluster.parcels import receive_parcel, send_parcel
 from looseknit.errors import UsageError, WorkerLostError
 from looseknit.job.agreement import changes
+from looseknit.job.run import Run
+from looseknit.job.setup import Setup
 from looseknit.job.snapshot import Snapshot, load_training_state, open_snapshot
 from looseknit.job.worker import Worker
 from looseknit.replica.packing import load
-from looseknit.runs.checkpoints import KEPT, Checkpoints, DamagedError, Name, Shard
+from looseknit.runs.checkpoints import KEPT, DamagedError, Name, Shard, require_own
 
 log = logging.getLogger(__name__)
 
 _MUST_MATCH = ("parameter ", "buffer ", "state ", "the order")
+# By whether it had finished. If not, another strategy can take it to its end.
+_SETTINGS = {False: ("setting ",), True: ("setting ", "the strategy")}
 _NEGLIGIBLE = 1e-9
 _ATTEMPTS = 1000
 
@@ -43,10 +47,10 @@ class _Found:
 
 
 class Resumption:
-    def __init__(self, worker: Worker, checkpoints: Checkpoints, files: ExitStack) -> None:
+    def __init__(self, worker: Worker, run: Run, files: ExitStack) -> None:
         """`files` holds open whatever the mixer's state has yet to be loaded from."""
-        self._worker, self._roster, self._checkpoints = worker, worker.roster, checkpoints
-        self._files = files
+        self._worker, self._roster, self._checkpoints = worker, worker.roster, run.checkpoints
+        self._run, self._files = run, files
         self._damaged: set[tuple[int, Name, Shard]] = set()
 
     def restore(self) -> Mapping[str, Any] | None:
@@ -60,7 +64,8 @@ class Resumption:
 
     def _choose(self) -> _Found | None:
         found: dict[Name, _Found] = {}
-        for holder, listed in self._roster.meet(self._checkpoints.shards()).items():
+        own = self._checkpoints.shards() if self._run.session.resumes else []
+        for holder, listed in self._roster.meet(own).items():
             for name, shard in ((Name(*name), Shard(*shard)) for name, shard in listed):
                 checkpoint = found.setdefault(name, _Found(name))
                 if (holder, name, shard) in self._damaged:
@@ -84,6 +89,8 @@ class Resumption:
         return found.whole or not found.damaged, good and recent, found.name
 
     def _restore_from(self, found: _Found | None) -> Mapping[str, Any] | None:
+        if found is None and self._run.was_finished:
+            raise UsageError(f"{self._run.folder.path} has finished, and has no checkpoint left.")
         if found is None:
             return None
         worker = self._worker
@@ -91,19 +98,34 @@ class Resumption:
         exact = snapshot is not None
         if snapshot is None:
             snapshot = self._mean_of_shards(found)
+        self._adopt_setup(snapshot)
         load_training_state(worker, snapshot)
         worker.random_states = load(snapshot["random"]) if exact else None
         self._roster.own.saved = list(found.name)
         if self._roster.is_leader:
             log.warning("Resuming from %s.", self._checkpoints.path / str(found.name))
-            settings = [
-                {name: fact for name, fact in facts.items() if not name.startswith("looseknit")}
-                for facts in (snapshot["facts"], worker.facts)
-            ]
-            if listed := changes(settings[0], settings[1], "in the checkpoint"):
-                log.warning("The run goes on with other settings:%s", listed)
         same = snapshot["facts"]["the strategy"] == worker.facts["the strategy"]
         return snapshot["mixer"] if same and (exact or not worker.strategy._lock_step) else None
+
+    def _adopt_setup(self, snapshot: Snapshot) -> None:
+        worker, out, finished = self._worker, self._run.session.out.path, self._run.was_finished
+        ours = worker.setup
+        saved = Setup(**load(snapshot["setup"])) if "setup" in snapshot else ours
+        require_own(self._checkpoints.path, saved.run, ours.run)
+        then, now = (
+            {name: fact for name, fact in facts.items() if name.startswith(_SETTINGS[finished])}
+            for facts in (snapshot["facts"], worker.facts)
+        )
+        # A script may work out its rates from the number of workers, and the run keeps its own.
+        if finished or saved.workers == self._roster.founders:
+            for name in sorted(saved.rates.keys() & ours.rates.keys()):
+                then[name], now[name] = saved.rates[name], ours.rates[name]
+        if not self._run.session.command and (listed := changes(then, now, "in the run")):
+            raise UsageError(
+                f"{out} holds {'a finished' if finished else 'an unfinished'} run with other "
+                f"settings:{listed}\nGive it those, or begin a new run in another folder."
+            )
+        worker.setup = replace(saved, run=saved.run or ours.run)
 
     def _own_shard(self, found: _Found) -> Snapshot | None:
         """If each worker can go on exactly as one that saved would have."""

@@ -1,96 +1,148 @@
 """A job's run folder. Of the workers that share a disk, one keeps the folder on it."""
 
+import itertools
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.job.worker import Worker
-from looseknit.replica.checks import has_nan
 from looseknit.replica.tensor_file import serialize
+from looseknit.runs.checkpoints import Checkpoints
 from looseknit.runs.folder import RunFolder
 from looseknit.runs.lock import ranks_in
+from looseknit.runs.session import Session
+
+Result = TypeVar("Result")
 
 
 @dataclass
 class Run:
     """As it stands, the run of a user's own loop."""
 
-    folder: RunFolder
-    command: dict[str, Any] = field(default_factory=dict)
+    session: Session
     task: dict[str, Any] = field(default_factory=dict)
     machine: dict[str, Any] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
-    overwrite: bool = False
     summary: Callable[[], dict[str, Any]] = dict
+    was_finished: bool = False
+    """On any worker's disk, as this job began."""
     _worker: Worker = field(init=False)
 
     @property
-    def advice(self) -> str:
-        if self.command:
-            return self.folder.advice
-        return f"To resume from {self.folder.path}, run the same command again."
+    def folder(self) -> RunFolder:
+        return self.session.folder
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.folder.checkpoints)
 
     def attach(self, worker: Worker) -> None:
         self._worker = worker
 
-    def require_ours(self) -> None:
-        if self.folder.path.is_file():
-            raise UsageError(f"{self.folder.path} is a file. Name a folder.")
-        if not self.command and self.folder.is_used() and self.folder.command() != {}:
-            raise UsageError(f"{self.folder.path} holds another kind of run. Name a new folder.")
+    def is_users_data(self) -> bool:
+        return self.task.get("name") in (None, "own")
 
     def is_keeper(self) -> bool:
         return not self._worker.apart and self.is_first_here()
 
     def is_first_here(self) -> bool:
         roster = self._worker.roster
-        ranks, here = roster.membership.ranks, ranks_in(self.folder.path, self._worker.token)
+        ranks, here = roster.membership.ranks, ranks_in(self.session.out.path, self._worker.token)
         sharing = (w for w in roster.membership.members if w == roster.id or ranks[w] in here)
         return next(sharing, None) == roster.id
 
+    def find(self) -> None:
+        """Every founder calls it, under the lock. Their disks must not hold different runs."""
+        disks = {w: disk for w, disk in self._on_all(self._inspect_disk).items() if disk}
+        for (first, ours), (second, theirs) in itertools.combinations(disks.items(), 2):
+            both_named = ours["id"] and theirs["id"]  # a released folder has no id
+            shared = set(ours["saved"]) & set(theirs["saved"])
+            if not (ours["id"] == theirs["id"] if both_named else shared):
+                raise UsageError(
+                    f"The folders of workers {first} and {second} hold different runs: "
+                    f"{ours['last']} and {theirs['last']}. Nothing was changed. Move away the "
+                    "folder of the run that is not to go on, and start again."
+                )
+        self._worker.setup.run = max((disk["id"] for disk in disks.values()), default="")
+        self.was_finished = any(disk["finished"] for disk in disks.values())
+
     def begin(self) -> None:
-        if self.overwrite or not self.folder.is_of(self.command):
-            self.folder.begin(self.command, self.task, self.machine, self.files)
-            return
+        """Every founder calls it, once the checkpoint has been accepted."""
+        setup = self._worker.setup
+        ids = self._worker.roster.meet(setup.run or uuid.uuid4().hex)
+        self.session.id = setup.run = next(iter(ids.values()))
+        self._on_keepers(self._begin_here)
+
+    def join(self) -> None:
+        self.session.join_run(self._worker.setup.run)
+        if self.is_first_here():
+            self.session.begin(self.task, self.machine, self.files)
+
+    def finish(self, trained: bool) -> None:
+        """Every member calls it, when its last checkpoint is written."""
+        session = self.session
+        trained = any(self._worker.roster.meet(trained).values())
+
+        def write() -> None:
+            if trained or session.folder != session.out or not session.out.has_whole_model():
+                with self._worker.roster.transferring():
+                    session.persistently(self._write_model)
+
+        self._on_keepers(write)
+        session.folder = session.out
+
+    def _inspect_disk(self) -> dict[str, Any] | None:
+        """None if there is nothing to go on from."""
+        session = self.session
+        session.find_run()
+        if not (session.resumes and self.folder.has_work()):
+            session.resumes &= not session.command  # its data may have changed, at no loss
+            return None
         before, checksums = self.folder.read_config(), self.machine.get("checksums")
         same_files = before.get("machine", {}).get("checksums", checksums) == checksums
         if before["task"] != self.task or not same_files:
             raise UsageError(
-                f"The data has changed since {self.folder.path} began: its files, classes or "
+                f"The data has changed since {session.out.path} began: its files, classes or "
                 "statistics differ. Restore the data, or train again with --overwrite."
             )
+        saved = self.folder.saved()
+        found = {"id": session.id, "finished": self.folder.is_finished()}
+        return found | {"saved": [path.name for path in saved], "last": str(saved[-1].absolute())}
 
-    def write_model(self) -> None:
-        worker, replica = self._worker, self._worker.replica
-        tensors = {n: t for n, t in replica.model.state_dict().items() if isinstance(t, Tensor)}
-        if not replica.weights.are_finite() or has_nan(tensors.values()):
-            raise LooseknitError(
-                "Training diverged, so no model is written. Lower the learning rate, or clip."
-            )
+    def _begin_here(self) -> None:
+        self.session.begin(self.task, self.machine, self.files)
+        self.folder.rewind(self._worker.position.epoch)
+
+    def _write_model(self) -> None:
+        worker = self._worker
+        state = worker.replica.model.state_dict()
         summary = {"workers": len(worker.roster.members), "strategy": worker.strategy.name}
         summary = {"step": worker.position.steps} | self.summary() | summary
-        data = serialize(tensors)
+        data = serialize({name: t for name, t in state.items() if isinstance(t, Tensor)})
         worker.roster.check()  # the lease: a worker that is cut off must not write
-        try:
-            self.folder.finish(data, summary)
-        except UsageError as error:
-            raise LooseknitError(f"{error} {self.advice}") from None
+        self.session.finish(data, summary)
 
-    def on_keepers(self, action: Callable[[], None]) -> None:
+    def _on_keepers(self, action: Callable[[], None]) -> None:
         """Every member calls it. If one is lost meanwhile, the action is done again."""
+        roster, members = self._worker.roster, None
+        while members != roster.members:
+            members = roster.members
+            self._on_all(lambda: action() if self.is_keeper() else None)
+
+    def _on_all(self, action: Callable[[], Result]) -> dict[int, Result]:
+        """Each member's result. One's error is raised on all."""
         roster = self._worker.roster
-        while True:
-            members, failure = roster.members, None
-            try:
-                if self.is_keeper():
-                    action()
-            except LooseknitError as error:
-                roster.check()
-                failure = [error.exit_code, str(error)]
-            for code, message in filter(None, roster.meet(failure).values()):
+        try:
+            outcome: list[Any] = [0, action()]
+        except LooseknitError as error:
+            roster.check()
+            outcome = [error.exit_code, str(error)]
+        outcomes = roster.meet(outcome)
+        for code, message in outcomes.values():
+            if code:
                 raise (UsageError if code == UsageError.exit_code else LooseknitError)(message)
-            if members == roster.members:
-                return
+        return {worker: result for worker, (_, result) in outcomes.items()}

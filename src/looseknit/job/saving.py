@@ -7,6 +7,7 @@ go on exactly as it would have.
 """
 
 import contextlib
+import functools
 import logging
 import signal
 import threading
@@ -16,9 +17,10 @@ from looseknit.cluster.ledger import Status
 from looseknit.cluster.membership import STOPPED, Save
 from looseknit.cluster.signals import Stopped, StopSignals
 from looseknit.errors import UsageError, WorkerLostError
+from looseknit.job.run import Run
 from looseknit.job.snapshot import take_snapshot
 from looseknit.job.worker import Worker
-from looseknit.runs.checkpoints import Checkpoints, Draft, Name
+from looseknit.runs.checkpoints import Draft, Name
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +36,10 @@ class Intervals:
 
 
 class Saver:
-    def __init__(self, worker: Worker, checkpoints: Checkpoints, every: Intervals) -> None:
+    def __init__(self, worker: Worker, run: Run, every: Intervals) -> None:
         self.signals = StopSignals()
         self._worker, self._roster = worker, worker.roster
-        self._checkpoints, self._every = checkpoints, every
+        self._run, self._every = run, every
         self._saved_at = worker.roster.clock.now()
         self._saved_place = (0, 0)
         self._writer: threading.Thread | None = None
@@ -138,15 +140,18 @@ class Saver:
         worker = self._worker
         self.flush()
         self._saved_at = self._roster.clock.now()
+        worker.replica.statistics.repair()
         if not worker.replica.is_sound():
             log.warning("Worker %d saves no checkpoint: it has diverged.", self._roster.rank)
             return
         self._saved_place = (worker.position.epoch, worker.position.steps)
         name = Name(worker.generation, worker.position.epoch, number)
-        data = take_snapshot(worker, with_mixer=together or not worker.strategy._lock_step)
+        data = functools.partial(take_snapshot, worker, together or not worker.strategy._lock_step)
         workers = len(self._roster.membership.members) if together else 0
         try:
-            draft = self._checkpoints.draft(name, self._roster.rank, workers, data)
+            draft = self._run.checkpoints.draft(
+                name, self._roster.rank, workers, data, self._confirmed()
+            )
         except UsageError as error:
             log.warning(_NOT_SAVED, error)
             return
@@ -163,7 +168,9 @@ class Saver:
             return
         self._roster.own.saved = list(name)
         if workers:
-            confirmed = min(
-                list(status.saved) for status in [self._roster.own, *self._roster.others()]
-            )
-            self._checkpoints.prune(Name(*confirmed) if confirmed else None)
+            self._run.checkpoints.prune(self._confirmed())
+
+    def _confirmed(self) -> Name | None:
+        """The last that every member has written."""
+        saved = min(list(status.saved) for status in [self._roster.own, *self._roster.others()])
+        return Name(*saved) if saved else None

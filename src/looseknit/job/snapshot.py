@@ -30,6 +30,7 @@ def take_snapshot(
         {
             "format_version": FORMAT_VERSION,
             "facts": worker.facts,
+            "setup": asdict(worker.setup),
             "position": asdict(worker.position),
             "parameters": replica.trainable,
             "buffers": replica.buffers(),

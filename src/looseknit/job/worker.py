@@ -9,12 +9,14 @@ from looseknit.cluster.cluster import Cluster
 from looseknit.cluster.roster import NotAMemberError
 from looseknit.errors import LooseknitError, WorkerLostError
 from looseknit.job.position import Position
+from looseknit.job.setup import Setup
 from looseknit.replica import Replica
+from looseknit.replica.growth import EXPLODED, SUSPECT, Growth
 from looseknit.replica.packing import load
 from looseknit.strategies.base import Mixer, Strategy
 
 _MOST_RELAPSES = 3
-NOT_FINITE = "has weights that are not finite"
+DIVERGED = "has weights that exploded or are not finite"
 
 
 class Stateful(Protocol):
@@ -32,6 +34,7 @@ class Worker:
     """What all workers must have in common."""
     cluster: Cluster
     min_workers: int
+    setup: Setup
 
     mixer: Mixer = field(init=False)
     position: Position = field(default_factory=Position)
@@ -39,6 +42,8 @@ class Worker:
     """Tells this job from any other."""
     generation: int = 0
     """Of this job's checkpoints."""
+    is_founder: bool = True
+    """False if this process came to a job that had begun."""
     entering: bool = False
     """The position was restored, and the loop has yet to get there."""
     late: bool = False
@@ -59,6 +64,9 @@ class Worker:
 
     def start_mixer(self, saved: Mapping[str, Any] | None = None) -> None:
         """`saved` is from a snapshot, and is read straight into what the new mixer holds."""
+        self.replica.growth = Growth(self.replica.weights)
+        self.replica.growth.after_mixing()
+        self.replica.statistics.repair()
         self.mixer = Mixer(self.replica.weights)  # frees what an earlier one held
         self.mixer = self.strategy._start(self.replica, self.cluster)
         if saved is not None:
@@ -76,17 +84,19 @@ class Worker:
         self.require_enough(self.roster.membership.version)
 
     def verify_weights(self, wait: bool = True) -> None:
-        """Without `wait`, a GPU is not waited for, and what it finds is acted on a step later."""
-        weights = self.replica.weights
-        spared = not self.strategy._lock_step and len(self.roster.membership.members) > 1
-        if spared and not (weights.are_finite() if wait else weights.were_finite()):
+        """Before they mix. Without `wait`, what a GPU finds is acted on a step later."""
+        if len(self.roster.membership.members) <= 1:
+            return
+        limit = EXPLODED if self.strategy._lock_step else SUSPECT
+        if self.replica.growth.excess(wait) > limit:
             self._relapses += 1
-            if self._relapses > _MOST_RELAPSES:
+            if self.strategy._lock_step or self._relapses > _MOST_RELAPSES:
+                times = f", {self._relapses} times" * (self._relapses > 1)
                 raise LooseknitError(
-                    f"Training diverged on worker {self.roster.rank}, {self._relapses} times. "
-                    "Lower the learning rate or clip the gradient, and check its data for NaN."
+                    f"Training diverged on worker {self.roster.rank}{times}. Lower the learning "
+                    "rate or clip the gradient, and check its data for NaN and for outliers."
                 )
-            self.roster.knock(NOT_FINITE)
+            self.roster.knock(DIVERGED)
             self.roster.check()
 
     def require_enough(self, version: int) -> None:

@@ -16,7 +16,12 @@ from looseknit.launching.crew import Crew, Process
 from looseknit.launching.environment import environment_of
 from looseknit.launching.hosts import Hosts, Standing
 from looseknit.launching.settings import LaunchSettings
-from looseknit.launching.verdict import StoppedError, failure_after_finish, why_unfinished
+from looseknit.launching.verdict import (
+    StoppedError,
+    crash_for_good,
+    failure_after_finish,
+    why_unfinished,
+)
 
 log = logging.getLogger(__name__)
 
@@ -98,9 +103,9 @@ class _Launcher:
 
     def error(self) -> LooseknitError | None:
         stop = 0 if self._aborted else self._stopped_by()
-        if self._hosts.finishers() is None:
+        if (finishers := self._hosts.finishers()) is None:
             return why_unfinished(self._ended, stop, self._advice)
-        return failure_after_finish(self._ended, stop)
+        return failure_after_finish(self._ended, stop) or crash_for_good(self._ended, finishers)
 
     def _stopped_by(self) -> int:
         """A worker that left on a signal did not stop the job, if others outlasted it."""

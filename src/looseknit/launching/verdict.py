@@ -37,3 +37,14 @@ def failure_after_finish(ended: Sequence[Process], stop: int) -> LooseknitError 
     if not stop and not all(process.code for process in finishers):
         finishers = [p for p in finishers if (p.code or 0) > 0 or p.rank in p.said["needed"]]
     return why_unfinished(finishers, stop, advice=None)
+
+
+def crash_for_good(ended: Sequence[Process], finishers: Sequence[int]) -> LooseknitError | None:
+    """A kill is a machine's bad luck. An exception may be a bug, or data that went unlearned."""
+    for rank, fate in (crash for process in ended for crash in process.said.get("crashed", ())):
+        if rank not in finishers:
+            return LooseknitError(
+                f"{fate} The others finished without it. Their model may lack what that worker's "
+                "data would have taught, so mend the cause before you rely on it."
+            )
+    return None

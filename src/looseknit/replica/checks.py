@@ -1,9 +1,9 @@
 """Questions about every number in some tensors, answered with no copy of them."""
 
+import math
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 
-import torch
 from torch import Tensor
 
 from looseknit.replica.fragments import as_real, bytes_of
@@ -18,18 +18,17 @@ def checksum(tensors: Iterable[Tensor]) -> int:
 
 
 def has_nan(tensors: Iterable[Tensor]) -> bool:
-    """Infinities are allowed: masks and running minima hold them."""
-    numbers = (as_real(t.detach()._values() if t.is_sparse else t.detach()) for t in tensors)
-    # `max` passes a NaN on, and needs no mask as `isnan` does. It has no kernel for 8-bit floats.
-    floats = (t for t in numbers if t.is_floating_point() and t.numel())
-    return any((t.max() if t.itemsize > 1 else t).isnan().any() for t in floats)
+    return any(map(math.isnan, _extremes(tensors)))
 
 
-def all_finite(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """One truth value on the first tensor's device, from sums taken in `dtype`."""
-    device = tensors[0].device
-    if device.type == "cuda":
-        sums = torch._foreach_norm(list(tensors), 1, dtype=dtype)
-    else:  # no fused kernel here, and a norm takes several times as long as a sum
-        sums = tuple(tensor.sum(dtype=dtype) for tensor in tensors)
-    return torch.stack([each.to(device) for each in sums]).sum().isfinite()
+def all_finite(tensors: Iterable[Tensor]) -> bool:
+    return all(map(math.isfinite, _extremes(tensors)))
+
+
+def _extremes(tensors: Iterable[Tensor]) -> Iterator[float]:
+    """They pass a NaN on, and need no mask as `isnan` does. 8-bit floats have no such kernels."""
+    for tensor in tensors:
+        numbers = as_real(tensor.detach()._values() if tensor.is_sparse else tensor.detach())
+        if numbers.is_floating_point() and numbers.numel():
+            numbers = numbers if numbers.itemsize > 1 else numbers.half()
+            yield from (float(numbers.amin()), float(numbers.amax()))

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from looseknit.errors import UsageError
-from looseknit.replica.checks import has_nan
+from looseknit.replica.checks import all_finite, has_nan
 from looseknit.replica.fragments import as_real
+from looseknit.replica.growth import EXPLODED, Growth
 from looseknit.replica.packing import Packed, load
+from looseknit.replica.running_statistics import RunningStatistics
 from looseknit.replica.weights import Weights
 
 
@@ -30,6 +32,8 @@ class Replica:
         if not self.trainable:
             raise UsageError("The model has nothing to train: no parameter requires a gradient.")
         self.weights = Weights(self.trainable.values())
+        self.growth, self.statistics = Growth(self.weights), RunningStatistics(model)
+        self._bounded = {name: b.shape for name, b in self.buffers().items() if all_finite([b])}
         self.pending_moves: Mapping[Tensor, Tensor] | None = {}
         """How far momentum has yet to carry each parameter, where a strategy keeps that for the
         optimizer. None from a call of the optimizer's `state_dict` until its next step."""
@@ -74,11 +78,20 @@ class Replica:
         state = {k: load(item, own.get(k), devices.get(k)) for k, item in saved["state"].items()}
         self.optimizer.load_state_dict(load({**saved, "state": None}) | {"state": state})
 
+    def has_sound_buffers(self) -> bool:
+        """Infinities are allowed where the model began with any: in masks and running minima."""
+        buffers = self.buffers()
+        bounded = (b for name, b in buffers.items() if self._bounded.get(name) == b.shape)
+        return not has_nan(buffers.values()) and all_finite(bounded)
+
+    def has_diverged(self) -> bool:
+        return self.growth.excess() > EXPLODED or not self.has_sound_buffers()
+
     def is_sound(self) -> bool:
-        """Whether it is fit to keep, or to hand on."""
+        """Whether it is fit to train on from, or to hand on."""
         states = (s.values() if isinstance(s, dict) else [s] for s in self.optimizer.state.values())
         moments = [value for state in states for value in state if isinstance(value, Tensor)]
-        return self.weights.are_finite() and not has_nan([*moments, *self.buffers().values()])
+        return not self.has_diverged() and not has_nan(moments)
 
     def require_same_parameters(self) -> None:
         if not self._known.issuperset(map(id, self.optimized())):

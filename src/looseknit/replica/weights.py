@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from looseknit.replica.checks import all_finite
 from looseknit.replica.fragments import as_real, dense_strides, fragments_of, views_of
 
 _PADDING = 256
@@ -33,7 +32,6 @@ class Weights:
         self.count = self._starts[-1]
         self.fragments = fragments_of(self.count)
         """Spans that cover the vector, each short enough to copy freely."""
-        self._verdict: tuple[Tensor, torch.cuda.Event] | None = None
 
     def tensors(self) -> list[Tensor]:
         """The parameters' storage as it is now, with complex numbers as pairs of real ones."""
@@ -76,23 +74,11 @@ class Weights:
             self.write(fragment, other.read(fragment))
             other.write(fragment, ours)
 
-    def are_finite(self) -> bool:
-        self._verdict = None
-        return bool(all_finite(self.tensors(), self.dtype))
-
-    def were_finite(self) -> bool:
-        """As `are_finite`, but it never waits for a GPU, which answers at a later call."""
-        if self.device.type != "cuda":
-            return self.are_finite()
-        if self._verdict is not None:
-            finite, computed = self._verdict
-            if not computed.query():
-                return True
-            if not finite:
-                return self.are_finite()  # they may have been replaced since
-        finite = all_finite(self.tensors(), self.dtype).to("cpu", non_blocking=True)
-        self._verdict = finite, torch.cuda.current_stream(self.device).record_event()
-        return True
+    def norm(self) -> Tensor:
+        """On `device`. It is not finite if a weight is not, or if its square overflows."""
+        norms = torch._foreach_norm(self.tensors(), 2, dtype=self.dtype)
+        norm: Tensor = torch.linalg.vector_norm(torch.stack([n.to(self.device) for n in norms]))
+        return norm
 
     def tensor(self, index: int) -> Tensor:
         # Some optimizers and loops assign to `.data`, which moves a parameter's storage.

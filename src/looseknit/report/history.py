@@ -41,8 +41,8 @@ class History:
 
 
 def read_history(name: str) -> History:
-    folder = RunFolder.at(name)
-    config, finished = folder.read_config(), folder.model.exists()
+    folder = RunFolder.at(name).latest()
+    config, finished = folder.read_config(), folder.is_finished()
     command, summary = config["command"], folder.read_summary() if finished else {}
     how = "federated" if "fed" in command else summary.get("strategy", command.get("strategy", ""))
     task = str(config["task"].get("name", "your own loop"))

@@ -6,12 +6,12 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from looseknit.errors import LooseknitError, UsageError
+from looseknit.errors import DiskFullError, LooseknitError, UsageError
 from looseknit.files.paths import explained, reading, remove_folder, replacing
 from looseknit.files.remote import is_remote
 from looseknit.files.spool import spooling
@@ -89,6 +89,28 @@ class Checkpoints:
         return self.path / str(name) / str(shard)
 
     def draft(
+        self,
+        name: Name,
+        rank: int,
+        workers: int,
+        blocks: Callable[[], Iterable[bytes | memoryview]],
+        confirmed: Name | None = None,
+    ) -> Draft:
+        """On a full disk the oldest checkpoints make room, but never the last."""
+        for kept in () if is_remote(self.path) else range(KEPT - 1, 0, -1):
+            with contextlib.suppress(DiskFullError):
+                return self._draft(name, rank, workers, blocks())
+            self.prune(confirmed, kept, before=name)
+        return self._draft(name, rank, workers, blocks())
+
+    def remove_drafts(self) -> None:
+        """Those of workers that were killed. None may be writing."""
+        with contextlib.suppress(UsageError, OSError):
+            for file in (file for folder in self.folders().values() for file in _children(folder)):
+                if file.name.startswith(".") and file.name.endswith(".part"):
+                    file.unlink()
+
+    def _draft(
         self, name: Name, rank: int, workers: int, blocks: Iterable[bytes | memoryview]
     ) -> Draft:
         """Take in every block, as fast as this machine's file system does."""
@@ -120,14 +142,24 @@ class Checkpoints:
         file.seek(0)
         return file
 
-    def prune(self, confirmed: Name | None) -> None:
+    def prune(
+        self, confirmed: Name | None = None, kept: int = KEPT, before: Name | None = None
+    ) -> None:
         """Keep the last few, and the last that every worker is known to have written."""
-        written = sorted({name for name, _ in self.shards()})
-        kept = {*written[-KEPT:], confirmed}
+        last = sorted({name for name, _ in self.shards() if not before or name < before})[-kept:]
         for name, folder in self.folders().items():
-            if written and name < written[-KEPT:][0] and name not in kept:
+            if last and name < last[0] and name != confirmed:
                 with contextlib.suppress(UsageError):  # other workers are at it too
                     remove_folder(folder)
+
+
+def require_own(checkpoints: Path, saved_by: str, run: str) -> None:
+    """Both are ids of runs. What an earlier release wrote has none."""
+    if saved_by and run and saved_by != run:
+        raise UsageError(
+            f"The last checkpoint in {checkpoints} belongs to another run. Move it away, and "
+            "start again."
+        )
 
 
 @contextlib.contextmanager

@@ -5,11 +5,11 @@ import logging
 import math
 import os
 import shlex
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from looseknit.errors import UsageError, require_extra
 from looseknit.files.paths import (
@@ -24,10 +24,20 @@ from looseknit.files.paths import (
 from looseknit.files.texts import read_lines
 from looseknit.redaction import without_secrets
 from looseknit.runs.checkpoints import Checkpoints
+from looseknit.runs.model_file import Inspection, inspect
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+
+
+class Identity(NamedTuple):
+    """The defaults are for a folder from before runs had one."""
+
+    id: str = ""
+    own_loop: bool = False
+    finished: bool = True
+    """Whether a model in the folder is the run's result, and not one that its script saved."""
 
 
 @dataclass(frozen=True)
@@ -84,30 +94,63 @@ class RunFolder:
     def advice(self) -> str:
         return f"To go on: looseknit resume {shlex.quote(str(self.path))}"
 
+    @property
+    def replacement(self) -> "RunFolder":
+        """Where a run that is to overwrite this one trains."""
+        return RunFolder(self.path / "overwriting", self.tensorboard)
+
+    def latest(self) -> "RunFolder":
+        """The run that was begun last."""
+        return self.replacement if self.replacement.config.is_file() else self
+
     def require_model(self) -> None:
         if not self.model.is_file():
             raise UsageError(f"{self.model} is missing: the run failed, or is still training.")
 
-    def outside(self, name: str, data: Iterable[Path] = ()) -> Path:
-        """The path of an output, which must replace neither the run's files nor that data."""
-        require_apart(out := locate(name), [*self._files(), *data])
-        return out
-
-    def require_free(self, command: dict[str, Any]) -> None:
-        """Refuse to replace anything but an unfinished run of the same command, or an empty one."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UsageError(f"--out {self.path} is a file. Name a folder.")
-        if self.is_used() and not self.can_continue(command) and not self._is_empty_run():
+    def require_whole(self, model: IO[bytes]) -> None:
+        if not inspect(model).whole:
             raise UsageError(
-                f"{self.path} already holds a run. Choose another --out, or add --overwrite."
+                f"{self.model} is damaged. To rebuild it from the last checkpoint: "
+                f"looseknit resume {shlex.quote(str(self.path))}"
             )
 
-    def is_used(self) -> bool:
-        return any(file.exists() for file in self._files()) or bool(self._saved())
+    def outside(self, name: str, data: Iterable[Path] = ()) -> Path:
+        """The path of an output, which must replace neither the run's files nor that data."""
+        require_apart(out := locate(name), [*self.files(), *data])
+        return out
 
-    def can_continue(self, command: dict[str, Any]) -> bool:
-        """Whether it holds an unfinished run of that command."""
-        return not self.model.exists() and self.is_of(command)
+    def files(self) -> tuple[Path, ...]:
+        """Those that any run may have."""
+        logs = self.metrics, self.activity, self.events
+        return self.model, self.summary, *logs, self.config, self._identity
+
+    def saved(self) -> list[Path]:
+        """The checkpoints' folders, oldest first."""
+        return [path for _, path in sorted(Checkpoints(self.checkpoints).folders().items())]
+
+    def has_work(self) -> bool:
+        return bool(self.saved()) or self.is_finished()
+
+    def is_finished(self) -> bool:
+        return self.model.exists() and self.identity().finished
+
+    def has_whole_model(self) -> bool:
+        return self.is_finished() and self.inspect_model().whole
+
+    def inspect_model(self) -> Inspection:
+        with reading(self.model) as file:
+            return inspect(file)
+
+    def identity(self) -> Identity:
+        """Without its file, the checkpoints say which run it is."""
+        if self._identity.is_file():
+            with suppress(ValueError, TypeError), reading(self._identity) as file:
+                return Identity(**json.load(file))
+        return Identity()
+
+    def identify(self, identity: Identity) -> None:
+        if identity != self.identity():
+            _write_json(self._identity, identity._asdict())
 
     def is_of(self, command: dict[str, Any]) -> bool:
         """The secrets of URLs are not stored, and may change from one start to the next."""
@@ -120,24 +163,14 @@ class RunFolder:
         except UsageError:
             return None
 
-    def begin(
-        self,
-        command: dict[str, Any],
-        task: dict[str, Any],
-        machine: dict[str, Any],
-        files: dict[str, str] | None = None,
-    ) -> None:
-        """`files` are texts that prediction needs, by name."""
-        # The model goes first, so that it never stands beside another run's config.
-        for file in self._files():
-            if file.is_file():
-                file.unlink()
-        for checkpoint in self._saved():
+    def clear(self, but: Container[str] = ()) -> None:
+        """The model goes first, so that it never stands beside another run's config."""
+        with explained(self.path, "written"):
+            for file in self.files():
+                if file.name not in but and file.is_file():
+                    file.unlink()
+        for checkpoint in self.saved():
             remove_folder(checkpoint)
-        for name, text in (files or {}).items():
-            with replacing(self.path / name) as draft:
-                draft.write_text(text, encoding="utf-8")
-        self.write_config(command, task, machine)
 
     def write_config(
         self, command: dict[str, Any], task: dict[str, Any], machine: dict[str, Any]
@@ -168,11 +201,8 @@ class RunFolder:
                 with replacing(self.metrics) as draft:
                     draft.write_bytes(b"".join(kept))
 
-    def finish(self, model: Iterable[bytes | memoryview], summary: dict[str, Any]) -> None:
+    def write_summary(self, summary: dict[str, Any]) -> None:
         _write_json(self.summary, summary)
-        # Last, because it marks the run as finished.
-        with replacing(self.model) as draft, draft.open("wb") as file:
-            file.writelines(model)
 
     def read_text(self, name: str) -> str:
         return "\n".join(read_lines(self.path / name))
@@ -185,6 +215,8 @@ class RunFolder:
             raise UsageError(f"{self.summary} is damaged.") from None
 
     def read_config(self) -> dict[str, Any]:
+        if self.identity().own_loop:  # whose script may keep a config.json of its own here
+            return {"format_version": FORMAT_VERSION, "command": {}, "task": {}, "machine": {}}
         if not self.config.is_file():
             raise UsageError(f"{self.path} has no config.json. Name the --out folder of a run.")
         try:
@@ -199,15 +231,9 @@ class RunFolder:
             raise UsageError(f"{self.config} is from a later looseknit. Upgrade to read it.")
         return config
 
-    def _files(self) -> tuple[Path, ...]:
-        return self.model, self.summary, self.metrics, self.activity, self.events, self.config
-
-    def _saved(self) -> list[Path]:
-        return list(Checkpoints(self.checkpoints).folders().values())
-
-    def _is_empty_run(self) -> bool:
-        worked = self.model.exists() or self.metrics.exists() or self._saved()
-        return not worked and self.command() is not None
+    @property
+    def _identity(self) -> Path:
+        return self.path / "identity.json"
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """A finished run's weights."""
 
+import io
+
 import safetensors
 import safetensors.torch
 from torch import Tensor
@@ -11,8 +13,10 @@ from looseknit.runs.folder import RunFolder
 
 def read_weights(folder: RunFolder) -> dict[str, Tensor]:
     folder.require_model()
+    with reading(folder.model) as file:
+        data = file.read()
+    folder.require_whole(io.BytesIO(data))
     try:
-        with reading(folder.model) as file:
-            return safetensors.torch.load(file.read())
+        return safetensors.torch.load(data)
     except safetensors.SafetensorError:
         raise UsageError(f"{folder.model} is damaged.") from None

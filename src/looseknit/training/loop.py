@@ -21,6 +21,7 @@ from looseknit.progress import Show, showing_progress
 from looseknit.tasks.task import Examples, Prepared
 from looseknit.training.devices import loader_options
 from looseknit.training.evaluation import in_words, score
+from looseknit.training.probe import Probe
 from looseknit.training.settings import LoopSettings, MachineSettings
 from looseknit.training.stepper import Stepper, create_schedule
 from looseknit.training.stretches import Stretch, stretch_ends
@@ -61,6 +62,7 @@ class Loop:
     model: nn.Module
     stepper: Stepper
     tally: Tally
+    probe: Probe
     prepared: Prepared
     settings: LoopSettings
     machine: MachineSettings
@@ -79,8 +81,11 @@ class Loop:
             for epoch in job.epochs(len(self._ends)):
                 batches = self._stretch(epoch) if settings.steps else whole
                 figures: dict[str, Any] = {"train_loss": self._train_epoch(epoch, batches, show)}
+                before = self.tally.figures.get("train_loss", math.inf)
+                if before < self.probe.start and self.probe.is_far_worse(figures["train_loss"]):
+                    self._require_no_worse(epoch)  # before a checkpoint displaces a good one
                 if self._is_scored(self._ends[epoch]):
-                    figures |= self._score(to_score)
+                    figures |= self._score(epoch, to_score)
                 if job.is_live:
                     job.record(self._conclude(epoch, figures))
 
@@ -97,7 +102,7 @@ class Loop:
         return itertools.takewhile(lambda _: self.job.step < end, loader)
 
     def _train_epoch(self, epoch: int, batches: Iterable[Any], show: Show) -> float:
-        """Returns the mean loss over all workers."""
+        """Returns the mean loss over all workers: NaN if none had a finite one."""
         self.model.train()
         tally, schedule = self.tally, create_schedule(self.settings, self.job.world_size)
         no_sync = getattr(self.job.model, "no_sync", nullcontext)
@@ -105,8 +110,9 @@ class Loop:
             # Rounded, so that a milestone is not missed by the last bit.
             rate = schedule.rate(round(self._progress() * self.settings.epochs, 9), tally.rises)
             loss = self.stepper.step(self._loss, rate, (inputs, targets), no_sync)
-            tally.loss = tally.loss + loss * len(targets)
-            tally.examples += len(targets)
+            if not self.stepper.scaler.is_enabled() or loss.isfinite():  # or it was skipped
+                tally.loss = tally.loss + loss * len(targets)
+                tally.examples += len(targets)
             show(self._progress(), self._words(epoch))
         mean = self.job.mean(tally.loss.item() / max(tally.examples, 1), weight=tally.examples)
         tally.loss, tally.examples = torch.zeros(()), 0
@@ -121,20 +127,32 @@ class Loop:
         every = usual if self.settings.val_every is None else self.settings.val_every
         return end == self._ends[-1] or (self.prepared.held_out and every > 0 and not end % every)
 
-    def _score(self, batches: Any) -> dict[str, float]:
+    def _score(self, epoch: int, batches: Any) -> dict[str, float]:
         with self.job.averaged():
             for _ in range(_SCORING_ATTEMPTS):  # a worker that is lost takes its share with it
                 scores = score(self.prepared.task, self.model, batches, self.job)
                 if scores["examples"] == len(self.prepared.scored) or not self.job.is_live:
                     break
+            if epoch + 1 == len(self._ends):
+                self._require_no_worse(epoch)
         return scores
+
+    def _require_no_worse(self, epoch: int) -> None:
+        loss = self.job.mean(self.probe.loss())
+        if self.job.is_live and self.probe.is_far_worse(loss):
+            raise self._divergence(
+                epoch, f": its loss rose from {self.probe.start:.3g} to {loss:.3g}"
+            )
+
+    def _divergence(self, epoch: int, how: str = "") -> LooseknitError:
+        return LooseknitError(
+            f"Training diverged in {self._words(epoch)}{how}. Lower --lr or set a small --clip, "
+            "and start again with --overwrite."
+        )
 
     def _conclude(self, epoch: int, figures: dict[str, Any]) -> dict[str, Any]:
         if not all(map(math.isfinite, figures.values())):
-            raise LooseknitError(
-                f"Training diverged in {self._words(epoch)}. Lower --lr or set a small --clip, "
-                "and start again with --overwrite."
-            )
+            raise self._divergence(epoch)
         self.tally.rises += figures["train_loss"] > self.tally.figures.get("train_loss", math.inf)
         seconds = round(time.monotonic() - self.tally.began, 3)
         place = {} if self.settings.steps else {"epoch": epoch + 1}

@@ -12,6 +12,7 @@ from looseknit.strategies.registry import create_strategy
 from looseknit.tasks.task import Prepared, in_brief
 from looseknit.training.devices import choose_device
 from looseknit.training.loop import Loop, Tally
+from looseknit.training.probe import Probe
 from looseknit.training.settings import (
     LoopSettings,
     MachineSettings,
@@ -39,6 +40,7 @@ def train(
     torch.manual_seed(settings.seed)
     model = prepared.task.first_model().to(device)
     stepper, tally = Stepper(model, settings, device), Tally()
+    probe = Probe(prepared.task, prepared.train, model, settings.batch_size)
     about = {"held_out": prepared.held_out, "train_examples": len(prepared.train)}
     run.task, run.summary = prepared.task.describe(), lambda: tally.figures | about
     run.machine["checksums"], run.files = prepared.checksums, prepared.task.files()
@@ -52,7 +54,7 @@ def train(
         settings=settings.model_dump(exclude_none=True)
         | run.task
         | about
-        | {"examples": len(prepared.scored)},
+        | {"examples": len(prepared.scored), "checksums of the data": prepared.checksums},
         min_workers=min_workers,
         **faults.model_dump(),
     ) as job:
@@ -64,7 +66,7 @@ def train(
         torch.manual_seed(settings.seed + 1 + job.rank + job.step * job.world_size)  # for dropout
         if job.is_leader:
             _announce(prepared, f"{job.world_size} x {device.type}, by {strategy.name}")
-        Loop(job, model, stepper, tally, prepared, settings, machine).run()
+        Loop(job, model, stepper, tally, probe, prepared, settings, machine).run()
     return job.is_leader
 
 

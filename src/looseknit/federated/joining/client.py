@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import os
-import uuid
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -28,7 +27,7 @@ from looseknit.federated.site import Site
 from looseknit.federated.updates import Update
 from looseknit.files.paths import append
 from looseknit.runs.folder import RunFolder
-from looseknit.runs.lock import occupying
+from looseknit.runs.session import Session
 from looseknit.tasks.registry import restore_task
 from looseknit.tasks.settings import ReadingSettings
 from looseknit.tasks.task import Examples, Task, in_brief
@@ -79,13 +78,14 @@ def join(
             raise UsageError("Give this site's data.")
         scored = as_examples(val, "Python", lambda paths: full.read(paths, labelled=True))
         scored = scored or full.read_held_out(paths_in(data))
-        with occupying(folder.path, uuid.uuid4().hex, rank=0), heartbeat.beating():
-            if folder.command() != (command := {"fed": "join", "run": plan.run}):
-                if not overwrite:
-                    folder.require_free(command)
-                folder.begin(command, full.describe(), {}, full.files())
+        session = Session(folder, {"fed": "join", "run": plan.run})
+        with session.locked(), heartbeat.beating():
+            session.overwrite = overwrite and not session.unfinished()
+            session.find_run()
+            session.id = plan.run
+            session.begin(full.describe(), {}, full.files())
             log.info("Joined %s as %s, with %s.", url, name, in_brief(examples))
-            _Client(connection, heartbeat, learner, examples, scored, folder).run()
+            _Client(connection, heartbeat, learner, examples, scored, session).run()
     return str(folder.path)
 
 
@@ -96,7 +96,7 @@ class _Client:
     learner: Learner
     examples: Examples
     val: Examples | None
-    folder: RunFolder
+    session: Session
 
     def __post_init__(self) -> None:
         self._plan, self._seen = self.learner.plan, -1
@@ -128,7 +128,7 @@ class _Client:
                 self._work(Message(notice), done)
             elif notice.get("ended") and not notice.get("failure"):
                 load_state(self.learner.state, self._fetch(done))
-                write_model(self.folder, self.learner.model, {"round": done} | self._figures)
+                write_model(self.session, self.learner.model, {"round": done} | self._figures)
         except RefusedError as error:
             raise LooseknitError(f"The server cannot be followed: {error}.") from None
         except SupersededError:
@@ -174,7 +174,7 @@ class _Client:
                 load_state(self.learner.state, model.tensors)
                 scores = self.learner.score(self.val)
                 self._figures = {"round": self._global[0]} | scores
-                self.folder.record(self._figures)
+                self.session.folder.record(self._figures)
                 log.info("The model of round %d, here: %s", self._global[0], in_words(scores))
         return self._global[1]
 
@@ -189,4 +189,4 @@ class _Client:
             "bytes": len(body),
             "sha256": hashlib.sha256(body).hexdigest(),
         }
-        append(self.folder.path / "sent.jsonl", f"{json.dumps(line)}\n".encode())
+        append(self.session.out.path / "sent.jsonl", f"{json.dumps(line)}\n".encode())
