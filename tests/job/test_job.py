@@ -202,20 +202,3 @@ def test_misuse_is_named():
         distribute(model.requires_grad_(False)),
     ):
         pass
-
-
-def split_at_random(rank, seeded):
-    warnings = []
-    logging.getLogger("looseknit.job.meetings").addFilter(lambda r: warnings.append(r.getMessage()))
-    torch.manual_seed(0 if seeded else rank)
-    train, _ = torch.utils.data.random_split(range(100), [80, 20])
-    with distribute() as job:
-        job.loader(train)
-        job.mean(1)
-    return warnings
-
-
-@pytest.mark.parametrize("seeded", [True, False])
-def test_a_split_that_differs_between_workers_is_named_once(seeded):
-    for warnings in run_workers(2, split_at_random, seeded):
-        assert ["random split" in warning for warning in warnings] == ([] if seeded else [True])

@@ -43,6 +43,7 @@ class Session:
         return f"To resume from {self.out.path}, run the same command again."
 
     def locked(self, job: str = "", rank: int = 0) -> contextlib.AbstractContextManager[None]:
+        self._require_folder()
         return occupying(self.out.path, job or uuid.uuid4().hex, rank)
 
     def find_run(self) -> None:
@@ -140,8 +141,7 @@ class Session:
 
     def _require_free(self, files: Iterable[str] = ()) -> None:
         out = self.out
-        if out.path.is_file():
-            raise UsageError(f"{out.path} is a file. Name a folder.")
+        self._require_folder()
         if self.overwrite or self.folder != out:
             return
         if (command := out.command()) is None:
@@ -151,6 +151,10 @@ class Session:
         elif self._holds_work() or (out.metrics.exists() and not out.is_of(self.command)):
             kind = "another kind of run" if bool(command) != bool(self.command) else "a run"
             raise UsageError(f"{out.path} already holds {kind}. {self._remedy()}")
+
+    def _require_folder(self) -> None:
+        if self.out.path.is_file():
+            raise UsageError(f"{self.out.path} is a file. Name a folder.")
 
     def _holds_work(self) -> bool:
         return bool(self.out.model.exists() or self.out.saved() or self.out.replacement.saved())
