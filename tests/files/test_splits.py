@@ -85,11 +85,15 @@ def test_predicting_drops_no_file_for_a_name_that_may_be_chance(tmp_path):
         ("fm", lambda path: path.write_text("1 1:1\n0 2:1\n"), []),
     ],
 )
-def test_no_task_trains_on_a_test_file(tmp_path, capsys, task, write, options):
+def test_no_task_trains_on_a_test_file_or_on_val(tmp_path, capsys, task, write, options):
     write(path := tmp_path / "test.txt")
     for verb in [["train"], ["fed", "simulate"]][: 1 + (task != "fm")]:
         command(*verb, task, path, *options, "--out", tmp_path / "run", code=2)
         assert "test.txt is named for testing" in capsys.readouterr().err
+    (data := tmp_path / "data").mkdir()
+    write(data / "a.txt"), write(data / "b.txt")
+    command("train", task, data, "--val", data / "b.txt", *options, "--out", tmp_path / "b", code=2)
+    assert "b.txt is in both DATA and --val" in capsys.readouterr().err
 
 
 def test_fm_validates_on_validation_files_and_never_reads_test_files(tmp_path, capsys):

@@ -230,7 +230,7 @@ def test_a_federation_parted_by_a_field_tunes_adapters_alone(tmp_path, capsys):
         ("a --vocab=a/1.txt", "is not a tokenizer.json"),
         ("a --text=body", "--text is for JSON Lines and Parquet"),
         ("a --val=a/2.txt", "2.txt is in both DATA and --val"),
-        ("b", "Every file is named as held out"),
+        ("b", "test.txt is named for testing"),
     ],
 )
 def test_a_mistake_is_named(options, message, tmp_path, monkeypatch, capsys):

@@ -106,6 +106,15 @@ def files_to_score(
     return files
 
 
+def require_unseen(train: Iterable[Path], val: Iterable[Path]) -> None:
+    """To score just what is trained on is on purpose. To score a part of it is a slip."""
+    trained, scored = ({path.resolve() for path in paths} for paths in (train, val))
+    if trained != scored and (both := trained & scored):
+        raise UsageError(
+            f"{min(both, key=str)} is in both DATA and --val. Move it, or leave one of them out."
+        )
+
+
 def part_named(name: str) -> str | None:
     """The last such word counts, as in ab_test_train.csv, unless the first is for testing."""
     parts = [found and found.lastgroup for found in map(_PART.fullmatch, _words(name))]

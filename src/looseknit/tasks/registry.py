@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from looseknit.errors import UsageError, require_extra
+from looseknit.files.splits import require_unseen
 from looseknit.tasks.image.settings import ImageSettings, ImageSpec
 from looseknit.tasks.lm.settings import LmSettings, LmSpec
 from looseknit.tasks.own import own_task
@@ -24,9 +25,7 @@ def prepare(
     full = create_task(task, settings, data, begun=begun)
     train = full.read_training(data)
     held_out = full.read(val, labelled=True) if val else full.read_held_out(data)
-    trained, aside = (set(getattr(examples, "files", ())) for examples in (train, held_out))
-    for file in sorted(trained & aside) if trained != aside else ():  # all alike is on purpose
-        raise UsageError(f"{file} is in both DATA and --val. Move it, or leave one of them out.")
+    require_unseen(getattr(train, "files", ()), getattr(held_out, "files", ()))
     checksum = train.checksum() if hasattr(train, "checksum") else len(train)
     scored = held_out or full.read_training_to_score(data)
     return Prepared(full, train, scored, bool(held_out), [checksum])

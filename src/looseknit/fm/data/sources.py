@@ -14,7 +14,7 @@ from pathlib import Path
 from looseknit.errors import UsageError
 from looseknit.files.paths import size_of, stamp
 from looseknit.files.remote import is_remote, is_url
-from looseknit.files.splits import data_files, files_to_score, find_parts
+from looseknit.files.splits import data_files, files_to_score, find_parts, require_unseen
 from looseknit.fm.command import Command, Spec
 from looseknit.fm.data.cache import Cache
 from looseknit.fm.data.dataset import Dataset
@@ -100,13 +100,13 @@ def _files_of(command: Command, directory: Path) -> tuple[list[Path], list[Path]
         val = files_to_score(command.val, True, find, directory)
     else:
         val = parts.validation if command.learning.val_share is None else []
-    own, held = ([f if is_remote(f) else f.resolve() for f in files] for files in (train, val))
-    for path, times in Counter(own if own == held else own + held).items():  # alike on purpose
-        if times > 1:
-            raise UsageError(
-                f"{path} is named twice in DATA and --val, so rows that are trained on would be "
-                "validated on. Name it once."
-            )
+    require_unseen(train, val)
+    path, times = Counter(file.resolve() for file in train).most_common(1)[0]
+    if times > 1:
+        raise UsageError(
+            f"{path} is named twice, so rows that are trained on could be validated on. "
+            "Name it once."
+        )
     return train, val
 
 

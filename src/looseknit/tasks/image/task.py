@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from looseknit.errors import UsageError
+from looseknit.files.paths import locate
+from looseknit.files.splits import require_unseen
 from looseknit.tasks.classes import in_brief, read_classes
 from looseknit.tasks.image import splits
 from looseknit.tasks.image.cnn import small_cnn
@@ -28,6 +30,7 @@ def prepare(
 ) -> Prepared:
     train = splits.to_train(data)
     held_out = splits.to_score(val) if val else splits.held_out(data)
+    require_unseen(*([locate(source.origin) for source in part] for part in (train, held_out)))
     spec = survey(train, settings, find_classes(train), begun)
     log.info("%d classes: %s.", len(spec.classes), in_brief(spec.classes))
     return Prepared(

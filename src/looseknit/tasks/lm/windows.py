@@ -49,7 +49,7 @@ class Windows:
 
     def __init__(self, corpus: Corpus, vocabulary: Vocabulary, context: int) -> None:
         self.source, self._context = corpus.source, context
-        self.files = [file.resolve() for file in corpus.files]
+        self.files = corpus.files
         ids = "<u2" if vocabulary.size <= 1 << 16 else "<u4"
         slots = [("ids", ids, context + 1), ("roles", "u1", context + 1)]
         self._record = np.dtype([*slots, ("bytes", "<u8")])

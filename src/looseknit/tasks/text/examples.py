@@ -24,6 +24,7 @@ class TextExamples:
         self, corpora: Sequence[Corpus], spec: TextSpec, encoder: Encoder, truncation: Truncation
     ) -> None:
         self.source = ", ".join(str(c.path) for c in corpora[:3]) + ", ..." * (len(corpora) > 3)
+        self.files = [corpus.path for corpus in corpora]
         self.texts = [text for corpus in corpora for text in corpus.texts]
         if not self.texts:
             raise UsageError(f"There are no texts in {self.source}.")

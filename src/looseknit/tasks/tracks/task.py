@@ -139,7 +139,9 @@ class TracksTask(FullTask):
         named = dict(zip(scene_names(files), scenes, strict=True))
         source = str(files[0]) if len(files) == 1 else f"{len(files)} scenes"
         least = (self._reading.min_agents or 1) if labelled else None
-        return Windows(named, steps, self.spec, source, least)
+        windows = Windows(named, steps, self.spec, source, least)
+        windows.files = files
+        return windows
 
     def _scene(self, file: Path, labelled: bool) -> tuple[Scene, int]:
         """With the step to read it at. A truth to learn or to score by is never interpolated."""

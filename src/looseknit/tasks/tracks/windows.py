@@ -3,6 +3,7 @@
 import logging
 import zlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ class Windows(WholeBatches):
     """
 
     streamed = False
+    files: Sequence[Path] = ()
 
     def __init__(
         self,
