@@ -17,6 +17,7 @@ from looseknit.federated.messages import Message
 from looseknit.federated.round import Round
 from looseknit.tasks.task import Examples
 from looseknit.training.evaluation import in_words
+from looseknit.training.probe import Probe
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class Federation:
         own: Examples | None,
         val: Examples | None,
         secure_threshold: float | None,
+        probe: Probe | None,
     ) -> None:
         """`learner` has the global model, and `own` is the server's data to train on."""
         self.learner, self.plan, self.layout = learner, learner.plan, learner.layout
@@ -40,6 +42,7 @@ class Federation:
         """Rounds that are in the model, and that count against the privacy budget."""
         self.figures: dict[str, Any] = {}
         self._journal, self._own, self._val, self._threshold = journal, own, val, secure_threshold
+        self._probe = probe
         self._outer = OuterOptimizer(self.plan.rounds, self.layout.parameters)
         self._total, self._began = Total(self.layout), time.monotonic()
 
@@ -84,7 +87,7 @@ class Federation:
             self.learner.train_as_server(self._own, self.round)
         scores = self.learner.score(self._val) if self._val else {}
         sums = (float(self.learner.state[name].sum()) for name, _, _ in self.layout.trained)
-        if not all(map(math.isfinite, [*sums, *scores.values()])):
+        if not all(map(math.isfinite, [*sums, *scores.values()])) or self._ends_far_worse():
             raise DivergedError(
                 f"Training diverged in round {self.round}. Lower --lr, --outer-lr or --server-lr, "
                 "and start again with --overwrite."
@@ -108,6 +111,9 @@ class Federation:
         )
         write_model(self._journal.session, self.learner.model, summary)
         return summary
+
+    def _ends_far_worse(self) -> bool:
+        return bool(self.is_over and self._probe and self._probe.is_far_worse(self._probe.loss()))
 
     def _apply(self, total: Total) -> dict[str, Any]:
         figures: dict[str, Any] = {"clients": total.clients}

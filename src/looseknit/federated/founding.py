@@ -17,6 +17,7 @@ from looseknit.federated.local import Learner
 from looseknit.federated.options import Mode, Options
 from looseknit.federated.plan import Plan, Privacy
 from looseknit.federated.settings import DeviceSettings, PrivacySettings, RoundSettings
+from looseknit.job.fingerprint import fingerprint
 from looseknit.runs.folder import RunFolder
 from looseknit.runs.session import Session
 from looseknit.tasks.own import OwnExamples
@@ -24,6 +25,7 @@ from looseknit.tasks.registry import create_task
 from looseknit.tasks.settings import TaskSettings
 from looseknit.tasks.task import Examples, FullTask, Task, in_brief
 from looseknit.training.devices import choose_device
+from looseknit.training.probe import Probe
 from looseknit.training.settings import StepSettings
 
 log = logging.getLogger(__name__)
@@ -78,8 +80,10 @@ class Founding:
             self.val = self.val or task.read_held_out(seen) or task.read_held_out(paths_in(own))
             yield task
 
-    def federation(self, population: int, checksum: int = 0) -> Federation:
-        """`checksum` is of the clients' data, if that is known."""
+    def federation(
+        self, population: int, checksum: int = 0, pooled: Examples | None = None
+    ) -> Federation:
+        """A simulation knows the `checksum` of its clients' sizes, and has their `pooled` data."""
         journal, task, options = self._journal, self._task, self.options
         step = options[StepSettings].with_defaults(task.defaults() | _IN_A_FEDERATION)
         step.check()
@@ -88,7 +92,11 @@ class Founding:
         privacy = self._privacy(journal.facts.get("population", population))
         torch.manual_seed(step.seed)
         model = task.first_model().to(self.device)
-        journal.begin(task, options.given(of_training=False), population, checksum)
+        # Under privacy nothing exact may be kept of the clients' data, and noise may outweigh it.
+        contents = fingerprint(pooled, {}) if pooled and not privacy else {}
+        probed = None if privacy else pooled or self._own or self.val
+        probe = Probe(task, probed, model, step.batch_size) if probed else None
+        journal.begin(task, options.given(of_training=False), population, checksum, contents)
         plan = Plan(
             run=journal.facts["run"],
             task=task.describe(),
@@ -100,7 +108,9 @@ class Founding:
             privacy=privacy,
         )
         threshold = options[PrivacySettings].secure_threshold
-        federation = Federation(Learner(task, model, plan), journal, self._own, self.val, threshold)
+        federation = Federation(
+            Learner(task, model, plan), journal, self._own, self.val, threshold, probe
+        )
         saved, federation.spent = journal.restore()
         if saved:
             if shapes_of({n: t for n, t in saved.tensors.items() if n[0] != "("}) != plan.shapes:

@@ -13,6 +13,7 @@ from torch import nn
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.federated.layout import State
 from looseknit.federated.messages import Message
+from looseknit.job.fingerprint import Fingerprint, mismatches
 from looseknit.runs.checkpoints import Checkpoints, DamagedError, Name, require_own
 from looseknit.runs.folder import RunFolder
 from looseknit.runs.session import Session
@@ -38,18 +39,29 @@ class Journal:
         return self.session.folder
 
     def begin(
-        self, task: FullTask, options: dict[str, Any], population: int, checksum: int
+        self,
+        task: FullTask,
+        options: dict[str, Any],
+        population: int,
+        checksum: int,
+        contents: Fingerprint,
     ) -> None:
         """`options` are those that may change, which `resume` takes from the last start."""
-        settled = {"run": uuid.uuid4().hex, "population": population, "checksum": checksum}
+        settled: dict[str, Any] = {
+            "run": uuid.uuid4().hex,
+            "population": population,
+            "checksum": checksum,
+        }
+        settled["contents"] = contents
         self.facts = settled | self.facts | {"options": options, "directory": str(Path.cwd())}
         same_task = not self.resumes or self.folder.read_config()["task"] == task.describe()
-        if not same_task or self.facts["checksum"] != checksum:
+        changed = mismatches(contents, self.facts["contents"])
+        if not same_task or self.facts["checksum"] != checksum or changed:
             raise UsageError(
                 f"The data or the model has changed since {self.session.out.path} began. "
                 "Restore it, or start again with --overwrite."
             )
-        self.session.id = str(self.facts["run"])
+        self.session.id = self.facts["run"]
         self.session.begin(task.describe(), self.facts, task.files())
         if self.resumes:
             self.folder.write_config(self.session.command, task.describe(), self.facts)

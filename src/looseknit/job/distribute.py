@@ -64,7 +64,7 @@ def distribute(
         checkpoint_seconds: the longest time between checkpoints. Default: 600.
         checkpoint_epochs: also save after every so many epochs. Default: 1.
         min_workers: stop when fewer are left. Default: the launcher's --min-workers, or 1.
-        settings: anything else that must be the same on every worker, compared as text.
+        settings: anything else that must be the same on every worker and at every resume, as text.
         timeout: seconds without a heartbeat after which a worker counts as lost.
         patience: seconds that all the others wait for one that is alive but does nothing.
     """

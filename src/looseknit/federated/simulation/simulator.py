@@ -60,7 +60,8 @@ def simulate(
     ) as full:
         clients = _clients(full, data, founding.options)
         sizes = {name: len(examples) for name, examples in clients.items()}
-        federation = founding.federation(len(clients), zlib.crc32(ascii(sizes).encode()))
+        pooled = OwnExamples(ConcatDataset(clients.values()), "the clients")  # type: ignore[arg-type]
+        federation = founding.federation(len(clients), zlib.crc32(ascii(sizes).encode()), pooled)
         fewest, most = min(sizes.values()), max(sizes.values())
         log.info(
             "%s clients, with %s to %s examples each.",
@@ -72,7 +73,6 @@ def simulate(
         about: dict[str, Any] = {"train_examples": sum(sizes.values())}
         if not founding.val:
             paths = paths_in(data)
-            pooled = OwnExamples(ConcatDataset(clients.values()), "the clients")  # type: ignore[arg-type]
             scores = federation.learner.score(
                 full.read_training_to_score(paths) if paths else pooled
             )

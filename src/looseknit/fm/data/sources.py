@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import shutil
 import tempfile
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from looseknit.errors import UsageError
-from looseknit.files.paths import size_of, stamp
+from looseknit.files.paths import reading, size_of, stamp
 from looseknit.files.remote import is_remote, is_url
 from looseknit.files.splits import data_files, files_to_score, find_parts, require_unseen
 from looseknit.fm.command import Command, Spec
@@ -32,6 +33,7 @@ from looseknit.fm.recipe import DEFAULT_VAL_SHARE
 from looseknit.runs.folder import RunFolder
 
 _MOST_BYTES_ASIDE = 256 << 20
+_COMPARED_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,8 @@ class Sources:
     @staticmethod
     def find(command: Command, directory: Path, spec: Spec | None, engine: Engine) -> "Sources":
         train, val = _files_of(command, directory)
-        if len(set(engine.team.gather(f"{len(train)} {len(val)}"))) > 1:
-            raise UsageError("The workers see different input files. Every host needs them all.")
+        if engine.team.size > 1:
+            _require_same_on_all(train, val, engine)
         if spec:
             schema = spec.input
         else:
@@ -89,6 +91,23 @@ class Sources:
             if self.guesses_loss:
                 refuse_stray_labels(facts)
             yield data, facts
+
+
+def _require_same_on_all(train: list[Path], val: list[Path], engine: Engine) -> None:
+    """By their sizes and beginnings: each worker reads only its own blocks of the rest."""
+    if len(set(engine.team.gather(f"{len(train)} {len(val)}"))) > 1:
+        raise UsageError("The workers see different input files. Every host needs them all.")
+    files = [*train, *val]
+    for path, *marks in zip(files, *engine.team.gather(list(map(_mark, files))), strict=True):
+        if len(set(marks)) > 1:
+            raise UsageError(f"{path} differs between the workers. Give every host the same file.")
+
+
+def _mark(path: Path) -> str:
+    if is_remote(path) or not path.is_file():
+        return ""
+    with reading(path) as file:
+        return f"{size_of(path)} {zlib.crc32(file.read(_COMPARED_BYTES))}"
 
 
 def _files_of(command: Command, directory: Path) -> tuple[list[Path], list[Path]]:
