@@ -139,6 +139,28 @@ def test_a_simulation_that_is_cut_short_resumes_exactly(tmp_path, monkeypatch, s
     assert metrics(tmp_path / "run", "accuracy") == metrics(tmp_path / "whole", "accuracy")
 
 
+def test_a_model_that_ends_far_worse_than_it_began_is_not_written(tmp_path, capsys):
+    arguments = ["fed", "simulate", "image", "digits", "--rounds=1", "--clients-per-round=1"]
+    command(*arguments, "--outer-lr=300", "--out", tmp_path, code=1)
+    assert "diverged" in capsys.readouterr().err
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+def test_a_simulation_does_not_go_on_with_other_examples(tmp_path):
+    class Line(looseknit.Task):
+        def build_model(self):
+            return nn.Linear(1, 2)
+
+    x, y = torch.arange(8.0)[:, None], torch.arange(8) % 2
+    simulate(Line(), TensorDataset(x, y), out=tmp_path, clients=2, rounds=1)
+    whole = (tmp_path / "model.safetensors").read_bytes()
+    (tmp_path / "model.safetensors").write_bytes(whole[:-4] + bytes(4))
+    with pytest.raises(looseknit.UsageError, match="has changed"):
+        simulate(Line(), TensorDataset(x, 1 - y), out=tmp_path, clients=2, rounds=1)
+    simulate(Line(), TensorDataset(x, y), out=tmp_path, clients=2, rounds=1)
+    assert (tmp_path / "model.safetensors").read_bytes() == whole
+
+
 def test_a_folder_of_images_for_each_client(tmp_path, capsys):
     folders = [colour_folders(tmp_path / name, count) for name, count in dict(a=4, b=6).items()]
     command("fed", "simulate", "image", *folders, "--out", run := tmp_path / "run", "--json")

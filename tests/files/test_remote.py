@@ -131,6 +131,7 @@ def test_a_picture_that_is_lost_in_mid_run_leaves_a_checkpoint(tmp_path, monkeyp
 
     with monkeypatch.context() as patch:
         patch.setattr(ImageExamples, "_read", read_until_lost)
+        patch.setattr("looseknit.training.probe.Probe._mean", lambda _: 1)  # it would read all 24
         command("train", "image", pictures, *IMAGES, "--out", run, code=2)
     assert "No such file or directory. To go on" in capsys.readouterr().err
     (tmp_path / "away").rename(pictures)

@@ -20,6 +20,9 @@ from support.sparse import (
 )
 from support.teams import on_team, team_command
 
+from looseknit import UsageError
+from looseknit.fm.command import Command
+from looseknit.fm.data.sources import Sources
 from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.model import Model
 from looseknit.fm.recipe import Recipe
@@ -142,6 +145,37 @@ def test_bad_rows_are_counted_over_all_workers(tmp_path, monkeypatch, data, caps
     arguments = ["train", "fm", data, "--out", tmp_path / "run", "--max-bad-rows=1"]
     assert team_command(monkeypatch, 2, *arguments) == [2, 2]
     assert "line 1:" in capsys.readouterr().err
+
+
+def test_hosts_whose_files_differ_are_refused(tmp_path):
+    for rank in range(2):
+        (tmp_path / f"{rank}.svm").write_text(f"{rank} 1:1\n")
+
+    def find(team):
+        command = Command(data=[str(tmp_path / f"{team.rank}.svm")])
+        with pytest.raises(UsageError, match="differs between the workers"):
+            Sources.find(command, tmp_path, None, ShardedEngine(Model(0), 1, team, None))
+
+    on_team(2, find)
+
+
+def test_overwrite_and_a_damaged_model_lose_nothing(tmp_path, monkeypatch, data, capsys):
+    train, model = (
+        ["train", "fm", data, "--out", tmp_path / "run"],
+        tmp_path / "run/model.safetensors",
+    )
+    command(*train, "--dim=2")
+    old = model.read_bytes()
+    command(*train, "--overwrite", "--lr=1e30", "--v-lr=1e30", code=1)
+    assert model.read_bytes() == old
+    assert team_command(monkeypatch, 2, *train, "--overwrite", "--dim=3") == [0, 0]
+    new = model.read_bytes()
+    assert safetensors.numpy.load(new)["V"].shape[1] == 3
+    model.write_bytes(new[:-8] + bytes(8))
+    command("evaluate", tmp_path / "run", data, code=2)
+    assert "looseknit resume" in capsys.readouterr().err
+    assert team_command(monkeypatch, 2, "resume", tmp_path / "run", "--workers=2") == [0, 0]
+    assert model.read_bytes() == new
 
 
 def test_workers_exchange_arrays_of_any_length():

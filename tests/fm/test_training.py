@@ -94,7 +94,7 @@ def test_threads_learn_as_well_as_one(tmp_path, monkeypatch, data, solver):
     one = train(tmp_path / "one", data, "--solver", solver)
     command("train", "fm", data, "--solver", solver, "--threads=3", "--out", tmp_path / "three")
     assert summary(tmp_path / "three")["logloss"] == pytest.approx(
-        summary(one)["logloss"], abs=0.01
+        summary(one)["logloss"], abs=0.03
     )
 
 

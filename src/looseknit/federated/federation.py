@@ -87,7 +87,7 @@ class Federation:
             self.learner.train_as_server(self._own, self.round)
         scores = self.learner.score(self._val) if self._val else {}
         sums = (float(self.learner.state[name].sum()) for name, _, _ in self.layout.trained)
-        if not all(map(math.isfinite, [*sums, *scores.values()])) or self._ends_far_worse():
+        if not all(map(math.isfinite, [*sums, *scores.values()])) or self._ends_far_worse(scores):
             raise DivergedError(
                 f"Training diverged in round {self.round}. Lower --lr, --outer-lr or --server-lr, "
                 "and start again with --overwrite."
@@ -112,8 +112,9 @@ class Federation:
         write_model(self._journal.session, self.learner.model, summary)
         return summary
 
-    def _ends_far_worse(self) -> bool:
-        return bool(self.is_over and self._probe and self._probe.is_far_worse(self._probe.loss()))
+    def _ends_far_worse(self, scores: dict[str, float]) -> bool:
+        probe = self._probe
+        return bool(probe and self.is_over and probe.is_far_worse(probe.loss(scores)))
 
     def _apply(self, total: Total) -> dict[str, Any]:
         figures: dict[str, Any] = {"clients": total.clients}

@@ -83,7 +83,7 @@ class Loop:
                 figures: dict[str, Any] = {"train_loss": self._train_epoch(epoch, batches, show)}
                 before = self.tally.figures.get("train_loss", math.inf)
                 if before < self.probe.start and self.probe.is_far_worse(figures["train_loss"]):
-                    self._require_no_worse(epoch)  # before a checkpoint displaces a good one
+                    self._require_no_worse(epoch, {})  # before a checkpoint displaces a good one
                 if self._is_scored(self._ends[epoch]):
                     figures |= self._score(epoch, to_score)
                 if job.is_live:
@@ -134,11 +134,11 @@ class Loop:
                 if scores["examples"] == len(self.prepared.scored) or not self.job.is_live:
                     break
             if epoch + 1 == len(self._ends):
-                self._require_no_worse(epoch)
+                self._require_no_worse(epoch, scores)
         return scores
 
-    def _require_no_worse(self, epoch: int) -> None:
-        loss = self.job.mean(self.probe.loss())
+    def _require_no_worse(self, epoch: int, scores: dict[str, float]) -> None:
+        loss = self.job.mean(self.probe.loss(scores))
         if self.job.is_live and self.probe.is_far_worse(loss):
             raise self._divergence(
                 epoch, f": its loss rose from {self.probe.start:.3g} to {loss:.3g}"
