@@ -62,10 +62,18 @@ class Weights:
         return vector
 
     def blank(self) -> "Weights":
-        """Room for a whole copy in `dtype`, with the same shapes and spans."""
+        """Room for a whole copy in `dtype`, with the same shapes and spans.
+
+        It is one block for each device: many small ones would stay in the heap once they are freed.
+        """
+        tensors, rooms = self.tensors(), {}
+        for device in {tensor.device for tensor in tensors}:
+            sizes = [tensor.numel() for tensor in tensors if tensor.device == device]
+            block = torch.empty(sum(sizes), dtype=self.dtype, device=device)
+            rooms[device] = iter(block.split(sizes))
         return Weights(
-            torch.empty_strided(tensor.shape, strides, dtype=self.dtype, device=tensor.device)
-            for tensor, strides in zip(self.tensors(), self._strides, strict=True)
+            next(rooms[tensor.device]).as_strided(tensor.shape, strides)
+            for tensor, strides in zip(tensors, self._strides, strict=True)
         )
 
     def swap(self, other: "Weights") -> None:
