@@ -17,6 +17,7 @@ from looseknit.job.consensus import Buffers, Consensus
 from looseknit.job.datasets import Datasets
 from looseknit.job.worker import Worker
 from looseknit.replica import Weights
+from looseknit.replica.heap import release_fragments
 
 
 class Purpose(IntEnum):
@@ -142,7 +143,9 @@ class Meetings:
             read, w = self._worker.mixer.contribution()
         own = self._replica.weights
         weights = own if purpose == Purpose.FINISH else own.blank()
+        release_fragments(own)
         self._consensus.mean_weights(read, w, out=weights)
+        release_fragments(own)
         return _Mean(weights, self._consensus.mean_buffers())
 
     def _wait(self, rounds: int) -> None:

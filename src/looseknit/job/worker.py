@@ -12,6 +12,7 @@ from looseknit.job.position import Position
 from looseknit.job.setup import Setup
 from looseknit.replica import Replica
 from looseknit.replica.growth import EXPLODED, SUSPECT, Growth
+from looseknit.replica.heap import release_fragments
 from looseknit.replica.packing import load
 from looseknit.strategies.base import Mixer, Strategy
 
@@ -71,6 +72,7 @@ class Worker:
         self.mixer = self.strategy._start(self.replica, self.cluster)
         if saved is not None:
             self.mixer.load_state_dict(load(saved, into=self.mixer.state_dict()))
+        release_fragments(self.replica.weights)
 
     def unless_left_out(self) -> contextlib.AbstractContextManager[None]:
         """Leave the block if this worker stops being a member: it can ask to return later."""
