@@ -19,9 +19,11 @@ from looseknit.runs.checkpoints import Checkpoints
 def most_excess(norm_at):
     weights = torch.zeros(100, dtype=torch.float64)
     growth, found = Growth(Weights([weights])), []
-    for step in range(1, 200):
+    for step in range(1, 400):
         weights.fill_(norm_at(step) / 10)
-        growth.after_step(step)
+        growth.after_step([0.1])
+        if growth.may_jump:
+            growth.accept()
         found.append(growth.excess(wait=False))
     return max(found), found[-1]
 
@@ -33,16 +35,39 @@ def most_excess(norm_at):
         lambda step: 50 * step**3,
         lambda step: 1e3 * math.sin(step),
         lambda step: 50 * (step > 100),
-        lambda step: 20 * 1.04**step,
     ],
 )
 def test_weights_that_find_their_scale_have_not_exploded(norm_at):
     assert most_excess(norm_at)[0] < SUSPECT
 
 
-@pytest.mark.parametrize("norm_at", [lambda step: 20 * 1.2**step, lambda s: 1e5 if s > 5 else 20])
+@pytest.mark.parametrize("norm_at", [lambda step: 20 * 1.04**step, lambda s: 1e5 if s > 5 else 20])
 def test_an_explosion_is_not_forgiven_with_time(norm_at):
     assert most_excess(norm_at)[1] > EXPLODED
+
+
+def large_targets(rank, spoilt_step):
+    torch.manual_seed(0)
+    model, x = nn.Linear(4, 1), torch.randn(64, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scale = 1e5 if spoilt_step is None else 1
+    with looseknit.distribute(model, optimizer) as job:
+        for epoch in job.epochs(8):
+            optimizer.param_groups[0]["lr"] = 0.1 * min(epoch / 2 if scale > 1 else 1, 1)
+            for batch in job.loader(x, 4):
+                optimizer.zero_grad()
+                spoilt = rank == 1 and job.step == spoilt_step
+                spoilt_step = -1 if spoilt else spoilt_step
+                loss = (job.model(batch * (1e5 if spoilt else 1)) - scale).square().mean()
+                loss.backward()
+                optimizer.step()
+            job.mean(0)
+    return model.bias.item() / scale
+
+
+@pytest.mark.parametrize(("size", "spoilt_step"), [(1, None), (2, None), (2, 0)])
+def test_a_first_jump_is_the_datas_scale_unless_one_worker_alone_makes_it(size, spoilt_step):
+    assert run_workers(size, large_targets, spoilt_step) == pytest.approx([1] * size, abs=0.05)
 
 
 def one_explodes(rank, strategy):
@@ -114,6 +139,15 @@ def test_a_batch_that_the_scaler_skips_leaves_no_trace(device, last):
         trained(*ours, [*batches, overflow] if last else [overflow, *batches])
     for name in ("weight", "running_mean", "running_var"):
         torch.testing.assert_close(getattr(ours[0][1], name), getattr(plain[0][1], name))
+
+
+def test_statistics_that_overflow_at_every_step_are_divergence():
+    model = nn.BatchNorm1d(1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.raises(LooseknitError, match="diverged"), looseknit.distribute(model, optimizer):
+        for _ in range(12):
+            model(torch.tensor([[1e30], [-1e30]]))
+            optimizer.step()
 
 
 TASK = """

@@ -5,6 +5,7 @@ import random
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -38,12 +39,13 @@ class Script:
     epochs: int = 3
     strategy: str = "gossip"
     note: str = ""
+    last: type = nn.Identity
     ends_in: int | None = None
     saves: bool = False
 
     def __call__(self):
         """Returns the epochs that it trained."""
-        model, trained = nn.Linear(3, 3), []
+        model, trained = nn.Sequential(nn.Linear(3, 3), self.last()), []
         optimizer = torch.optim.SGD(model.parameters(), self.rate)
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, self.gamma)
         options = dict(run=self.run, state={"schedule": schedule}, settings={"note": self.note})
@@ -85,6 +87,7 @@ def contents(folder):
         ({"rows": range(4, 24)}, "the split", False),
         ({"epochs": 1}, "more epochs", False),
         ({"batch_size": 2}, r"batch_size \(2 and 4\)", True),
+        ({"last": nn.Tanh}, "the layers", True),
         ({"strategy": "sgp"}, "the strategy", True),
     ],
 )
@@ -110,6 +113,22 @@ def test_a_finished_run_can_be_given_more_epochs(tmp_path):
     assert (tmp_path / "model.safetensors").read_bytes() != before
 
 
+def test_a_loop_that_counts_nothing_is_not_trained_twice_and_its_own_files_stay(tmp_path):
+    def script():
+        (tmp_path / "config.json").write_text("mine")
+        model = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with looseknit.distribute(model, optimizer, run=tmp_path):
+            optimizer.step()
+            for name in ("summary.json", "metrics.jsonl"):
+                (tmp_path / name).write_text('{"mine": 1}\n')
+
+    script()
+    with pytest.raises(UsageError, match="all over again"):
+        script()
+    assert sum("mine" in file.read_text() for file in tmp_path.glob("*.json*")) == 3
+
+
 def test_a_finished_model_without_checkpoints_is_not_replaced(tmp_path):
     Script(tmp_path)()
     shutil.rmtree(tmp_path / "checkpoints")
@@ -125,7 +144,7 @@ def test_a_model_that_the_script_saves_there_neither_ends_the_run_nor_is_lost(tm
     assert Script(tmp_path)() == list(range(epoch, 3))
     assert "bert" in (tmp_path / "config.json").read_text()
     models = [set(safetensors.torch.load_file(file)) for file in sorted(tmp_path.glob("model*"))]
-    assert models == [{"best"}, {"weight", "bias"}]
+    assert models == [{"best"}, {"0.weight", "0.bias"}]
 
 
 def test_another_runs_checkpoint_is_refused_and_a_lost_identity_is_found_again(tmp_path):
@@ -172,7 +191,11 @@ class Pictures:
         if self.own_chance:
             pixels = np.random.default_rng().permutation(pixels)
         image = Image.fromarray(pixels.astype(np.uint8))
-        return {"image": image, "label": (index + self.label) % 5, "path": f"{self.root}/{index}"}
+        return {
+            "image": image,
+            "label": (index + self.label) % 5,
+            "path": f"{self.root}/{index}.png",
+        }
 
 
 @pytest.mark.parametrize(
@@ -190,6 +213,31 @@ class Pictures:
 def test_a_fingerprint_tells_other_data_from_another_host(other, differing):
     ours, theirs = (fingerprint(data, {}) for data in (Pictures(), Pictures(**other)))
     assert mismatches(ours, theirs) == [f"the examples[{differing!r}]"] * bool(differing)
+
+
+def table(seed):
+    numbers = torch.randn(99, 3, generator=torch.manual_seed(seed))
+    return numbers * torch.tensor([0, 1, 1]) + torch.tensor([2020, 290, 0])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        table,
+        lambda seed: list(table(seed)),
+        lambda seed: table(0) * (1 + seed * torch.tensor([0, 0, 1])),
+        lambda seed: [f"text {seed}</s>"],
+        lambda seed: [bytes([seed])],
+        lambda seed: np.array([str(seed)]),
+        lambda seed: [SimpleNamespace(x=seed)],
+        lambda seed: Subset({"a": 0, "b": 0}, ["ab"[seed]]),
+        lambda seed: Subset(Subset(X, torch.arange(9)[:, None]), [seed]),
+        lambda seed: TensorDataset(torch.eye(2 + seed).to_sparse()),
+    ],
+)
+def test_other_data_of_any_kind_has_another_fingerprint(make):
+    first, again, other = (fingerprint(make(seed), {}) for seed in (0, 0, 1))
+    assert mismatches(first, other) and not mismatches(first, again)
 
 
 def test_one_changed_label_among_many_in_memory_is_found():

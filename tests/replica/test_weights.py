@@ -84,7 +84,7 @@ def test_one_number_that_is_not_finite_is_found(number, index, device):
     tensors[index][(-1,) * tensors[index].dim()] = number
     assert has_nan(tensors) == (number != number)
     assert not all_finite(tensors)
-    growth.after_step(1)
+    growth.after_step([1.0])
     assert not tensors[index].isfinite().all()  # which waits for the device
     assert growth.excess(wait=False) == growth.excess() == torch.inf
 

@@ -86,12 +86,7 @@ class Federation:
         if self._own:
             self.learner.train_as_server(self._own, self.round)
         scores = self.learner.score(self._val) if self._val else {}
-        sums = (float(self.learner.state[name].sum()) for name, _, _ in self.layout.trained)
-        if not all(map(math.isfinite, [*sums, *scores.values()])) or self._ends_far_worse(scores):
-            raise DivergedError(
-                f"Training diverged in round {self.round}. Lower --lr, --outer-lr or --server-lr, "
-                "and start again with --overwrite."
-            )
+        self.require_sound(scores)
         figures |= {"seconds": int(1000 * (time.monotonic() - self._began)) / 1000}
         self.figures = {"round": self.round} | figures | scores
         if self.plan.privacy:  # nothing noisy may be seen before it is accounted for
@@ -112,9 +107,16 @@ class Federation:
         write_model(self._journal.session, self.learner.model, summary)
         return summary
 
-    def _ends_far_worse(self, scores: dict[str, float]) -> bool:
-        probe = self._probe
-        return bool(probe and self.is_over and probe.is_far_worse(probe.loss(scores)))
+    def require_sound(self, scores: dict[str, float]) -> None:
+        """Of the global model, with those scores."""
+        sums = (float(self.learner.state[name].sum()) for name, _, _ in self.layout.trained)
+        probe = self._probe if self.is_over else None
+        far_worse = probe and probe.is_far_worse(probe.loss(scores))
+        if far_worse or not all(map(math.isfinite, [*sums, *scores.values()])):
+            raise DivergedError(
+                f"Training diverged in round {self.round}. Lower --lr, --outer-lr or --server-lr, "
+                "and start again with --overwrite."
+            )
 
     def _apply(self, total: Total) -> dict[str, Any]:
         figures: dict[str, Any] = {"clients": total.clients}

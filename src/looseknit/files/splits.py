@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 
 _NAMES = {
-    TRAIN: r"train(ing|val)?",
-    VALIDATION: r"val|valid|validation|dev|eval",
-    TEST: r"(dev)?test(ing|a|b)?|tst|t10k|h[eo]ld.?out",
+    TRAIN: r"(x|y|my)?train(ing|val)?",
+    VALIDATION: r"[xy]?val|[xy]?valid|validation|dev|eval(uation)?",
+    TEST: r"(dev|x|y|my)?test(ing|a|b)?|tst|t10k|h[eo]ld.?out",
 }
 _PART = re.compile("(?:" + "|".join(f"(?P<{p}>{n})" for p, n in _NAMES.items()) + ")(?:set|data)?")
 _WORD = re.compile(r"t10k|h[eo]ld[-_ ]out|[^\W\d_]+")
@@ -27,6 +27,7 @@ _NOTE = re.compile(
     r"(readme|licen[cs]e|citation|dataset_(infos?|dict))(\.|$)|(thumbs\.db|desktop\.ini)$|~\$", re.I
 )
 _NOT_DATA = re.compile(r"\.(md|pdf|html|py|ipynb|sh|md5|sha256|jpe?g|png|mov|mp4|avi)$", re.I)
+_TABLE = re.compile(r"\.([ct]sv|jsonl|parquet|svm)\b", re.I)
 _BY_CHANCE = 0.1
 """Where a smaller share of a folder's files name a part, it is not laid out in parts."""
 
@@ -78,7 +79,7 @@ def data_files(name: str, directory: Path = Path()) -> list[Path]:
 
 
 def is_note(file: Path) -> bool:
-    return bool(_NOTE.match(file.name))
+    return bool(_NOTE.match(file.name)) and (file.name[0] == "~" or not _TABLE.search(file.name))
 
 
 def find_parts(data: Sequence[str], find: Finder = data_files, directory: Path = Path()) -> Parts:

@@ -64,6 +64,10 @@ class Course:
     def has_epochs_left(self) -> bool:
         return self._worker.position.epoch < self._counted
 
+    @property
+    def counts_epochs(self) -> bool:
+        return self._counted > 0
+
     def epochs_beyond_the_loop(self) -> int:
         """That a checkpoint had trained, and that this script does not ask for."""
         return max(self._worker.position.epoch - self._counted, 0) if self._counted else 0
@@ -103,8 +107,7 @@ class Course:
         self._roster.own.steps, self._stepped = worker.position.steps, True
         self._roster.own.work += 1
         self._meetings.steps += 1
-        worker.replica.statistics.repair()
-        worker.replica.growth.after_step(worker.position.steps)
+        worker.note_step()
         self._mix()
         if self._epochs is None:
             worker.position.in_epochs &= worker.entering

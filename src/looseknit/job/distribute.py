@@ -19,7 +19,7 @@ from looseknit.job.job import Job
 from looseknit.job.lifetime import Lifetime
 from looseknit.job.run import Run
 from looseknit.job.saving import Intervals
-from looseknit.job.setup import Setup, describe_schedules
+from looseknit.job.setup import Setup, describe_code, describe_schedules
 from looseknit.job.worker import Stateful, Worker
 from looseknit.replica import Replica
 from looseknit.replica.packing import pack
@@ -82,9 +82,15 @@ def distribute(
             facts = describe(replica, strategy, settings or {}, state)
             facts |= {"the run folder": f"saved to every {intervals.epochs} epochs"} if run else {}
         rates = describe_optimizer(optimizer) | describe_schedules(state)
-        setup = Setup(workers=cluster.roster.founders, rates=rates)
+        setup = Setup(
+            workers=cluster.roster.founders, rates=rates, code=describe_code(model, state)
+        )
         worker = Worker(replica, state, strategy, facts, cluster, least, setup)
         lifetime = Lifetime(worker, run, intervals)
+
+        @torch.compiler.disable
+        def before_step(*_: object) -> None:
+            lifetime.before_step()
 
         @torch.compiler.disable
         def after_step(*_: object) -> None:
@@ -95,6 +101,7 @@ def distribute(
         with (
             lifetime.job() as job,
             strategy._adjust(replica, lambda: len(cluster.roster.membership.members)),
+            optimizer.register_step_pre_hook(before_step),
             optimizer.register_step_post_hook(after_step),
         ):
             yield job

@@ -4,11 +4,13 @@ Whole numbers and texts must be equal. Pixels and floats need only be close, sin
 processor or library decodes and rounds them a little otherwise.
 """
 
-import dataclasses
+import contextlib
+import itertools
 import math
+import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -19,12 +21,13 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 from looseknit.job.batches import IndexedBatches
 
 Fingerprint = dict[str, Any]
-"""Texts, which must be equal, and pairs of floats, which must be close."""
+"""Texts, which must be equal, and lists of floats, which must be close."""
 
 _SAMPLED = 32
 _MOST_NUMBERS = 1 << 20  # of one tensor
 _DEEPEST, _WIDEST = 4, 16
-_TOLERANCE = 0.02
+_TOLERANCE = 0.05
+_PATH = re.compile(r".*/([^/]+\.\w{1,5})")
 _PROCESS_OPTIONS = ("worker_init_fn", "multiprocessing_context", "timeout")
 
 
@@ -32,26 +35,17 @@ def fingerprint(dataset: Any, options: Mapping[str, Any]) -> Fingerprint:
     """`options` are its `DataLoader`'s. A stream is not read, since that may use it up."""
     found: Fingerprint = {"the length": str(len(dataset)) if isinstance(dataset, Sized) else "none"}
     whole, indices = dataset, list[Any]()
-    while isinstance(whole, Subset):
-        indices.append(np.asarray(whole.indices, np.int64))
-        whole = whole.dataset
-    found["the split"] = _checksum(indices) if indices else "none"
-    if type(whole) in (TensorDataset, Tensor, np.ndarray):
-        columns = whole.tensors if isinstance(whole, TensorDataset) else [whole]
-        return found | _summary([tuple(map(_spread_rows, columns))])
-    if isinstance(dataset, IterableDataset) or not len(dataset):
-        return found
-    # In a process if the user's loader has any: a file that this one opened would be theirs too.
-    apart = {name: options[name] for name in _PROCESS_OPTIONS if name in options}
-    apart = apart | {"num_workers": 1} if options.get("num_workers") else {}
-    rows = np.unique(np.linspace(0, len(dataset) - 1, _SAMPLED).astype(np.int64)).tolist()
-    batches = IndexedBatches(Subset(dataset, rows), collate_fn=_summary, **apart)
-    try:
-        (_, first), (_, again) = batches.read(0, [(0, list(range(len(rows))))] * 2)
-    except Exception:  # training will come upon it, at its own time
-        return found
-    # What differs from one reading to the next is random, and says nothing of the data.
-    return found | {name: value for name, value in first.items() if again.get(name) == value}
+    # A dataset may hold anything. If it has a fault, training will come upon that in its own time.
+    with contextlib.suppress(Exception):
+        while isinstance(whole, Subset):
+            indices.append(np.asarray(whole.indices))
+            whole = whole.dataset
+        found["the split"] = _checksum(indices) if indices else "none"
+        if type(whole) in (TensorDataset, Tensor, np.ndarray):
+            return found | _of_tensors(whole.tensors if type(whole) is TensorDataset else [whole])
+        if not isinstance(dataset, IterableDataset):
+            return found | _of_a_sample(dataset, options)
+    return found
 
 
 def mismatches(ours: Fingerprint, theirs: Fingerprint) -> list[str]:
@@ -61,33 +55,49 @@ def mismatches(ours: Fingerprint, theirs: Fingerprint) -> list[str]:
         if isinstance(own, str) or isinstance(other, str):
             shown = f" ({own} and {other})" * (not name.startswith(("the examples", "the split")))
             words += [name + shown] * (own != other)
-        elif math.dist(own, other) > _TOLERANCE * own[0]:
+        elif math.dist(own, other) > _TOLERANCE:
             words.append(name)
     return words
 
 
-def _spread_rows(rows: Any) -> Any:
-    return rows if getattr(rows, "is_sparse", False) else rows[:: 1 + _count(rows) // _MOST_NUMBERS]
+def _of_tensors(tensors: Sequence[Any]) -> Fingerprint:
+    spread = tuple(rows[:: 1 + math.prod(rows.shape) // _MOST_NUMBERS] for rows in tensors)
+    return {name: _summary(table) for name, table in _fields(spread, "the examples", _DEEPEST)}
 
 
-def _count(array: Any) -> int:
-    return math.prod(array.shape)
+def _of_a_sample(dataset: Any, options: Mapping[str, Any]) -> Fingerprint:
+    # In a process if the user's loader has any: a file that this one opened would be theirs too.
+    apart = {name: options[name] for name in _PROCESS_OPTIONS if name in options}
+    apart = apart | {"num_workers": 1} if options.get("num_workers") else {}
+    rows = np.unique(np.linspace(0, len(dataset) - 1, _SAMPLED).astype(np.int64)).tolist()
+    batches = IndexedBatches(Subset(dataset, rows), collate_fn=_of_examples, **apart)
+    (_, first), (_, again) = batches.read(0, [(0, list(range(len(rows))))] * 2)
+    # What differs from one reading to the next is random, and says nothing of the data.
+    return {name: value for name, value in first.items() if again.get(name) == value}
 
 
-def _summary(examples: list[Any]) -> Fingerprint:
+def _of_examples(examples: list[Any]) -> Fingerprint:
     fields = defaultdict(list)
     for example in examples:
         for name, array in _fields(example, "the examples", _DEEPEST):
-            fields[name].append(array.reshape(-1)[:: 1 + _count(array) * 8 // _MOST_NUMBERS])
-    exact = {name for name, arrays in fields.items() if all(a.dtype == np.int64 for a in arrays)}
-    return {name: (_checksum if name in exact else _moments)(a) for name, a in fields.items()}
+            stride = 1 + array.size * _SAMPLED // _MOST_NUMBERS
+            fields[name].append(
+                array if stride == 1 and array.ndim < 2 else array.ravel()[::stride, None]
+            )
+    return {name: _summary(_as_table(arrays)) for name, arrays in fields.items()}
+
+
+def _as_table(arrays: list[Any]) -> Any:
+    if len({array.shape for array in arrays}) == 1:
+        return np.stack(arrays)
+    return np.concatenate([array.ravel() for array in arrays])
 
 
 def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if dataclasses.is_dataclass(value):
-        value = getattr(value, "__dict__", None)
     if isinstance(value, str):  # of a path, only the file's name is the same on every host
-        value = zlib.crc32(value.rpartition("/")[2].encode(errors="replace"))
+        value = (path[1] if (path := _PATH.fullmatch(value)) else value).encode(errors="replace")
+    if isinstance(value, bytes):
+        value = zlib.crc32(value)
     if isinstance(value, list) and all(isinstance(item, int | float) for item in value):
         value = np.array(value)
     if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_complex():
@@ -99,19 +109,36 @@ def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
             yield name, array
         elif array.dtype.kind in "biu":
             yield name, array.astype(np.int64)
-    elif depth and isinstance(value, Mapping | tuple | list):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        for _, (key, item) in zip(range(_WIDEST), items, strict=False):
+        elif array.dtype.kind in "SU":
+            yield name, np.array(zlib.crc32(array.tobytes()))
+    elif depth:
+        for key, item in itertools.islice(_parts(value), _WIDEST):
             yield from _fields(item, f"{name}[{key!r}]", depth - 1)
 
 
+def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, tuple | list):
+        return enumerate(value)
+    return ((key, item) for key, item in getattr(value, "__dict__", {}).items() if key[0] != "_")
+
+
 def _checksum(arrays: list[Any]) -> str:
-    return f"{zlib.crc32(np.concatenate(arrays).data):08x}"
+    return f"{zlib.crc32(b''.join(array.tobytes() for array in arrays)):08x}"
 
 
-def _moments(arrays: list[Any]) -> list[float]:
-    """The numbers' size, and a projection of that size which changes with their order."""
-    numbers = np.nan_to_num(np.concatenate(arrays, dtype=np.float64), posinf=0, neginf=0)
-    numbers /= math.sqrt(max(len(numbers), 1))
-    signs = np.random.RandomState(0).standard_normal(len(numbers))  # NumPy keeps this stream fixed
-    return [float(np.linalg.norm(numbers)), float(numbers @ signs)]
+def _summary(table: Any) -> str | list[float]:
+    """A row an example. Each column of a table has a scale of its own, and all pixels share one."""
+    if table.dtype == np.int64 or not table.size:
+        return _checksum([table])
+    numbers = np.nan_to_num(table.astype(np.float64), posinf=0, neginf=0)
+    numbers = numbers if numbers.ndim == 2 else numbers.reshape(-1, 1)
+    mean = numbers.mean(0)
+    scale = np.maximum(numbers.std(0), 1e-3 * abs(mean) + 1e-12)
+    aspects = (numbers - mean) / scale, np.arcsinh(mean / scale), np.log(scale)
+    random = np.random.RandomState(0)  # NumPy keeps this stream fixed
+    return [
+        round(float(aspect.ravel() @ random.standard_normal(aspect.size)) / aspect.size**0.5, 4)
+        for aspect in aspects * 2
+    ]

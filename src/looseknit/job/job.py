@@ -49,6 +49,7 @@ class Job:
     @property
     def step(self) -> int:
         """This worker's optimizer steps. The count goes on after a resume or a join."""
+        self._worker.reads_steps = True
         return self._worker.position.steps
 
     @property

@@ -72,6 +72,15 @@ class Lifetime:
                     raise
                 raise outcome from None if isinstance(error, LooseknitError) else error
 
+    def before_step(self) -> None:
+        worker, run = self._worker, self._run
+        if run and run.was_finished and not (worker.reads_steps or self._course.counts_epochs):
+            raise UsageError(
+                f"{run.session.out.path} holds a finished run, and this loop would train it all "
+                "over again. Name a new folder, or count with job.epochs or job.step."
+            )
+        worker.replica.growth.before_step()
+
     def after_step(self) -> None:
         if self._meetings.holding_mean:
             raise UsageError("optimizer.step() was called inside job.averaged(). Move it out.")

@@ -120,12 +120,14 @@ class Resumption:
         if finished or saved.workers == self._roster.founders:
             for name in sorted(saved.rates.keys() & ours.rates.keys()):
                 then[name], now[name] = saved.rates[name], ours.rates[name]
+        if finished:
+            then, now = then | saved.code, now | ours.code
         if not self._run.session.command and (listed := changes(then, now, "in the run")):
             raise UsageError(
                 f"{out} holds {'a finished' if finished else 'an unfinished'} run with other "
                 f"settings:{listed}\nGive it those, or begin a new run in another folder."
             )
-        worker.setup = replace(saved, run=saved.run or ours.run)
+        worker.setup = replace(saved, run=saved.run or ours.run, code=ours.code)
 
     def _own_shard(self, found: _Found) -> Snapshot | None:
         """If each worker can go on exactly as one that saved would have."""

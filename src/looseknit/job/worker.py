@@ -1,6 +1,7 @@
 """All that one worker trains with, and its standing in the job."""
 
 import contextlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -17,6 +18,7 @@ from looseknit.replica.packing import load
 from looseknit.strategies.base import Mixer, Strategy
 
 _MOST_RELAPSES = 3
+_COMPARING_SECONDS = 3.0
 DIVERGED = "has weights that exploded or are not finite"
 
 
@@ -45,6 +47,8 @@ class Worker:
     """Of this job's checkpoints."""
     is_founder: bool = True
     """False if this process came to a job that had begun."""
+    reads_steps: bool = False
+    """Whether its loop has asked for `job.step`, and so may know when it is done."""
     entering: bool = False
     """The position was restored, and the loop has yet to get there."""
     late: bool = False
@@ -66,7 +70,6 @@ class Worker:
     def start_mixer(self, saved: Mapping[str, Any] | None = None) -> None:
         """`saved` is from a snapshot, and is read straight into what the new mixer holds."""
         self.replica.growth = Growth(self.replica.weights)
-        self.replica.growth.after_mixing()
         self.replica.statistics.repair()
         self.mixer = Mixer(self.replica.weights)  # frees what an earlier one held
         self.mixer = self.strategy._start(self.replica, self.cluster)
@@ -84,6 +87,28 @@ class Worker:
             self.roster.knock("was frozen while the others trained on, and starts from their state")
         self.roster.check()
         self.require_enough(self.roster.membership.version)
+
+    def note_step(self) -> None:
+        replica, growth = self.replica, self.replica.growth
+        replica.statistics.after_step()
+        rates = (group.get("lr") for group in replica.optimizer.param_groups)
+        growth.after_step([rate if isinstance(rate, int | float) else 0.0 for rate in rates])
+        if growth.may_jump:
+            excess = growth.excess()
+            self.roster.own.norm = float(f"{growth.norm:.2g}")
+            if excess <= EXPLODED or (excess < math.inf and self._others_have_grown_too()):
+                growth.accept()
+
+    def _others_have_grown_too(self) -> bool:
+        """If the data's scale is the cause, they soon will. It holds if none has begun to train."""
+        roster = self.roster
+
+        def is_usual() -> bool:
+            norms = [other.norm for other in roster.others()]
+            return not norms or max(norms) * EXPLODED > roster.own.norm
+
+        grown = roster.wait(is_usual, seconds=min(roster.limits.timeout, _COMPARING_SECONDS))
+        return grown or not any(other.norm for other in roster.others())
 
     def verify_weights(self, wait: bool = True) -> None:
         """Before they mix. Without `wait`, what a GPU finds is acted on a step later."""

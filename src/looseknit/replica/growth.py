@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,40 +13,57 @@ SUSPECT, EXPLODED = 10.0, 100.0
 """Norms, over the usual one, at which weights are not mixed, and at which they are not kept."""
 
 _LEAST_SIZE, _LEAST_NORM = 0.1, 10.0  # of a weight, and of all: any growth below these is usual
-_FREE_STEPS = 2  # in which weights may jump to the scale of their data
-_STEADY_GROWTH = 1.05
+_EARLY_STEPS = 2
+_NEW_RATE = 1.5  # times the highest so far
 
 
 class Growth:
-    """The usual norm follows the real one upwards: freely at first, and then by 5% a step."""
+    """The usual norm follows the real one upwards, but no faster than the cube of the steps.
+
+    That is how warm-up and momentum together make weights grow. Only in the first steps at a new
+    rate may they jump, to the scale of their data.
+    """
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
-        self._usual = self._norm = max(_LEAST_SIZE * math.sqrt(weights.count), _LEAST_NORM)
-        self._is_known = False
+        self._usual = self.norm = max(_LEAST_SIZE * math.sqrt(weights.count), _LEAST_NORM)
+        self._steps, self._rates = 0, list[float]()
         self._readings: deque[tuple[float | None, Tensor, torch.cuda.Event | None]] = deque()
 
-    def after_step(self, step: int) -> None:
-        # Warm-up and momentum together make weights grow as the cube of the time.
-        free = step <= _FREE_STEPS
-        self._read(math.inf if free else max((step / (step - 1)) ** 3, _STEADY_GROWTH))
-        self._is_known = not free
+    @property
+    def may_jump(self) -> bool:
+        return self._steps <= _EARLY_STEPS
+
+    def before_step(self) -> None:
+        if not self._steps:
+            self.accept()
+
+    def after_step(self, rates: Sequence[float]) -> None:
+        highest = [*self._rates, *[0.0] * len(rates)][: len(rates)]
+        is_new = any(rate > _NEW_RATE * most for rate, most in zip(rates, highest, strict=True))
+        self._steps, self._rates = 1 if is_new else self._steps + 1, list(map(max, rates, highest))
+        self._read(1.0 if self.may_jump else (self._steps / (self._steps - 1)) ** 3)
 
     def after_mixing(self) -> None:
         """What came from other workers has passed their own checks."""
         self._read(None)
 
+    def accept(self) -> None:
+        """The weights as they are now are usual."""
+        if math.isfinite(norm := float(self._weights.norm())):
+            self._usual = max(self._usual, norm)
+
     def excess(self, wait: bool = True) -> float:
         """The norm over the usual one; infinite if a weight is not finite. Without `wait` it is
         of the last step, or on a GPU of the last that is known."""
-        norm = float(self._weights.norm()) if wait else None
+        now = float(self._weights.norm()) if wait else None
         while self._readings and (wait or not (done := self._readings[0][2]) or done.query()):
             allowed, reading, _ = self._readings.popleft()
             self._follow(float(reading), allowed)
-        norm = self._norm if norm is None else norm
+        norm = self.norm if now is None else now
         if not math.isfinite(norm):
             return math.inf
-        return norm / self._usual if self._is_known else 1.0
+        return norm / self._usual if self._steps else 1.0
 
     def _read(self, allowed: float | None) -> None:
         norm, done = self._weights.norm(), None
@@ -56,8 +74,7 @@ class Growth:
         self.excess(wait=False)
 
     def _follow(self, norm: float, allowed: float | None) -> None:
-        excess, self._norm = self._norm / self._usual, norm
-        if not math.isfinite(norm) or not (allowed == math.inf or excess <= EXPLODED):
-            return
-        reached = norm / max(excess, 1) if allowed is None else min(norm, self._usual * allowed)
-        self._usual = max(self._usual, reached)
+        excess, self.norm = self.norm / self._usual, norm
+        if math.isfinite(norm) and excess <= EXPLODED:  # time does not heal an explosion
+            reached = norm / max(excess, 1) if allowed is None else min(norm, self._usual * allowed)
+            self._usual = max(self._usual, reached)

@@ -82,7 +82,9 @@ class Replica:
         """Infinities are allowed where the model began with any: in masks and running minima."""
         buffers = self.buffers()
         bounded = (b for name, b in buffers.items() if self._bounded.get(name) == b.shape)
-        return not has_nan(buffers.values()) and all_finite(bounded)
+        return not (self.statistics.are_stale() or has_nan(buffers.values())) and all_finite(
+            bounded
+        )
 
     def has_diverged(self) -> bool:
         return self.growth.excess() > EXPLODED or not self.has_sound_buffers()

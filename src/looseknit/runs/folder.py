@@ -109,8 +109,9 @@ class RunFolder:
 
     def require_whole(self, model: IO[bytes]) -> None:
         if not inspect(model).whole:
+            first = f", move {self.replacement.path} away, and run" * (self.latest() != self)
             raise UsageError(
-                f"{self.model} is damaged. To rebuild it from the last checkpoint: "
+                f"{self.model} is damaged. To rebuild it from the last checkpoint{first}: "
                 f"looseknit resume {shlex.quote(str(self.path))}"
             )
 
@@ -249,13 +250,13 @@ def _as_lines(*entries: dict[str, Any]) -> bytes:
 
 
 def _epoch_of(line: bytes) -> float:
+    if not line.endswith(b"\n"):  # cut short by a kill or a full disk
+        return math.inf
     try:
         figures = json.loads(line)
-        return (
-            float(figures.get("epoch", figures.get("round"))) if line.endswith(b"\n") else math.inf
-        )
-    except (ValueError, AttributeError, TypeError):  # cut short by a kill or a full disk
-        return math.inf
+        return float(figures.get("epoch", figures.get("round")))
+    except (ValueError, AttributeError, TypeError):  # the user's script may write here too
+        return math.inf if line.startswith((b'{"epoch"', b'{"round"')) else -math.inf
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

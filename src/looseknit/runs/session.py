@@ -9,7 +9,9 @@ import logging
 import shutil
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from looseknit.errors import DiskFullError, LooseknitError, UsageError
@@ -92,9 +94,11 @@ class Session:
             Checkpoints(folder.checkpoints).remove_drafts()
             return
         self._require_free(files)  # again, since a URL cannot be locked
-        folder.clear()
+        scripts_own = not self.command and folder.config.exists() and folder.command() is None
+        folder.clear(but=[folder.config.name])
         folder.identify(Identity(self.id, not self.command, finished=False))
-        folder.write_config(self.command, task, machine)
+        if not scripts_own:
+            folder.write_config(self.command, task, machine)
         for name, text in files.items():
             with replacing(folder.path / name) as draft:
                 draft.write_text(text, encoding="utf-8")
@@ -107,7 +111,7 @@ class Session:
         checkpoints = Checkpoints(folder.checkpoints)
         checkpoints.remove_drafts()
         try:
-            self._keep_users_model()
+            self._keep_users_files()
             folder.write_summary(summary)
             with replacing(folder.model) as draft, draft.open("wb") as file:
                 write_model(file, model)
@@ -135,7 +139,7 @@ class Session:
     def _begin_in_free_folder(self) -> None:
         out = self.folder = self.out
         self._require_free()
-        foreign = out.config.exists() and out.command() is None
+        foreign = self.overwrite and out.config.exists() and out.command() is None
         apart = foreign or self._holds_work() or out.latest() != out
         self.folder, self.resumes, self.id = out.replacement if apart else out, False, ""
 
@@ -146,7 +150,7 @@ class Session:
             return
         if (command := out.command()) is None:
             for file in (*out.files(), *out.saved(), *(out.path / name for name in files)):
-                if file.exists():
+                if file.exists() and (self.command or file != out.config):
                     raise UsageError(f"{file} is not from a looseknit run. {self._remedy()}")
         elif self._holds_work() or (out.metrics.exists() and not out.is_of(self.command)):
             kind = "another kind of run" if bool(command) != bool(self.command) else "a run"
@@ -165,13 +169,16 @@ class Session:
     def _is_a_sites(self) -> bool:
         return self.command.get("fed") == "join"
 
-    def _keep_users_model(self) -> None:
-        """Transformers' `save_pretrained` gives its file the name of ours."""
-        model = self.folder.model
-        found = model.exists() and self.folder.inspect_model()
+    def _keep_users_files(self) -> None:
+        """A script may give its own files the names of ours, as `save_pretrained` does."""
+        folder = self.folder
+        found = folder.model.exists() and folder.inspect_model()
         if found and found.whole and not found.has_checksum:
-            move(model, kept := model.with_name(f"model.{found.checksum}.safetensors"))
-            log.warning("%s was not written by this run, and is now %s.", model, kept.name)
+            _set_aside(folder.model, found.checksum)
+        if not self.command and folder.summary.is_file():
+            text = folder.summary.read_bytes()
+            if not (b'"workers"' in text and b'"strategy"' in text):
+                _set_aside(folder.summary, f"{zlib.crc32(text):08x}")
 
     def _take_the_old_runs_place(self) -> None:
         """The new model moves last, so a resume can do it all again."""
@@ -198,7 +205,12 @@ class Session:
             remove_folder(new.path)
 
 
-def _files_below(folder: Any) -> Iterator[Any]:
+def _set_aside(file: Path, checksum: str) -> None:
+    move(file, kept := file.with_suffix(f".{checksum}{file.suffix}"))
+    log.warning("%s was not written by this run, and is now %s.", file, kept.name)
+
+
+def _files_below(folder: Path) -> Iterator[Path]:
     for path in folder.iterdir():
         if path.is_dir():
             yield from _files_below(path)

@@ -1,5 +1,6 @@
 """Whether training has left a model far worse than it found it."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -26,12 +27,15 @@ class Probe:
         self.start = min(self._losses())
 
     def is_far_worse(self, loss: float) -> bool:
-        return loss > self.start + max(_LEAST_RISE, abs(self.start) / 2)
+        most = self.start + max(_LEAST_RISE, abs(self.start) / 2)
+        return math.isfinite(most) and not loss <= most
 
     def loss(self, scores: Mapping[str, float] = {}) -> float:
         """`scores` are of more examples, and may show a rare but huge loss that these lack."""
         running, own = self._losses()
         worst = max(running, scores.get("logloss", scores.get("loss", running)))
+        if math.isnan(running):
+            return running
         return max(min(running, own), worst / _MOST_LAG if worst > 0 else worst)
 
     def _losses(self) -> tuple[float, float]:

@@ -76,6 +76,7 @@ def simulate(
             scores = federation.learner.score(
                 full.read_training_to_score(paths) if paths else pooled
             )
+            federation.require_sound(scores)
             log.info("Nothing is held out. On the training data: %s.", in_words(scores))
             about |= scores
         return federation.finish(about)

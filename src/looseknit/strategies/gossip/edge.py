@@ -29,9 +29,7 @@ class Edge:
     def __init__(self, opening: Opening, workspace: Workspace, timer: Timer) -> None:
         self.mailbox = Mailbox(opening.link)
         self._workspace, self._timer, self._parts = workspace, timer, workspace.parts
-        self._references = {
-            p: workspace.reference(p, zero=not opening.founding) for p in self._parts
-        }
+        self._references = workspace.references(zero=not opening.founding)
         self._longest = max(self._parts, key=lambda part: part.length)
         self._senior = opening.senior
         self._opening_swaps = 0 if opening.founding else len(self._parts)

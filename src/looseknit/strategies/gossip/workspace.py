@@ -50,12 +50,16 @@ class Workspace:
         self._coder = Coder(weights, seed)
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
 
-    def reference(self, part: Part, zero: bool) -> Tensor:
-        """For a new link: the weights as they are, or else zeros."""
-        x = self._rooms[part].vectors[0].zero_() if zero else self._read(part, pending={})
-        if self._weights.count < _LARGE_MODEL:
-            return x.clone()
-        return x.clamp_(-_LARGEST_HALF, _LARGEST_HALF).half()
+    def references(self, zero: bool) -> dict[Part, Tensor]:
+        """For a new link: the weights as they are, or else zeros. One block leaves no gaps."""
+        large = self._weights.count >= _LARGE_MODEL
+        dtype = torch.float16 if large else self._weights.dtype
+        block = torch.zeros(self.length, dtype=dtype, device=self.device)
+        references = dict(zip(self.parts, block.split([p.length for p in self.parts]), strict=True))
+        for part, reference in () if zero else references.items():
+            x = self._read(part, pending={})
+            reference.copy_(x.clamp_(-_LARGEST_HALF, _LARGEST_HALF) if large else x)
+        return references
 
     def encode(self, part: Part, reference: Tensor, formats: Sequence[Format]) -> Tensor:
         """The code of x - r."""
