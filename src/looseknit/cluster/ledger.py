@@ -30,7 +30,7 @@ class Status:
     rounds: int = 0
     progress: float = 0.0
     norm: float = 0.0
-    """Of its weights, when they last were free to jump."""
+    """The usual one of its weights."""
     meeting: int = 0
     failed: int = 0
     """The meeting that it went to when a collective last failed on it."""

@@ -146,8 +146,6 @@ class Course:
             if worker.strategy._free_running or worker.strategy._lock_step:
                 worker.verify_weights(wait=False)  # the others mix only where they meet
             self._meetings.request(worker.mixer.step())
-        if not self._roster.alone:
-            worker.replica.growth.after_mixing()
 
     def _begin_epoch(self, epochs: range) -> bool:
         self.rejoin_if_left_out()

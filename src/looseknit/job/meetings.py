@@ -82,6 +82,8 @@ class Meetings:
         """Make the model the members' mean, unless this worker was left out."""
         if (mean := self._attend(Purpose.FINISH, None)) is not None:
             self._replica.swap_buffers(mean.buffers)
+            if len(self._roster.members) > 1:  # each was checked before it went into the mean
+                self._replica.growth.accept()
         return mean is not None
 
     def average_statistics(self, batches: int) -> Buffers:
@@ -107,11 +109,9 @@ class Meetings:
             while not self._worker.apart or self._worker.strategy._lock_step:
                 workers = self._meet(purpose, value)
                 first = Purpose(min(worker["purpose"] for worker in workers))
-                served = self._serve(first, workers, value if first == purpose else None)
-                if not self.holding_mean:
-                    self._replica.growth.after_mixing()
                 if first == purpose:
-                    return served
+                    return self._serve(first, workers, value)
+                self._serve(first, workers, None)
         return None
 
     def _meet(self, purpose: Purpose, value: Any) -> list[dict[str, Any]]:

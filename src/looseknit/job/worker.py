@@ -18,7 +18,7 @@ from looseknit.replica.packing import load
 from looseknit.strategies.base import Mixer, Strategy
 
 _MOST_RELAPSES = 3
-_COMPARING_SECONDS = 3.0
+_COMPARING_SECONDS = 2.0
 DIVERGED = "has weights that exploded or are not finite"
 
 
@@ -93,29 +93,33 @@ class Worker:
         replica.statistics.after_step()
         rates = (group.get("lr") for group in replica.optimizer.param_groups)
         growth.after_step([rate if isinstance(rate, int | float) else 0.0 for rate in rates])
+        self.roster.own.norm = float(f"{growth.usual:.2g}")
         if growth.may_jump:
             excess = growth.excess()
             self.roster.own.norm = float(f"{growth.norm:.2g}")
-            if excess <= EXPLODED or (excess < math.inf and self._others_have_grown_too()):
+            if not self._stands_out(excess, EXPLODED):
                 growth.accept()
 
-    def _others_have_grown_too(self) -> bool:
-        """If the data's scale is the cause, they soon will. It holds if none has begun to train."""
-        roster = self.roster
+    def _stands_out(self, excess: float, limit: float) -> bool:
+        """Not if the data's scale or mixing is the cause: then another's weights are as large."""
+        if not limit < excess < math.inf:
+            return excess > limit
+        roster, norm = self.roster, excess * self.replica.growth.usual
 
         def is_usual() -> bool:
             norms = [other.norm for other in roster.others()]
-            return not norms or max(norms) * EXPLODED > roster.own.norm
+            return not norms or norm < limit * max(norms)
 
-        grown = roster.wait(is_usual, seconds=min(roster.limits.timeout, _COMPARING_SECONDS))
-        return grown or not any(other.norm for other in roster.others())
+        usual = roster.wait(is_usual, seconds=_COMPARING_SECONDS)
+        return not usual and any(other.norm for other in roster.others())
 
     def verify_weights(self, wait: bool = True) -> None:
         """Before they mix. Without `wait`, what a GPU finds is acted on a step later."""
         if len(self.roster.membership.members) <= 1:
             return
         limit = EXPLODED if self.strategy._lock_step else SUSPECT
-        if self.replica.growth.excess(wait) > limit:
+        excess = self.replica.growth.excess(wait)
+        if self._stands_out(excess, limit):
             self._relapses += 1
             if self.strategy._lock_step or self._relapses > _MOST_RELAPSES:
                 times = f", {self._relapses} times" * (self._relapses > 1)
@@ -125,6 +129,8 @@ class Worker:
                 )
             self.roster.knock(DIVERGED)
             self.roster.check()
+        elif excess > limit:
+            self.replica.growth.accept()
 
     def require_enough(self, version: int) -> None:
         fewest = self.roster.membership.view_at(version).fewest

@@ -26,9 +26,9 @@ class Growth:
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
-        self._usual = self.norm = max(_LEAST_SIZE * math.sqrt(weights.count), _LEAST_NORM)
+        self.usual = self.norm = max(_LEAST_SIZE * math.sqrt(weights.count), _LEAST_NORM)
         self._steps, self._rates = 0, list[float]()
-        self._readings: deque[tuple[float | None, Tensor, torch.cuda.Event | None]] = deque()
+        self._readings: deque[tuple[float, Tensor, torch.cuda.Event | None]] = deque()
 
     @property
     def may_jump(self) -> bool:
@@ -42,16 +42,18 @@ class Growth:
         highest = [*self._rates, *[0.0] * len(rates)][: len(rates)]
         is_new = any(rate > _NEW_RATE * most for rate, most in zip(rates, highest, strict=True))
         self._steps, self._rates = 1 if is_new else self._steps + 1, list(map(max, rates, highest))
-        self._read(1.0 if self.may_jump else (self._steps / (self._steps - 1)) ** 3)
-
-    def after_mixing(self) -> None:
-        """What came from other workers has passed their own checks."""
-        self._read(None)
+        allowed = 1.0 if self.may_jump else (self._steps / (self._steps - 1)) ** 3
+        norm, done = self._weights.norm(), None
+        if norm.is_cuda:
+            stream = torch.cuda.current_stream(norm.device)
+            norm, done = norm.to("cpu", non_blocking=True), stream.record_event()
+        self._readings.append((allowed, norm, done))
+        self.excess(wait=False)
 
     def accept(self) -> None:
         """The weights as they are now are usual."""
         if math.isfinite(norm := float(self._weights.norm())):
-            self._usual = max(self._usual, norm)
+            self.usual = max(self.usual, norm)
 
     def excess(self, wait: bool = True) -> float:
         """The norm over the usual one; infinite if a weight is not finite. Without `wait` it is
@@ -63,18 +65,9 @@ class Growth:
         norm = self.norm if now is None else now
         if not math.isfinite(norm):
             return math.inf
-        return norm / self._usual if self._steps else 1.0
+        return norm / self.usual if self._steps else 1.0
 
-    def _read(self, allowed: float | None) -> None:
-        norm, done = self._weights.norm(), None
-        if norm.is_cuda:
-            stream = torch.cuda.current_stream(norm.device)
-            norm, done = norm.to("cpu", non_blocking=True), stream.record_event()
-        self._readings.append((allowed, norm, done))
-        self.excess(wait=False)
-
-    def _follow(self, norm: float, allowed: float | None) -> None:
-        excess, self.norm = self.norm / self._usual, norm
-        if math.isfinite(norm) and excess <= EXPLODED:  # time does not heal an explosion
-            reached = norm / max(excess, 1) if allowed is None else min(norm, self._usual * allowed)
-            self._usual = max(self._usual, reached)
+    def _follow(self, norm: float, allowed: float) -> None:
+        exploded, self.norm = self.norm > EXPLODED * self.usual, norm
+        if math.isfinite(norm) and not exploded:  # time does not heal an explosion
+            self.usual = max(self.usual, min(norm, self.usual * allowed))
