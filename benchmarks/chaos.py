@@ -85,7 +85,12 @@ def _must_finish(schedule: dict, struck: list[dict]) -> bool:
         or (fault["kind"] == "kill launcher" and fault["rank"] < WORKERS_BY_HOST[0])
         for fault in struck
     )
-    return not struck or (schedule["strategy"] in ELASTIC and bool(unharmed) and not fatal)
+    # With two of three silent, the one that is left has no majority.
+    silenced = {
+        fault["rank"] for fault in struck if fault["kind"] in ("freeze", "cut", "thaw", "blip")
+    }
+    is_elastic = schedule["strategy"] in ELASTIC
+    return not struck or (is_elastic and bool(unharmed) and not fatal and len(silenced) < 2)
 
 
 def _run_hosts(schedule: dict, place: Path, runs: list[Path], network: Network | None) -> list[int]:

@@ -12,20 +12,21 @@ import torch
 from torch import nn
 
 import looseknit
-from looseknit.cluster import gloo_link, roster
-from looseknit.job import handover, meetings
+from looseknit.cluster import collectives, group, links
+from looseknit.job import barriers
+from looseknit.job.recovery import transfer
 from looseknit.runs import session
 from looseknit.strategies import DiLoCo
 
 EPOCHS = 6
 MOMENTS = {
-    "start-up": (roster.Roster, "meet"),
+    "start-up": (group.Group, "barrier"),
     "step": (torch.optim.SGD, "zero_grad"),
-    "exchange": (gloo_link.GlooLink, "_send"),
-    "average": (torch.distributed, "all_reduce"),
-    "handover": (handover, "send_parcel"),
+    "exchange": (links.RoutedLink, "send"),
+    "average": (collectives, "_summed"),
+    "transfer": (transfer, "send_file"),
     "checkpoint": (os, "fsync"),
-    "end": (meetings.Meetings, "finish"),
+    "end": (barriers.Barriers, "finish"),
     "model": (session.Session, "finish"),
 }
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "thaw": signal.SIGSTOP}

@@ -24,7 +24,7 @@ PEERS = {
     "PowerSGD": ["powersgd2", "powersgd8"],
     "`diloco`": ["diloco15,1,0.3", "diloco50,1,0.5", "diloco150,1,0.5"],
 }
-THINNEST = 0.25  # Mbit/s; looseknit takes a link that is much thinner to be down
+THINNEST = 0.25  # Mbit/s; on less, the final average would take most of so short a run
 PRETRAINED = "distilbert/distilgpt2"
 
 

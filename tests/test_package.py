@@ -1,10 +1,18 @@
 """What a wheel holds. `.ci/fresh-install` also installs one, in a new environment."""
 
+import ast
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 
 from support.commands import ROOT
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "src").rglob("*.py"))
+    classes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    assert [name for name, count in Counter(c.name for c in classes).items() if count > 1] == []
 
 
 def test_the_wheel_has_every_file_of_the_source(tmp_path):

@@ -4,11 +4,13 @@ import contextlib
 import ctypes
 import io
 import json
+import math
 import os
 import shutil
 import time
 from pathlib import Path
 
+import network_faults
 import psutil
 import pytest
 import torch
@@ -78,3 +80,21 @@ def average_once():
 def test_a_mean_that_takes_longer_than_the_timeout_loses_nobody():
     with slow_network(4, mbit=0.25) as network:  # 600 kB from each, so 15 seconds
         assert run_workers(4, as_slurm_task, network.hosts, average_once) == [1.5] * 4
+
+
+def test_a_reset_a_cut_pair_and_a_cut_off_coordinator_leave_one_model():
+    """One after another, with real sockets. `benchmarks/network_faults.py` times each."""
+
+    @contextlib.contextmanager
+    def all_three(network, workers):
+        with contextlib.suppress(NotImplementedError), network_faults.reset(network, workers):
+            time.sleep(1)
+        with network_faults.cut_pair(network, workers):
+            time.sleep(2)
+        with network_faults.cut_first_host(network, workers):
+            yield
+
+    outcome = network_faults.play(all_three, seconds=5, timeout=3, tail=10)
+    assert (outcome.finishers, outcome.models) == (4, 1), outcome.logs
+    assert outcome.mixing_after < math.inf
+    assert "Worker 0 has joined." in outcome.logs

@@ -28,7 +28,7 @@ from support.texts import write_reviews
 from support.workers import free_port, wait_until
 
 from looseknit.federated import create_token
-from looseknit.federated.messages import Message
+from looseknit.federated.messages import Payload
 
 
 class Deployment:
@@ -162,7 +162,7 @@ def test_answers_that_are_repeated_old_or_wrong_do_not_count(deployment):
     server = deployment.serve("--rounds=2", "--min-clients=3")
     with contextlib.ExitStack() as stack:
         a, b, c = (stack.enter_context(deployment.http(t)) for t in deployment.tokens.values())
-        start, _, _ = (Message.decode(http.get("/v1/model").content).tensors for http in (a, b, c))
+        start, _, _ = (Payload.decode(http.get("/v1/model").content).tensors for http in (a, b, c))
 
         def work(number):
             wait_until(lambda: a.get("/v1/work").json().get("round") == number)
@@ -170,7 +170,7 @@ def test_answers_that_are_repeated_old_or_wrong_do_not_count(deployment):
 
         def upload(http, step, value, **spoilt):
             tensors = {name: torch.full(tensor.shape, value) for name, tensor in start.items()}
-            body = Message({"examples": 5, "loss": 1.0}, tensors | spoilt).encode()
+            body = Payload({"examples": 5, "loss": 1.0}, tensors | spoilt).encode()
             response = http.post("/v1/answer", params=step, content=body)
             return response.status_code, response.text
 

@@ -14,7 +14,7 @@ from looseknit.federated import simulate
 from looseknit.federated.aggregation import Total
 from looseknit.federated.federation import Federation
 from looseknit.federated.layout import Layout
-from looseknit.federated.messages import Message, RefusedError
+from looseknit.federated.messages import Payload, RefusedError
 from looseknit.federated.plan import Plan, Privacy
 from looseknit.federated.privacy import masks
 from looseknit.federated.privacy.accounting import epsilon
@@ -60,7 +60,7 @@ class SecureRun:
         while round.phase != until:
             for name in sorted(round.waiting_for):
                 if (leaves or {}).get(name) != round.phase:
-                    answer = self.answer(name, Message.decode(round.instruction(name).encode()))
+                    answer = self.answer(name, Payload.decode(round.instruction(name).encode()))
                     self.answers[round.phase, name] = answer
                     try:
                         round.accept(name, answer.encode())
@@ -99,16 +99,16 @@ def test_below_the_threshold_it_fails_and_reveals_nothing(phase):
 def test_a_client_gives_no_server_the_means_to_single_one_out():
     round = (run := SecureRun()).run(until="unmask")
     honest = round.instruction("0").fields
-    alone = Message(honest | {"summed": dict(list(honest["summed"].items())[:5])})
+    alone = Payload(honest | {"summed": dict(list(honest["summed"].items())[:5])})
     assert "withdrawn" in run.answer("0", alone).fields
-    assert "shares" in run.answer("1", Message(honest)).fields
-    assert "withdrawn" in run.answer("1", Message(honest)).fields  # never a second time
+    assert "shares" in run.answer("1", Payload(honest)).fields
+    assert "withdrawn" in run.answer("1", Payload(honest)).fields  # never a second time
     round = (run := SecureRun()).run(until="shares")
     assert (
         "withdrawn"
-        in run.answer("0", Message(round.instruction("0").fields | {"threshold": 5})).fields
+        in run.answer("0", Payload(round.instruction("0").fields | {"threshold": 5})).fields
     )
-    assert "withdrawn" in run.answer("1", Message({"phase": "update"})).fields
+    assert "withdrawn" in run.answer("1", Payload({"phase": "update"})).fields
 
 
 def test_clients_check_their_own_updates_under_secure_aggregation():
@@ -132,7 +132,7 @@ def test_updates_are_clipped_whether_or_not_the_server_sees_them():
     torch.testing.assert_close(run.run().total.sum, clipped, atol=1e-6, rtol=0)
     round = Round(1, run.changes, plan(False, privacy(clip=0.5)), LAYOUT, Total(LAYOUT))
     for name, change in run.changes.items():  # as a client that does not clip would send it
-        round.accept(name, Message({"examples": 99}, pack(change, LAYOUT, None)))
+        round.accept(name, Payload({"examples": 99}, pack(change, LAYOUT, None)))
     torch.testing.assert_close(round.total.sum, clipped, atol=1e-6, rtol=0)
 
 

@@ -23,7 +23,7 @@ import looseknit
 from looseknit.federated import journal, simulate
 from looseknit.federated.federation import Federation
 from looseknit.federated.layout import Layout
-from looseknit.federated.messages import Message, RefusedError
+from looseknit.federated.messages import Payload, RefusedError
 from looseknit.federated.serving.tokens import Tokens
 from looseknit.federated.settings import SplitSettings
 from looseknit.federated.simulation.splits import dealt
@@ -219,8 +219,8 @@ def test_a_client_with_nan_is_refused_by_name_and_the_rest_go_on(tmp_path, sites
 def test_a_sparse_update_is_its_largest_values_in_8_bits(share):
     layout = Layout(nn.Sequential(nn.Linear(100, 99), nn.BatchNorm1d(99)), private=False)
     change = torch.randn(layout.size, generator=torch.Generator().manual_seed(0))
-    sent = Message({}, pack(change, layout, share)).encode()
-    got = torch.cat([p.flatten() for p in unpack(Message.decode(sent), layout, True).values()])
+    sent = Payload({}, pack(change, layout, share)).encode()
+    got = torch.cat([p.flatten() for p in unpack(Payload.decode(sent), layout, True).values()])
     kept = change[: layout.parameters].abs().topk(int(np.ceil(share * layout.parameters))).indices
     expected = torch.zeros(layout.size).index_copy_(0, kept, change[kept])
     expected[layout.parameters :] = change[layout.parameters :]
@@ -242,17 +242,17 @@ def test_an_update_that_does_not_fit_is_refused(spoil, words):
     layout = Layout(nn.Linear(3, 2), private=False)
     spoil(parts := pack(torch.zeros(8), layout, None))
     with pytest.raises(RefusedError, match=words):
-        unpack(Message({}, parts), layout, sparse=False)
+        unpack(Payload({}, parts), layout, sparse=False)
 
 
 def test_no_damage_to_a_message_is_more_than_a_refusal():
     layout, random, refused = Layout(nn.Linear(3, 2), False), np.random.default_rng(0), 0
-    sound = np.frombuffer(Message({"a": 1}, pack(torch.ones(8), layout, 0.5)).encode(), np.uint8)
+    sound = np.frombuffer(Payload({"a": 1}, pack(torch.ones(8), layout, 0.5)).encode(), np.uint8)
     for _ in range(2000):
         data = sound[: len(sound) - random.choice([0, 0, 5])].copy()
         data[random.integers(len(data))] = random.choice([*b'019"[{FIU-', 255])
         try:
-            assert unpack(Message.decode(data.tobytes()), layout, True)["weight"].shape == (2, 3)
+            assert unpack(Payload.decode(data.tobytes()), layout, True)["weight"].shape == (2, 3)
         except RefusedError:
             refused += 1
     assert 1000 < refused < 2000

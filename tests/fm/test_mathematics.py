@@ -8,7 +8,7 @@ from support.sparse import as_rows, clicks, margins, sigmoid
 from looseknit.fm import FMClassifier, FMRegressor
 from looseknit.fm.engine import Engine
 from looseknit.fm.index import UNKNOWN, Index
-from looseknit.fm.kernels.gradients import Objective, Weights
+from looseknit.fm.kernels.gradients import BatchWeights, Objective
 from looseknit.fm.model import Model
 from looseknit.fm.scores import Scores
 from looseknit.fm.team import Team
@@ -30,7 +30,7 @@ def test_margins_and_gradients_match_autograd(dim, logistic):
     model.parameters = model.restored(iter([piece]))
     rows = engine.with_keys(as_rows(X, y, weights))
     shapes = (1, 31, 0, (1 + len(factored), model.width))
-    ours = Weights(*(np.zeros(shape, np.float32) for shape in shapes))
+    ours = BatchWeights(*(np.zeros(shape, np.float32) for shape in shapes))
     loss = engine.add_gradient(rows, Objective(logistic), ours)
 
     leaves = [torch.tensor(a, requires_grad=True) for a in (np.float64(0.3), w, V)]

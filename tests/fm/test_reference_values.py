@@ -5,7 +5,7 @@ import pytest
 from support.sparse import SHARED, command, listed, metrics, needs_shared, read_rows, summary
 
 from looseknit.fm.engine import Engine
-from looseknit.fm.kernels.gradients import Objective, Weights
+from looseknit.fm.kernels.gradients import BatchWeights, Objective
 from looseknit.fm.model import Model
 
 pytestmark = needs_shared
@@ -42,7 +42,7 @@ def test_loss_and_gradient(dim, loss, norm):
     piece |= dict(V_ids=ids, V=np.outer(ids, range(1, 6)) / 5e5) if dim else {}
     model.parameters = model.restored(iter([piece]))
     shapes = (1, 1 + len(ids), 0, (1 + len(ids), model.width))
-    gradient = Weights(*(np.zeros(shape, np.float32) for shape in shapes))
+    gradient = BatchWeights(*(np.zeros(shape, np.float32) for shape in shapes))
     objective = Objective(True, clip=20.0 if dim else np.inf)
     ours = engine.add_gradient(engine.with_keys(rows), objective, gradient)
     assert ours == pytest.approx(loss, rel=1e-5)

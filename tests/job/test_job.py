@@ -75,18 +75,19 @@ def test_averaged_lends_the_mean_and_gives_back(strategy):
 def count_bytes(rank, step_after):
     model = nn.ParameterList([torch.zeros(1000)])
     with distribute(model, strategy="local") as job:
-        sent = [job._roster.meter.sent]
+        sent = [job._group.meter.sent]
         model[0].data.fill_(rank)
         with job.averaged():
-            sent.append(job._roster.meter.sent)
+            sent.append(job._group.meter.sent)
             model[0].data.fill_(99)
         model[0].data.add_(step_after * rank)
-    return [*sent, job._roster.meter.sent], model[0].unique().item()
+    return [*sent, job._group.meter.sent], model[0].unique().item()
 
 
 @pytest.mark.parametrize(("step_after", "means", "final"), [(0, 1, 0.5), (1, 2, 1)])
 def test_equal_weights_and_a_mean_that_all_have_are_not_sent(step_after, means, final):
-    assert run_workers(2, count_bytes, step_after) == [([0, 4008, means * 4008], final)] * 2
+    size = 4 * 1000 + 8 + 2 * 24  # the weights, their share of the mean, and two headers
+    assert run_workers(2, count_bytes, step_after) == [([0, size, means * size], final)] * 2
 
 
 def take_means(rank):

@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from looseknit import UsageError, distribute
-from looseknit.job.dealer import Deal
-from looseknit.job.loader import Loader, Pass
+from looseknit.job.data.loader import Loader, Pass
+from looseknit.job.data.sharding import Share
 
 
 def draws(index):
@@ -30,10 +30,10 @@ class Stream(IterableDataset):
 
 class Seat:
     def __init__(self, seat, seats):
-        self.deal = lambda: Deal(seat, seats)
+        self.share = lambda: Share(seat, seats)
 
     def lead(self, loader):
-        return (batch for _, batch in loader.read(Pass(loader.passes, self.deal())))
+        return (batch for _, batch in loader.read(Pass(loader.passes, self.share())))
 
 
 def loader(dataset, worker=(0, 1), batch_size=4, **options):
@@ -73,7 +73,7 @@ def test_claimed_batches_cover_the_data_once_at_any_paces(seed):
     start = chance.randint(0, count)
     readers = [
         loader(range(count), batch_size=batch_size, shuffle=False, collate_fn=list).read(
-            Pass(0, Deal(seat, size, start), start, tickets)
+            Pass(0, Share(seat, size, start), start, tickets)
         )
         for seat in range(size)
     ]
@@ -91,10 +91,10 @@ def test_claimed_batches_cover_the_data_once_at_any_paces(seed):
 @pytest.mark.parametrize("batch_size", [1, 2, 5])
 def test_a_pass_goes_on_from_any_batch(dataset, batch_size):
     batches = loader(dataset, batch_size=batch_size)
-    whole = list(batches.read(Pass(3, Deal(0, 2))))
+    whole = list(batches.read(Pass(3, Share(0, 2))))
     for index, (done, _) in enumerate(whole):
         torch.testing.assert_close(
-            list(batches.read(Pass(3, Deal(0, 2, done), done))), whole[index:]
+            list(batches.read(Pass(3, Share(0, 2, done), done))), whole[index:]
         )
 
 

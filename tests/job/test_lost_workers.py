@@ -1,10 +1,9 @@
-"""Real signals. Nobody waits for ever, and the free-running strategies go on."""
+"""Real signals. `test_simulation.py` has every strategy under many more faults."""
 
 import os
 import signal
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from support.workers import outcomes
 from torch import nn
 
 import looseknit
-from looseknit.cluster.collectives import Collectives
+from looseknit.cluster import collectives
 
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 
@@ -42,17 +41,19 @@ def lose(strategy, fault, victim=2):
     return results[:victim] + results[victim + 1 :]
 
 
-@pytest.mark.parametrize("strategy", ["gossip", "adpsgd", "local"])
+@pytest.mark.parametrize("victim", [0, 2], ids=["the coordinator's", "another"])
 @pytest.mark.parametrize("fault", ["raise", "kill", "freeze"])
-def test_survivors_agree_on_one_model(strategy, fault):
-    survivors = lose(strategy, fault)
+def test_survivors_agree_on_one_model(fault, victim):
+    survivors = lose("gossip", fault, victim)
     for weights, present in survivors:
         assert torch.equal(weights, survivors[0][0])
-        assert present == ["0", "1", "3"]
+        assert present == [str(rank) for rank in range(4) if rank != victim]
 
 
-@pytest.mark.parametrize("strategy", ["sgp", "allreduce"])
-@pytest.mark.parametrize("fault", ["raise", "kill", "freeze"])
+@pytest.mark.parametrize(
+    ("strategy", "fault"),
+    [("sgp", "raise"), ("allreduce", "raise"), ("allreduce", "kill"), ("allreduce", "freeze")],
+)
 def test_lock_step_strategies_stop(strategy, fault):
     for error in lose(strategy, fault):
         assert isinstance(error, looseknit.WorkerLostError)
@@ -65,24 +66,21 @@ def lose_in_mid_transfer(rank, strategy, fault):
     with looseknit.distribute(model, optimizer, strategy, timeout=4) as job:
         for step in range(6):
             if (rank, step) == (2, 2):
-                threading.Thread(target=strike_once_sending, args=(fault,), daemon=True).start()
+                arguments = fault, job._group.meter
+                threading.Thread(target=strike_once_sending, args=arguments, daemon=True).start()
             job.model(torch.randn(1, 3000)).mean().backward()
             optimizer.step()
     return model.bias.detach()
 
 
-def strike_once_sending(fault):
-    def written():
-        return int(Path("/proc/self/io").read_text().split()[3])
-
-    before = written()
-    while written() < before + 500_000:
+def strike_once_sending(fault, meter):
+    before = meter.sent
+    while meter.sent < before + 500_000:
         time.sleep(0.0002)
     os.kill(os.getpid(), SIGNALS[fault])
 
 
-@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's /proc")
-@pytest.mark.parametrize("strategy", ["adpsgd", "local", "sgp", "allreduce"])
+@pytest.mark.parametrize("strategy", ["local", "sgp", "allreduce"])
 @pytest.mark.parametrize("fault", SIGNALS)
 def test_a_loss_in_mid_transfer(strategy, fault):
     first, second, _ = outcomes(3, lose_in_mid_transfer, strategy, fault, absent=[2], seconds=60)
@@ -92,30 +90,23 @@ def test_a_loss_in_mid_transfer(strategy, fault):
         assert torch.equal(first, second)
 
 
-def lose_as_the_group_forms(rank):
+def lose_as_the_sum_begins(rank):
     model = nn.BatchNorm1d(1)
     with looseknit.distribute(model, torch.optim.SGD(model.parameters()), "local", timeout=2):
         model.running_mean.fill_(rank + 1)
         if rank == 2:
-            Collectives.new_group = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            collectives._Ring.add_up = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     return model.running_mean.item()
 
 
 def test_buffers_are_the_survivors_mean_if_one_is_lost_as_the_sum_begins():
-    assert outcomes(3, lose_as_the_group_forms, absent=[2]) == [1.5, 1.5, None]
-
-
-@pytest.mark.parametrize("fault", ["kill", "freeze"])
-def test_losing_the_worker_that_holds_the_store_stops_the_rest(fault):
-    for error in lose("gossip", fault, victim=0):
-        assert isinstance(error, looseknit.WorkerLostError)
-        assert "coordinator" in str(error)
+    assert outcomes(3, lose_as_the_sum_begins, absent=[2]) == [1.5, 1.5, None]
 
 
 def pause(rank):
     model = nn.Linear(1, 1)
     with looseknit.distribute(model, torch.optim.SGD(model.parameters(), 1), timeout=2) as job:
-        time.sleep(5 * rank)
+        time.sleep(3 * rank)
         return job.sum(1)
 
 

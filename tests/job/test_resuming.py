@@ -22,7 +22,7 @@ from torch.utils.data import IterableDataset
 
 import looseknit
 from looseknit import UsageError
-from looseknit.job.snapshot import FORMAT_VERSION
+from looseknit.job.recovery.snapshot import FORMAT_VERSION
 from looseknit.replica.packing import load, unpack
 from looseknit.runs import session
 from looseknit.runs.checkpoints import KEPT, Checkpoints
@@ -200,7 +200,9 @@ def test_hosts_with_no_shared_disk_may_swap_ranks_or_be_replaced(tmp_path):
 def with_warnings(rank, script):
 
     warnings = []
-    logging.getLogger("looseknit.job.resuming").addFilter(lambda r: warnings.append(r.getMessage()))
+    logging.getLogger("looseknit.job.recovery.resume").addFilter(
+        lambda r: warnings.append(r.getMessage())
+    )
     return script(rank) | {"warnings": warnings}
 
 

@@ -2,13 +2,13 @@
 
 import os
 import signal
-import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
 import torch
-from support.workers import Team, run_workers, wait_until
+from support.virtual import VirtualTeam, now, run_virtual, sleep
+from support.workers import Team
 from torch import nn
 
 import looseknit
@@ -47,11 +47,11 @@ class Climb:
                 for batch in loader:
                     rate, height = optimizer.param_groups[0]["lr"], model[0].mean().item()
                     path.append(dict(epoch=epoch, batch=batch, rate=rate, height=height))
-                    path[-1] |= dict(progress=job.progress, time=time.time())
+                    path[-1] |= dict(progress=job.progress, time=now())
                     model[0].grad = -torch.ones(self.length)
                     if poisoned and epoch == 2:
                         model[0].grad[7], poisoned = torch.nan, False
-                    time.sleep(0.12 if rank in self.slow else 0.04)
+                    sleep(0.12 if rank in self.slow else 0.04)
                     optimizer.step()
                 schedule.step()
                 if self.balance:
@@ -59,8 +59,8 @@ class Climb:
             present = sorted(job.sum({str(rank): 1}))
         return dict(weights=model[0].detach(), path=path, present=present, momentum=momentum)
 
-    def reaches(self, epoch, rank=0):
-        wait_until((self.marks / f"{rank}-{epoch}").exists)
+    def reaches(self, team, epoch, rank=0):
+        team.wait_until((self.marks / f"{rank}-{epoch}").exists)
 
 
 def assert_one_model(results, ranks):
@@ -84,9 +84,9 @@ def deepest_fall(result):
 @pytest.mark.parametrize("rank", [0, 3], ids=["restarted", "new"])
 def test_a_late_worker_has_its_peers_state_and_stops_with_them(tmp_path, strategy, rank):
     climb = Climb(tmp_path, strategy, options={"timeout": 3})
-    with Team(3) as team:
+    with VirtualTeam(3) as team:
         workers = team.start_all(climb)
-        climb.reaches(1)
+        climb.reaches(team, 1)
         if rank == 0:
             workers.pop(0).signal(signal.SIGKILL)
         results = [worker.result() for worker in [*workers, team.start(rank, climb)]]
@@ -104,9 +104,9 @@ def test_a_late_worker_has_its_peers_state_and_stops_with_them(tmp_path, strateg
 @each_strategy
 def test_when_worker_0_dies_the_rest_share_its_data_and_write_the_model(tmp_path, strategy):
     climb = Climb(tmp_path, strategy, epochs=7, options={"run": tmp_path / "run"})
-    with Team(3) as team:
+    with VirtualTeam(3) as team:
         first, *others = team.start_all(climb)
-        climb.reaches(1)
+        climb.reaches(team, 1)
         first.signal(signal.SIGKILL)
         results = [worker.result() for worker in others]
     assert_one_model(results, "12")
@@ -114,15 +114,17 @@ def test_when_worker_0_dies_the_rest_share_its_data_and_write_the_model(tmp_path
     assert (tmp_path / "run" / "model.safetensors").exists()
 
 
-@pytest.mark.parametrize("strategy", ["gossip", "adpsgd"])
+@pytest.mark.parametrize(
+    ("strategy", "kind"), [("gossip", VirtualTeam), ("adpsgd", VirtualTeam), ("gossip", Team)]
+)
 @pytest.mark.parametrize("timeout", [2, 30], ids=["left out", "waited for"])
-def test_a_worker_that_thaws_does_not_drag_the_model_back(tmp_path, strategy, timeout):
+def test_a_worker_that_thaws_does_not_drag_the_model_back(tmp_path, strategy, kind, timeout):
     climb = Climb(tmp_path, strategy, epochs=10, options={"timeout": timeout})
-    with Team(3) as team:
+    with kind(3) as team:
         workers = team.start_all(climb)
-        climb.reaches(1)
+        climb.reaches(team, 1)
         workers[1].signal(signal.SIGSTOP)
-        time.sleep(4)  # about 90 steps
+        team.pass_time(4)  # about 90 steps
         workers[1].signal(signal.SIGCONT)
         results = [worker.result() for worker in workers]
     assert_one_model(results, "012")
@@ -131,14 +133,14 @@ def test_a_worker_that_thaws_does_not_drag_the_model_back(tmp_path, strategy, ti
 
 @each_strategy
 def test_a_worker_that_turns_nan_infects_nobody_and_recovers(tmp_path, strategy):
-    results = run_workers(3, Climb(tmp_path, strategy, epochs=5, poisoned=(1,)))
+    results = run_virtual(3, Climb(tmp_path, strategy, epochs=5, poisoned=(1,)))
     assert_one_model(results, "012")
     assert all(step["height"] >= 0 for step in results[0]["path"] + results[2]["path"])
 
 
 @pytest.mark.parametrize("strategy", ["gossip", "adpsgd"])
 def test_fast_workers_get_more_batches_and_progress_follows_all(tmp_path, strategy):
-    results = run_workers(3, Climb(tmp_path, strategy, epochs=2, balance=True, slow=(2,)))
+    results = run_virtual(3, Climb(tmp_path, strategy, epochs=2, balance=True, slow=(2,)))
     assert dealt(results, 0) == dealt(results, 1) == list(range(120))
     assert len(results[2]["path"]) < 0.7 * len(results[0]["path"])
     steps = sorted((step for r in results for step in r["path"]), key=lambda step: step["time"])
@@ -150,7 +152,7 @@ def test_sigterm_to_one_gossiping_worker_makes_only_that_one_leave(tmp_path):
     climb = Climb(tmp_path, epochs=3, options={"run": tmp_path / "run"})
     with Team(3) as team:
         first, *others = team.start_all(climb)
-        climb.reaches(1)
+        climb.reaches(team, 1)
         first.signal(signal.SIGTERM)
         assert first.outcome().code == 128 + signal.SIGTERM
         assert_one_model([worker.result() for worker in others], "12")
@@ -159,9 +161,9 @@ def test_sigterm_to_one_gossiping_worker_makes_only_that_one_leave(tmp_path):
 @pytest.mark.parametrize("strategy", ["gossip", "local"])
 def test_too_few_workers_save_and_say_how_to_resume(tmp_path, strategy):
     climb = Climb(tmp_path, strategy, options={"run": tmp_path / "run", "min_workers": 3})
-    with Team(3) as team:
+    with VirtualTeam(3) as team:
         *others, last = team.start_all(climb)
-        climb.reaches(0, rank=2)
+        climb.reaches(team, 0, rank=2)
         last.signal(signal.SIGKILL)
         for error in [worker.outcome() for worker in others]:
             assert isinstance(error, WorkerLostError)
@@ -172,9 +174,9 @@ def test_too_few_workers_save_and_say_how_to_resume(tmp_path, strategy):
 
 def test_a_newcomer_that_differs_is_refused_and_harms_nobody(tmp_path):
     climb = Climb(tmp_path, epochs=3)
-    with Team(2) as team:
+    with VirtualTeam(2) as team:
         workers = team.start_all(climb)
-        climb.reaches(0)
+        climb.reaches(team, 0)
         error = team.start(2, replace(climb, length=5)).outcome()
         assert_one_model([worker.result() for worker in workers], "01")
         assert "finished without" in str(team.start(2, climb).outcome())
@@ -191,14 +193,14 @@ def by_steps(rank, marks):
             (marks / str(job.step)).touch()
             model(torch.ones(2)).sum().backward()
             optimizer.step()
-            time.sleep(0.03)
+            sleep(0.03)
     return first, optimizer.state[model.bias]["step"].item()
 
 
 def test_a_loop_that_counts_only_steps_can_be_joined(tmp_path):
-    with Team(2) as team:
+    with VirtualTeam(2) as team:
         workers = team.start_all(by_steps, tmp_path)
-        wait_until((tmp_path / "10").exists)
+        team.wait_until((tmp_path / "10").exists)
         first, adam_steps = team.start(2, by_steps, tmp_path).result()
         assert [worker.result() for worker in workers] == [(0, 100)] * 2
     assert first >= 5
@@ -210,15 +212,29 @@ def hang(rank, strategy):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with looseknit.distribute(model, optimizer, strategy, patience=3) as job:
         for step in range(20):
-            time.sleep(1000 * ((rank, step) == (0, 5)))
+            sleep(1000 * ((rank, step) == (0, 5)))
             optimizer.step()
     return job.is_leader
 
 
 @pytest.mark.parametrize("strategy", ["gossip", "local"])
 def test_a_hung_loop_does_not_block_the_finish(strategy):
-    with Team(3) as team:
+    with VirtualTeam(3) as team:
         assert [worker.result() for worker in team.start_all(hang, strategy)[1:]] == [True, False]
+
+
+def evaluate_for_long(rank):
+    model, other = nn.Linear(1, 1), nn.Tanh()
+    with looseknit.distribute(model, torch.optim.SGD(model.parameters()), patience=3) as job:
+        for _ in range(100 * (rank == 1)):
+            other(torch.ones(1))
+            sleep(0.2)
+        return job.sum(1)
+
+
+def test_a_worker_that_evaluates_is_not_taken_for_stuck():
+    assert run_virtual(3, evaluate_for_long) == [3, 3, 3]
+    assert not torch.nn.modules.module._global_forward_pre_hooks
 
 
 def open_links(_=None):

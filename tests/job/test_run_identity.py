@@ -18,7 +18,7 @@ from torch.utils.data import Subset, TensorDataset
 
 import looseknit
 from looseknit import UsageError
-from looseknit.job.fingerprint import fingerprint, mismatches
+from looseknit.job.data.fingerprint import fingerprint, mismatches
 
 X = torch.randn(24, 3, generator=torch.Generator().manual_seed(0))
 Y = torch.arange(24) % 3

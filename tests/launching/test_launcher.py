@@ -105,7 +105,9 @@ def finishers(output):
 def test_the_job_finishes_without_worker_0(tmp_path):
     result = looseknit("launch", "--workers=2", *faulty(tmp_path, "gossip", 0, 1))
     assert finishers(result.stdout) == [1]
-    assert "[1] Worker 0 ended on a signal (Killed)." in result.stderr
+    assert {"[1] Worker 0 died.", "Worker 0 ended on a signal (Killed)."} <= set(
+        result.stderr.splitlines()
+    )
     assert (tmp_path / "run" / "model.safetensors").exists()
 
 
@@ -157,19 +159,18 @@ def test_hosts_start_a_job_together_and_another_joins(tmp_path):
     assert len({output.split()[1] for output in outputs}) == 1
 
 
-def test_a_host_that_loses_the_coordinator_saves_and_writes_no_model(tmp_path):
+def test_a_host_that_loses_the_coordinator_for_good_finishes_the_job(tmp_path):
     launch = ["launch", "--coordinator", f"127.0.0.1:{free_port()}", "--hosts=2"]
-    job = faulty(tmp_path, "gossip", -1, 9)
+    job = faulty(tmp_path, "gossip", -1, 1)
     with Command(*launch, *job) as coordinator:
         wait_until(lambda: "Waiting" in coordinator.stderr)
         with Command(*launch, *job) as other:
             wait_until((tmp_path / "trains1").exists)
             coordinator.process.kill()
-            last_words = other.ending(code=1).stderr.splitlines()[-1]
-    assert "coordinator is gone" in last_words
-    assert f"To resume from {tmp_path}" in last_words
-    assert list(tmp_path.glob("run/checkpoints/*/worker1.*"))
-    assert not (tmp_path / "run" / "model.safetensors").exists()
+            ending = other.ending()
+    assert finishers(ending.stdout) == [1]
+    assert "[1] Worker 0 died." in ending.stderr
+    assert (tmp_path / "run" / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize(

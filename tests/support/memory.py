@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 import torch
 
-from looseknit.cluster.link import Link
-from looseknit.cluster.membership import Admit, Knock, Lose, Membership
+from looseknit.cluster.control.events import Admit, Join, Lose
+from looseknit.cluster.control.membership import NOBODY, Membership
+from looseknit.cluster.transport.link import Link
 from looseknit.replica import Weights
+from support.workers import wait_until
 
 
 class SimulatedClock:
@@ -22,47 +24,56 @@ class SimulatedClock:
 
 
 class MemoryLink(Link):
-    def __init__(self, wires, rank, peer, capacity, name):
+    def __init__(self, wires, rank, peer, name):
         super().__init__(peer)
-        self.wires, self.rank, self.capacity, self.name = wires, rank, capacity, name
+        self.wires, self.rank, self.name = wires, rank, name
         self.in_flight, self.sent = deque(), []
 
     def send(self, message):
-        assert len(message.body) <= self.capacity
         if not self.fault:
             message.stamp(self.wires.now)
             self.in_flight.append(message)
             self.sent.append(len(message.body))
             self.wires.carry(self, message)
 
+    def _await_mail(self):
+        wait_until(lambda: self.has_mail() or self.fault, pause=0.0005)
+
     def pass_on(self, messages=None):
         for _ in range(len(self.in_flight) if messages is None else messages):
-            other_end = self.wires.link(self.peer, self.rank, self.capacity, self.name)
+            other_end = self.wires.link(self.peer, self.rank, self.name)
             other_end.deliver(self.in_flight.popleft(), self.wires.now)
 
 
 class Wires:
     def __init__(self, size, instant=True):
         self.size, self.instant, self.links = size, instant, {}
-        self.membership, self.now = Membership(size), 0.0
+        self.membership, self.now = Membership.founded_by(list(map(str, range(size)))), 0.0
         self.networks = [_Network(self, rank, size) for rank in range(size)]
 
     def carry(self, link, message):
         if self.instant:
             link.pass_on()
 
-    def link(self, rank, peer, capacity, name):
+    def link(self, rank, peer, name):
         key = (rank, peer) if name in ("", "0") else (rank, peer, name)
-        return self.links.setdefault(key, MemoryLink(self, rank, peer, capacity, name))
+        self._cut_if_lost(link := self.links.setdefault(key, MemoryLink(self, rank, peer, name)))
+        return link
+
+    def _cut_if_lost(self, link):
+        if link.peer in self.membership.lost:
+            link.cut("is gone")
 
     def lose(self, worker):
-        self.membership.apply(Lose(worker, worker, "is gone"))
+        self.membership = self.membership.after(Lose(worker, "is gone"))
+        for link in self.links.values():
+            self._cut_if_lost(link)
 
     def admit(self, rank):
         """Returns the newcomer's network."""
-        self.membership.apply(Knock(-1, rank, "", ""))
-        worker = self.membership.newest_id
-        self.membership.apply(Admit(self.membership.members[0], worker, 0))
+        joined = self.membership.after(Join(str(self.membership.version), rank, NOBODY, ""))
+        worker = joined.candidates[-1]
+        self.membership = joined.after(Admit(joined.leader, worker, 0))
         return _Network(self, worker, self.size)
 
     def settle(self, mixers):
@@ -107,8 +118,7 @@ class ShapedWires(Wires):
 class _Network:
     wires: Wires
     id: int
-    size: int
-    timeout: float = 60
+    founders: int
 
     @property
     def views(self):
@@ -118,8 +128,8 @@ class _Network:
     def version(self):
         return self.wires.membership.version
 
-    def link(self, peer, capacity, name=""):
-        return self.wires.link(self.id, peer, capacity, name)
+    def link(self, peer, name=""):
+        return self.wires.link(self.id, peer, name)
 
 
 def start_mixers(wires, start, length, device="cpu"):

@@ -10,7 +10,7 @@ import traceback
 
 import pytest
 
-from looseknit.cluster.store import serve
+from looseknit.cluster.control.torch_store import serve
 
 STRATEGIES = ["gossip", "sgp", "osgp", "dpsgd", "adpsgd", "local", "diloco", "allreduce"]
 
@@ -23,11 +23,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, pause=0.01):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
+        time.sleep(pause)
 
 
 class Worker:
@@ -74,6 +74,8 @@ class Team:
 
     def start_all(self, function, *args):
         return [self.start(rank, function, *args) for rank in range(self.size)]
+
+    wait_until, pass_time = staticmethod(wait_until), staticmethod(time.sleep)
 
     def __enter__(self):
         return self

@@ -5,7 +5,7 @@ import pytest
 from support.pictures import colour_folders, write_idx
 
 from looseknit import UsageError
-from looseknit.job.batches import IndexedBatches
+from looseknit.job.data.batches import IndexedBatches
 from looseknit.tasks.image.settings import ImageSettings
 from looseknit.tasks.image.task import prepare
 

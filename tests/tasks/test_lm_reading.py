@@ -14,10 +14,10 @@ from support.language import RHYMES, json_lines, rhymes, write, write_rhymes
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from looseknit.errors import UsageError
-from looseknit.tasks.lm.corpus import Corpus, Passage
+from looseknit.tasks.lm.corpus import CorpusFiles, Passage
 from looseknit.tasks.lm.packing import segments_of
 from looseknit.tasks.lm.vocabulary import END, Vocabulary, learn_vocabulary
-from looseknit.tasks.lm.windows import Windows
+from looseknit.tasks.lm.windows import TokenWindows
 
 RECORDS = json_lines({"id": n, "text": text} for n, text in enumerate(RHYMES))
 
@@ -27,7 +27,7 @@ def vocabulary_of(texts, size):
 
 
 def texts_in(path, **options):
-    return [passage.text for passage in Corpus([path], **options).passages()]
+    return [passage.text for passage in CorpusFiles([path], **options).passages()]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_each_token_is_a_target_once_and_a_prompts_never(tmp_path, context):
     records = [{"prompt": "p" * a, "completion": "é" * b} for a, b in sizes]
     path = write(tmp_path / "a.jsonl", json_lines(records))
     targets, weight, size = [], 0, 0
-    for _, rows in (windows := Windows(Corpus([path]), vocabulary, context)):
+    for _, rows in (windows := TokenWindows(CorpusFiles([path]), vocabulary, context)):
         targets += rows[rows[:, 1] > 0, 0].long().tolist()
         weight, size = weight + rows[:, 1].sum(), size + rows[:, 2].sum()
     (expected,) = vocabulary.encode(["".join(record["completion"] + END for record in records)])
@@ -121,12 +121,12 @@ def test_each_token_is_a_target_once_and_a_prompts_never(tmp_path, context):
 def test_short_documents_share_windows(tmp_path):
     vocabulary, path = vocabulary_of(RHYMES * 2, 300), write_rhymes(tmp_path / "a.jsonl", 300)
     tokens = sum(len(ids) + 2 for ids in vocabulary.encode(rhymes(300)))
-    assert len(Windows(Corpus([path]), vocabulary, 128)) < 1.1 * tokens / 128
+    assert len(TokenWindows(CorpusFiles([path]), vocabulary, 128)) < 1.1 * tokens / 128
 
 
 def test_a_long_document_has_the_tokens_that_it_has_whole(tmp_path):
     vocabulary, path = vocabulary_of(RHYMES * 2, 300), write_rhymes(tmp_path / "a.txt", 2000)
-    passages = list(Corpus([path]).passages())
+    passages = list(CorpusFiles([path]).passages())
     assert len(passages) > 2
     found = [id for segment in segments_of(passages, vocabulary, 50) for id in segment.ids[1:]]
     assert [found] == vocabulary.encode(["\n".join(rhymes(2000)) + END])
@@ -135,7 +135,7 @@ def test_a_long_document_has_the_tokens_that_it_has_whole(tmp_path):
 def test_reading_holds_little_of_a_large_file(tmp_path):
     path = write(tmp_path / "a.txt", b"one long line " * 2_000_000)
     tracemalloc.start()
-    size = sum(len(passage.text) for passage in Corpus([path]).passages())
+    size = sum(len(passage.text) for passage in CorpusFiles([path]).passages())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert size == path.stat().st_size > 4 * peak
@@ -145,4 +145,4 @@ def test_a_file_that_changes_is_read_again(tmp_path):
     vocabulary, path = vocabulary_of([], 257), tmp_path / "a.jsonl"
     for text in ("one", "three"):
         write(path, json.dumps({"text": text}))
-        assert Windows(Corpus([path]), vocabulary, 8).totals.bytes == len(text)
+        assert TokenWindows(CorpusFiles([path]), vocabulary, 8).totals.bytes == len(text)

@@ -1,1 +1,1 @@
-"""Launching workers, and how they find and reach each other."""
+"""How workers find and reach each other, and agree on who they are."""

@@ -1,7 +1,7 @@
 """Which of this machine's addresses to listen on.
 
-gloo and its store let in anyone who can connect. So a job listens on one address, never on all,
-and not on one that the internet can route to.
+Workers and their coordinator let in anyone who can connect. So a job listens on one address,
+never on all, and not on one that the internet can route to.
 """
 
 import contextlib
@@ -32,14 +32,13 @@ def coordinator_address(host: str) -> str:
 
 
 def listen(address: str, port: int) -> socket.socket:
-    """The store's socket."""
     if not is_own_address(address):
         raise UsageError(
             f"Worker 0 holds the job's store, and {address} is not an address of its machine. "
             "Set MASTER_ADDR to one that is."
         )
     try:
-        return socket.create_server((address, port), family=_family(address))
+        return socket.create_server((address, port), family=family_of(address))
     except (OSError, OverflowError) as error:
         raise UsageError(f"Cannot listen on port {port}: {error}. Choose another.") from None
 
@@ -56,7 +55,7 @@ def is_own_address(host: str) -> bool:
 def route_to(host: str) -> str:
     """The local address from which packets to `host` leave. Sends nothing."""
     address = _resolved(host)
-    with _reaching(host), socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
+    with _reaching(host), socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
         probe.connect((address, 9))
         return str(probe.getsockname()[0])
 
@@ -140,7 +139,7 @@ def _is_link_local(address: str) -> bool:
     return ipaddress.ip_address(address).is_link_local
 
 
-def _family(address: str) -> socket.AddressFamily:
+def family_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 

@@ -8,9 +8,6 @@ START_SECONDS = 600.0
 SILENCE_SECONDS = 10.0
 PATIENCE_SECONDS = 600.0
 
-SLOWEST_RATE = 25_000
-"""Bytes a second. A link that has carried less, over a whole wait, is taken to be down."""
-
 CHECKPOINT_SECONDS = 600.0
 """For the next checkpoint, by default."""
 
@@ -18,11 +15,15 @@ CHECKPOINT_SECONDS = 600.0
 @dataclass(frozen=True)
 class Limits:
     timeout: float = SILENCE_SECONDS
-    """For a worker's heartbeat."""
+    """For an answer from a worker."""
     patience: float = PATIENCE_SECONDS
     """For a worker that has yet to start, or lives but does nothing, while all others wait."""
 
     @property
     def lease(self) -> float:
-        """For the coordinator. Longer, so that a worker that was briefly cut off can return."""
+        """For a side without a quorum. Longer, so that the other side has always acted first."""
         return 3 * self.timeout
+
+    @property
+    def heartbeat(self) -> float:
+        return min(self.timeout / 8, 0.5)

@@ -1,30 +1,29 @@
 """What a worker has sent, and for how long it has waited for the others."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
 class Meter:
-    def __init__(self) -> None:
-        self.sent = 0
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now, self.sent = now, 0
         self.distance: float | None = None
         """From the workers' last mean to this one's weights, over the mean's length."""
         self._began: float | None = None
         self._waits: tuple[float, float | None] = (0.0, None)  # in all, and since when
 
     def start(self) -> None:
-        self._began, self._waits = time.monotonic(), (0.0, None)
+        self._began, self._waits = self._now(), (0.0, None)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
         waited, outer = self._waits
-        self._waits = waited, (since := outer or time.monotonic())
+        self._waits = waited, (since := outer or self._now())
         try:
             yield
         finally:
             if outer is None:
-                self.add_wait(time.monotonic() - since)
+                self.add_wait(self._now() - since)
 
     def add_wait(self, seconds: float) -> None:
         self._waits = self._waits[0] + seconds, None
@@ -37,7 +36,7 @@ class Meter:
         """Empty before the start. Any thread may ask."""
         if self._began is None:
             return {}
-        (waited, since), now = self._waits, time.monotonic()
+        (waited, since), now = self._waits, self._now()
         waited += now - (since or now)
         seconds = {"computing": max(now - self._began - waited, 0), "waiting": waited}
         distance = {} if self.distance is None else {"distance": self.distance}

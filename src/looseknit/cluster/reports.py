@@ -9,6 +9,8 @@ from looseknit.errors import LooseknitError, WorkerLostError
 
 LAUNCHER_VARIABLE = "LOOSEKNIT_LAUNCHER"
 DEATHS_KEY = "deaths"
+PULSE_KEY = "pulse"
+"""At the coordinator. Its text changes every few seconds, for as long as the job has a leader."""
 _LONGEST_ERROR = 8000
 
 
@@ -24,12 +26,10 @@ class Briefing(NamedTuple):
 
 
 class Death(NamedTuple):
-    """A line under `DEATHS_KEY`: the launcher sees a death long before a heartbeat is missed."""
+    """A line under `DEATHS_KEY`: that rank will not come to found a job."""
 
     rank: int
-    life: int
     cause: str
-    final: bool
 
 
 class LeftOutError(WorkerLostError):

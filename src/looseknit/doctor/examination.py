@@ -1,5 +1,6 @@
 """One worker's part in `looseknit doctor`."""
 
+import functools
 import itertools
 import platform
 import socket
@@ -9,11 +10,14 @@ from typing import Any
 import torch
 
 from looseknit.cluster.addresses import is_loopback, named_interface
-from looseknit.cluster.cluster import Cluster, join_cluster
+from looseknit.cluster.control.rendezvous import PROTOCOL
+from looseknit.cluster.group import Group, join_group
 from looseknit.cluster.limits import Limits
+from looseknit.cluster.transport.link import Link
+from looseknit.cluster.transport.message import Message
 from looseknit.doctor import probe
 from looseknit.errors import WorkerLostError
-from looseknit.job.agreement import PROTOCOL, differences
+from looseknit.job.agreement import differences
 from looseknit.strategies.gossip.graph import neighbours
 
 Pair = tuple[int, int]
@@ -24,30 +28,28 @@ _ALL_PAIRS_UP_TO = 6
 
 def examine(timeout: float, patience: float) -> Findings:
     """The `workers`, the `links` that work, and the `problems`. Every worker gets the same."""
-    with join_cluster(torch.device("cpu"), Limits(timeout, patience)) as cluster:
-        routed = cluster.address
-        cluster.assemble()
-        workers = cluster.roster.meet(_about(cluster, routed))
-        problems = [cluster.first_loss()] if len(workers) < cluster.size else []
-        problems += _mismatches(workers)
+    with join_group(torch.device("cpu"), Limits(timeout, patience)) as group:
+        gather = group.rendezvous.gather
+        workers = gather("workers", _about(group))
+        problems = _mismatches(workers)
         links, broken = [], []
-        for pairs in _rounds(list(workers)):
-            for found in cluster.roster.meet(_probe(cluster, pairs)).values():
+        for number, pairs in enumerate(_rounds(list(workers))):
+            for found in gather(f"links{number}", _probe(group, pairs)).values():
                 links += [found] if isinstance(found, dict) else []
                 broken += [tuple(found)] if isinstance(found, list) else []
-        cluster.require_all()
+        gather("end", None)
+    problems += [f"Worker {rank} {why}." for rank, why in group.rendezvous.absent.items()]
     problems += [_unreachable(workers, a, b) for a, b in sorted(set(broken))]
     links.sort(key=lambda link: (link["from"], link["to"]))
     return {"workers": list(workers.values()), "links": links, "problems": problems}
 
 
-def _about(cluster: Cluster, routed: str) -> dict[str, Any]:
-    """`routed` is the address from which it reaches the coordinator."""
+def _about(group: Group) -> dict[str, Any]:
     return {
-        "rank": cluster.rank,
+        "rank": group.rank,
         "host": socket.gethostname(),
-        "address": cluster.address,
-        "interface": named_interface() if cluster.address != routed else "",
+        "address": group.host,
+        "interface": named_interface() if group.host != group.environment.route else "",
         "gpus": torch.cuda.device_count(),
         "looseknit": version("looseknit"),
         "protocol": PROTOCOL,
@@ -58,7 +60,7 @@ def _about(cluster: Cluster, routed: str) -> dict[str, Any]:
 
 def _mismatches(workers: dict[int, dict[str, Any]]) -> list[str]:
     versions = {
-        rank: {name: str(about[name]).split("+")[0] for name in ("looseknit", "protocol", "torch")}
+        rank: {name: str(about[name]).split("+")[0] for name in ("looseknit", "torch")}
         for rank, about in workers.items()
     }
     listed = differences(versions)
@@ -78,21 +80,30 @@ def _rounds(ranks: list[int]) -> list[list[Pair]]:
     return [sorted(set(pairs.values())) for pairs in rounds]
 
 
-def _probe(cluster: Cluster, pairs: list[Pair]) -> dict[str, Any] | Pair | None:
-    """What this worker measured of its pair's link, or the pair if the link is down."""
-    for pair in (pair for pair in pairs if cluster.id in pair):
-        peer = sum(pair) - cluster.id
-        link = cluster.link(peer, probe.CAPACITY)
+def _probe(group: Group, pairs: list[Pair]) -> dict[str, Any] | Pair | None:
+    """What this worker measured of its pair's link, or the pair if it has no direct one."""
+    for pair in (pair for pair in pairs if group.rank in pair):
+        peer = sum(pair) - group.rank
+        link = group.link(peer)
+        receive = functools.partial(_receive, group, link)
         try:
             for sender in pair:
-                if sender == cluster.id:
-                    speed = probe.measure(link, cluster.timeout)
+                if sender == group.rank:
+                    speed = probe.measure(link, receive)
                 else:
-                    probe.echo(link, cluster.timeout)
+                    probe.echo(link, receive)
         except WorkerLostError:
             return pair
-        return {"from": cluster.id, "to": peer} | speed._asdict()
+        if group.agent.router.is_relayed(group.membership.addresses[peer]):
+            return pair
+        return {"from": group.rank, "to": peer} | speed._asdict()
     return None
+
+
+def _receive(group: Group, link: Link) -> Message:
+    if not group.wait(lambda: link.has_mail() or link.fault, seconds=group.limits.timeout):
+        link.cut("sent nothing")
+    return link.receive()
 
 
 def _unreachable(workers: dict[int, dict[str, Any]], a: int, b: int) -> str:

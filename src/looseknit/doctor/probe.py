@@ -2,13 +2,15 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
-from looseknit.cluster.link import Link
-from looseknit.cluster.message import Message
+from looseknit.cluster.transport.link import Link
+from looseknit.cluster.transport.message import Message
 
-CAPACITY = 1 << 18
+Receive = Callable[[], Message]
 
+_PIECE = 1 << 18
 _PINGS = 9
 _LEAST_SECONDS, _MOST_BYTES = 0.2, 64 << 20
 _FIRST_BURST = 1 << 15
@@ -20,11 +22,11 @@ class Speed(NamedTuple):
     mbit_s: float
 
 
-def measure(link: Link, timeout: float) -> Speed:
+def measure(link: Link, receive: Receive) -> Speed:
     """While the other end runs `echo`. Bursts double until one takes long enough to time."""
-    trip = statistics.median(_burst(link, 1, timeout) for _ in range(_PINGS))
+    trip = statistics.median(_burst(link, 1, receive) for _ in range(_PINGS))
     size = _FIRST_BURST
-    while (seconds := _burst(link, size, timeout)) < max(_LEAST_SECONDS, 10 * trip):
+    while (seconds := _burst(link, size, receive)) < max(_LEAST_SECONDS, 10 * trip):
         if size >= _MOST_BYTES:
             break
         size *= 2
@@ -32,18 +34,18 @@ def measure(link: Link, timeout: float) -> Speed:
     return Speed(round(1000 * trip, 2), round(8e-6 * size / max(seconds - trip, seconds / 2), 1))
 
 
-def echo(link: Link, timeout: float) -> None:
-    while (kind := link.receive(timeout).number) != _DONE:
+def echo(link: Link, receive: Receive) -> None:
+    while (kind := receive().number) != _DONE:
         if kind == _REPLY:
             link.send(Message.blank(0))
 
 
-def _burst(link: Link, size: int, timeout: float) -> float:
-    piece = Message.blank(min(size, CAPACITY), _MORE)
+def _burst(link: Link, size: int, receive: Receive) -> float:
+    piece = Message.blank(min(size, _PIECE), _MORE)
     piece.body[:] = 0  # or old memory would leave the machine
     began = time.perf_counter()
     for _ in range(size // len(piece.body)):
         link.send(piece)
     link.send(Message.blank(0, _REPLY))
-    link.receive(timeout)
+    receive()
     return time.perf_counter() - began

@@ -13,7 +13,7 @@ from looseknit.federated.aggregation import OuterOptimizer, Total
 from looseknit.federated.journal import Journal, write_model
 from looseknit.federated.layout import load_state
 from looseknit.federated.local import Learner
-from looseknit.federated.messages import Message
+from looseknit.federated.messages import Payload
 from looseknit.federated.round import Round
 from looseknit.tasks.task import Examples
 from looseknit.training.evaluation import in_words
@@ -46,7 +46,7 @@ class Federation:
         self._outer = OuterOptimizer(self.plan.rounds, self.layout.parameters)
         self._total, self._began = Total(self.layout), time.monotonic()
 
-    def restore(self, saved: Message) -> None:
+    def restore(self, saved: Payload) -> None:
         load_state(self.learner.state, saved.tensors)
         load_state(
             self._outer.state, {name: saved.tensors[f"({name})"] for name in self._outer.state}

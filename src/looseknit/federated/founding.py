@@ -17,7 +17,7 @@ from looseknit.federated.local import Learner
 from looseknit.federated.options import Mode, Options
 from looseknit.federated.plan import Plan, Privacy
 from looseknit.federated.settings import DeviceSettings, PrivacySettings, RoundSettings
-from looseknit.job.fingerprint import fingerprint
+from looseknit.job.data.fingerprint import fingerprint
 from looseknit.runs.folder import RunFolder
 from looseknit.runs.session import Session
 from looseknit.tasks.own import OwnExamples

@@ -12,8 +12,8 @@ from torch import nn
 
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.federated.layout import State
-from looseknit.federated.messages import Message
-from looseknit.job.fingerprint import Fingerprint, mismatches
+from looseknit.federated.messages import Payload
+from looseknit.job.data.fingerprint import Fingerprint, mismatches
 from looseknit.runs.checkpoints import Checkpoints, DamagedError, Name, require_own
 from looseknit.runs.folder import RunFolder
 from looseknit.runs.session import Session
@@ -66,7 +66,7 @@ class Journal:
         if self.resumes:
             self.folder.write_config(self.session.command, task.describe(), self.facts)
 
-    def restore(self) -> tuple[Message | None, int]:
+    def restore(self) -> tuple[Payload | None, int]:
         """The last sound checkpoint, and how many rounds there is any trace of."""
         shards = sorted(self._checkpoints.shards(), reverse=True)
         names, metrics = self._checkpoints.folders(), self.folder.metrics
@@ -76,7 +76,7 @@ class Journal:
         for name, shard in shards:
             try:
                 with self._checkpoints.open(name, shard) as file:
-                    saved = Message.decode(file.read())
+                    saved = Payload.decode(file.read())
             except DamagedError as error:
                 log.warning("%s Trying an earlier one.", error)
                 continue
@@ -100,7 +100,7 @@ class Journal:
     def save(self, fields: dict[str, Any], tensors: State) -> None:
         """`spent` is in the folder's name too, where damage to the file cannot lose it."""
         began, name = time.monotonic(), Name(self._generation, fields["round"], fields["spent"])
-        data = Message(
+        data = Payload(
             {"format_version": FORMAT_VERSION, "run": self.facts["run"]} | fields, tensors
         ).encode()
         try:

@@ -28,7 +28,7 @@ def shapes_of(state: State) -> dict[str, str]:
     return {name: form(tensor.dtype, tensor.shape) for name, tensor in state.items()}
 
 
-class Entry(NamedTuple):
+class TensorSlot(NamedTuple):
     name: str
     shape: torch.Size
     span: slice
@@ -51,7 +51,7 @@ class Layout:
         ends = list(itertools.accumulate((state[n].numel() for n in trained + buffers), initial=0))
         spans = itertools.starmap(slice, itertools.pairwise(ends))
         self.entries = [
-            Entry(n, state[n].shape, s) for n, s in zip(trained + buffers, spans, strict=True)
+            TensorSlot(n, state[n].shape, s) for n, s in zip(trained + buffers, spans, strict=True)
         ]
         self.trained, self.buffers = self.entries[: len(trained)], self.entries[len(trained) :]
         self.parameters, self.size = ends[len(trained)], ends[-1]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from looseknit.federated.layout import Layout, State, load_state, state_of
 from looseknit.federated.plan import Plan
 from looseknit.federated.updates import Update
-from looseknit.job.batches import IndexedBatches, hash_of
+from looseknit.job.data.batches import IndexedBatches, hash_of
 from looseknit.tasks.task import Examples, FullTask
 from looseknit.training.evaluation import batches_in_order, score
 from looseknit.training.settings import LoopSettings

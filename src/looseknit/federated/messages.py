@@ -18,7 +18,7 @@ class RefusedError(LooseknitError):
 
 
 @dataclass(frozen=True)
-class Message:
+class Payload:
     fields: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
@@ -28,10 +28,10 @@ class Message:
         return safetensors.torch.save(tensors | {_FIELDS: text})
 
     @staticmethod
-    def decode(data: bytes) -> "Message":
+    def decode(data: bytes) -> "Payload":
         try:
             tensors = safetensors.torch.load(data)
-            return Message(dict(**json.loads(tensors.pop(_FIELDS).numpy().tobytes())), tensors)
+            return Payload(dict(**json.loads(tensors.pop(_FIELDS).numpy().tobytes())), tensors)
         except (safetensors.SafetensorError, ValueError, LookupError, TypeError, RuntimeError):
             raise RefusedError("it is damaged, or is not a message of looseknit's") from None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from looseknit.federated.aggregation import Total
 from looseknit.federated.layout import Layout
-from looseknit.federated.messages import Message, RefusedError
+from looseknit.federated.messages import Payload, RefusedError
 from looseknit.federated.plan import Plan
 from looseknit.federated.updates import MOST_EXAMPLES, shrinkage, unpack
 
@@ -36,13 +36,13 @@ class Round:
         """The fewest answers that a phase is of use with."""
         return 1
 
-    def instruction(self, client: str) -> Message:
-        return Message({"round": self.number, "phase": self.phase} | self._details(client))
+    def instruction(self, client: str) -> Payload:
+        return Payload({"round": self.number, "phase": self.phase} | self._details(client))
 
-    def accept(self, client: str, sent: Message | bytes) -> None:
+    def accept(self, client: str, sent: Payload | bytes) -> None:
         """A client whose answer is refused is out of the round, and nothing of it has counted."""
         self.waiting_for.remove(client)
-        answer = Message.decode(sent) if isinstance(sent, bytes) else sent
+        answer = Payload.decode(sent) if isinstance(sent, bytes) else sent
         if reason := answer.fields.get("withdrawn"):
             raise RefusedError(f"it withdrew, saying {str(reason)[:200]!r}")
         self._take(client, answer)
@@ -60,7 +60,7 @@ class Round:
     def _details(self, client: str) -> dict[str, Any]:
         return {}
 
-    def _take(self, client: str, answer: Message) -> None:
+    def _take(self, client: str, answer: Payload) -> None:
         parts = unpack(answer, self._layout, sparse=bool(self._plan.rounds.sparse))
         if privacy := self._plan.privacy:  # the bound must not rest on the client's word
             self.total.add(parts, shrinkage(parts, privacy.clip))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from looseknit.federated.layout import Layout
-from looseknit.federated.messages import Message, RefusedError
+from looseknit.federated.messages import Payload, RefusedError
 from looseknit.federated.plan import Plan
 from looseknit.federated.round import UPDATE
 from looseknit.federated.updates import Update, pack, require_finite, shrinkage
@@ -18,7 +18,7 @@ class Site:
 
             self._secure = SecureClient(layout, weight=1 if plan.privacy else examples)
 
-    def answer(self, instruction: Message, train: Callable[[], Update]) -> Message:
+    def answer(self, instruction: Payload, train: Callable[[], Update]) -> Payload:
         """Only the plan that the client agreed to decides what leaves it."""
         try:
             if self._plan.secure:
@@ -27,10 +27,10 @@ class Site:
                 raise RefusedError("the phase is unknown")
             update = self._bounded(train())
         except RefusedError as error:
-            return Message({"withdrawn": str(error)})
+            return Payload({"withdrawn": str(error)})
         told: dict[str, Any] = {"examples": update.examples, "loss": update.loss}
         tensors = pack(update.change, self._layout, self._plan.rounds.sparse)
-        return Message({} if self._plan.privacy else told, tensors)
+        return Payload({} if self._plan.privacy else told, tensors)
 
     def _bounded(self, update: Update) -> Update:
         if not (privacy := self._plan.privacy):

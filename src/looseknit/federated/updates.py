@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from looseknit.federated.layout import Entry, Layout, State
-from looseknit.federated.messages import Message, RefusedError
+from looseknit.federated.layout import Layout, State, TensorSlot
+from looseknit.federated.messages import Payload, RefusedError
 
 MOST_EXAMPLES = 1 << 29
 _LEVELS = 127
@@ -38,7 +38,7 @@ def pack(change: Tensor, layout: Layout, share: float | None) -> State:
     return tensors
 
 
-def unpack(message: Message, layout: Layout, sparse: bool) -> State:
+def unpack(message: Payload, layout: Layout, sparse: bool) -> State:
     """Refuses whatever does not fit the model, or is not finite."""
     packed, whole = (layout.trained, layout.buffers) if sparse else ([], layout.entries)
     names = {f"{entry.name}/{part}" for entry in packed for part in ("kept", "values", "scale")}
@@ -61,7 +61,7 @@ def shrinkage(parts: State, clip: float) -> float:
     return clip / max(math.hypot(*map(float, norms)), clip)
 
 
-def _expanded(message: Message, entry: Entry) -> Tensor:
+def _expanded(message: Payload, entry: TensorSlot) -> Tensor:
     name, size = entry.name, entry.shape.numel()
     bits = message.tensor(f"{name}/kept", torch.uint8, (size + 7) // 8).numpy()
     kept = torch.from_numpy(np.unpackbits(bits, count=size)).bool()

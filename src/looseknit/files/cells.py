@@ -15,7 +15,7 @@ class Cells(NamedTuple):
     """Where a row is, such as "line 12". It may be slow."""
 
 
-class Part(NamedTuple):
+class TablePart(NamedTuple):
     position: int
     """Plus a row's number in the part, it is unique in the file."""
     read: Callable[[Sequence[int]], Cells]
@@ -30,6 +30,6 @@ class Table(Protocol):
     """Whether 0,5 is a number here."""
     always_has_header: bool
 
-    def parts(self, header: bool, empty_rows: bool = False) -> Iterator[Part]:
+    def parts(self, header: bool, empty_rows: bool = False) -> Iterator[TablePart]:
         """Rows whose cells are all empty teach nothing, but each needs its prediction."""
         ...

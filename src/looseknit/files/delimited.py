@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from looseknit.errors import UsageError
-from looseknit.files.cells import Cells, Part
+from looseknit.files.cells import Cells, TablePart
 from looseknit.files.chunks import LONGEST_LINE, Chunk, first_chunk, read_chunks
 from looseknit.files.columns import plain
 from looseknit.files.quoting import UNCLOSED, requoted
@@ -70,7 +70,7 @@ class Delimited:
         if not self.first_row and text.strip("".join([_BLANK, *_SEPARATORS]).encode()):
             raise UsageError(f"{path} has no row that could be a header. Name each column in one.")
 
-    def parts(self, header: bool, empty_rows: bool = False) -> Iterator[Part]:
+    def parts(self, header: bool, empty_rows: bool = False) -> Iterator[TablePart]:
         chunks = read_chunks(self.path, quoted=True) if self.first_row else ()
         for chunk, following in itertools.pairwise(itertools.chain(chunks, [None])):
             assert chunk is not None
@@ -81,7 +81,9 @@ class Delimited:
             if empty_rows and len(self.first_row) == 1:
                 text = _with_empty_cells(text if following else text.rstrip(b"\r\n"))
             chunk = chunk._replace(text=b"\n" * above + text + b"\n")
-            yield Part(chunk.number << 32, functools.partial(self._read, chunk, header, empty_rows))
+            yield TablePart(
+                chunk.number << 32, functools.partial(self._read, chunk, header, empty_rows)
+            )
 
     def _read(self, chunk: Chunk, header: bool, empty_rows: bool, wanted: Sequence[int]) -> Cells:
         if not chunk.text.isascii():

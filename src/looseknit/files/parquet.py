@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from looseknit.errors import UsageError
-from looseknit.files.cells import Cells, Part
+from looseknit.files.cells import Cells, TablePart
 from looseknit.files.paths import plain_suffix, reading
 
 _ROWS, _RECORDS = 8192, 64
@@ -33,11 +33,11 @@ class Parquet:
             names = file.schema_arrow.names
             self.first_row = ["" if name.startswith("__index_level_") else name for name in names]
 
-    def parts(self, header: bool, empty_rows: bool = False) -> Iterator[Part]:
+    def parts(self, header: bool, empty_rows: bool = False) -> Iterator[TablePart]:
         with self._opened() as file:
             first = 0
             for batch in file.iter_batches(_ROWS, use_threads=False):
-                yield Part(first, functools.partial(self._read, batch, first))
+                yield TablePart(first, functools.partial(self._read, batch, first))
                 first += batch.num_rows
 
     def records(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, dict[str, Any]]]:

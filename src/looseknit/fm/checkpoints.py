@@ -17,7 +17,7 @@ from looseknit.errors import LooseknitError, UsageError
 from looseknit.files.paths import explained, reading, remove_folder, replacing
 from looseknit.fm.data.loading import Facts
 from looseknit.fm.engine import Engine
-from looseknit.fm.fit import Fit, History
+from looseknit.fm.fit import Fit, FitHistory
 from looseknit.fm.kernels.updates import Parameters
 from looseknit.fm.lineage import Lineage
 from looseknit.fm.model import Piece, only
@@ -38,7 +38,7 @@ class Manifest(BaseModel):
     run: str = ""
     """The id of its folder."""
     lineage: Lineage
-    history: History
+    history: FitHistory
     facts: Facts
     files: list[dict[Kind, list[str]]]
     """For each worker. A name ends in the file's CRC-32."""

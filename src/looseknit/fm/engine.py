@@ -9,8 +9,8 @@ import numpy as np
 from looseknit.fm.kernels import steps
 from looseknit.fm.kernels.batches import most_entries
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.kernels.gradients import Objective, Weights
-from looseknit.fm.kernels.steps import Workspace, new_workspace
+from looseknit.fm.kernels.gradients import BatchWeights, Objective
+from looseknit.fm.kernels.steps import StepBuffers, new_workspace
 from looseknit.fm.kernels.updates import Rule, add_up
 from looseknit.fm.model import Model
 from looseknit.fm.rows import Rows
@@ -22,7 +22,7 @@ _PASS_BATCH = 2048
 
 _ROWS_A_THREAD = 1 << 15
 
-_Work = Callable[[Array, Workspace], float]
+_Work = Callable[[Array, StepBuffers], float]
 
 
 class Route:
@@ -49,7 +49,7 @@ class Engine:
         self.model, self.threads, self.team = model, threads, Team()
         self.batches_at_once = threads if max_delay is None else min(threads, 1 + max_delay)
         """How many may be computed from the same weights, each blind to the others' updates."""
-        self._spare: list[Workspace] = []
+        self._spare: list[StepBuffers] = []
 
     def owns(self, ids: Array) -> Array:
         return np.ones(len(ids), bool)
@@ -79,16 +79,16 @@ class Engine:
         """Threads update the model without locks. Returns the summed loss."""
         model = self.model.parameters
 
-        def work(own: Array, room: Workspace) -> float:
+        def work(own: Array, room: StepBuffers) -> float:
             return steps.train(model, rows, own, batch_size, objective, rule, room)
 
         return sum(self._share_out(rows, order, batch_size, work, self.batches_at_once))
 
-    def add_gradient(self, rows: Rows, objective: Objective, whole: Weights) -> float:
+    def add_gradient(self, rows: Rows, objective: Objective, whole: BatchWeights) -> float:
         """Returns the summed loss."""
         model, lock = self.model.parameters, threading.Lock()
 
-        def work(own: Array, room: Workspace) -> float:
+        def work(own: Array, room: StepBuffers) -> float:
             loss = 0.0
             for chosen in batches_of(own, _PASS_BATCH):
                 part, distinct = steps.differentiate(model, rows, chosen, objective, room)
@@ -102,7 +102,7 @@ class Engine:
     def margins(self, rows: Rows) -> Array:
         model, out = self.model.parameters, np.empty(rows.size, np.float32)
 
-        def work(own: Array, room: Workspace) -> float:
+        def work(own: Array, room: StepBuffers) -> float:
             for chosen in batches_of(own, _PASS_BATCH):
                 steps.score(model, rows, chosen, room, out[chosen[0] : chosen[-1] + 1])
             return 0.0
@@ -124,7 +124,7 @@ class Engine:
         jobs = [functools.partial(job, own) for own in shares]
         return in_order(jobs, max(1, min(threads, len(jobs))))
 
-    def _take_room(self, size: int, entries: int) -> Workspace:
+    def _take_room(self, size: int, entries: int) -> StepBuffers:
         """For a batch of so many rows and entries. Put it in `_spare` afterwards."""
         try:
             room = self._spare.pop()

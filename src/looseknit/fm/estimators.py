@@ -17,7 +17,7 @@ from looseknit.errors import UsageError
 from looseknit.fm.data.dataset import Dataset
 from looseknit.fm.data.loading import Split, fill
 from looseknit.fm.engine import Engine
-from looseknit.fm.fit import Fit, History
+from looseknit.fm.fit import Fit, FitHistory
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.lineage import Lineage, pose
@@ -123,7 +123,7 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
         problem, self._lineage = pose(
             engine, data, facts, recipe, self._lineage if goes_on else None
         )
-        fit = Fit(problem, facts.held.rows > 0, History(self.n_iter_ if goes_on else 0))
+        fit = Fit(problem, facts.held.rows > 0, FitHistory(self.n_iter_ if goes_on else 0))
         self.history_ = list(fit.epochs())
         if not partial:
             fit.final_scores()

@@ -21,12 +21,12 @@ _HOPELESS = 10.0
 """A model with this many times the error of a constant has diverged."""
 
 
-class DivergedError(LooseknitError, ValueError):
+class FitDivergedError(LooseknitError, ValueError):
     pass
 
 
 @dataclass
-class History:
+class FitHistory:
     earlier: int = 0
     """The epochs of the runs that this one continues."""
     epoch: int = 0
@@ -41,7 +41,7 @@ class History:
 
 class Fit:
     def __init__(
-        self, problem: Problem, validates: bool, history: History, best: Parameters | None = None
+        self, problem: Problem, validates: bool, history: FitHistory, best: Parameters | None = None
     ) -> None:
         self.history, self.best = history, best
         """`best` is None while the model itself is the one to keep."""
@@ -121,11 +121,11 @@ class Fit:
         moved = bool(self._model.parameters.cells["w"].any())
         return change == 0 or not any(self._team.gather(moved))
 
-    def _diverged(self) -> DivergedError:
+    def _diverged(self) -> FitDivergedError:
         remedy = "Raise --l2" if self._recipe.solver == "lbfgs" else "Lower --lr"
         if self._recipe.solver == "sgd" and self._recipe.dim:
             remedy += " and --v-lr"
-        return DivergedError(
+        return FitDivergedError(
             f"Training diverged, so there is no model. {remedy}, "
             "and check the data for huge values, labels or weights."
         )

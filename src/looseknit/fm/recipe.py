@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from looseknit.errors import UsageError
-from looseknit.fm.data.tally import Tally
+from looseknit.fm.data.tally import RowTally
 from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.kernels.updates import Draw
 from looseknit.fm.settings import LearningSettings, Loss, Solver
@@ -79,7 +79,9 @@ def dim_of(settings: LearningSettings) -> int:
     return 0 if settings.solver == "bcd" else DEFAULT_DIM if settings.dim is None else settings.dim
 
 
-def choose_recipe(settings: LearningSettings, rows: Tally, workers: int = 1, **fine: Any) -> Recipe:
+def choose_recipe(
+    settings: LearningSettings, rows: RowTally, workers: int = 1, **fine: Any
+) -> Recipe:
     loss = settings.loss or ("squared" if rows.other_labels else "logistic")
     if settings.keep_negatives is not None and loss != "logistic":
         raise UsageError("--keep-negatives has no effect without --loss logistic.")
@@ -95,7 +97,7 @@ def choose_recipe(settings: LearningSettings, rows: Tally, workers: int = 1, **f
     return Recipe(**chosen | fine)
 
 
-def choose_objective(recipe: Recipe, rows: Tally) -> Objective:
+def choose_objective(recipe: Recipe, rows: RowTally) -> Objective:
     """Training starts from the best constant, and sees labels of variance 1."""
     if recipe.loss == "squared":
         offset = rows.mean if recipe.intercept else 0.0
@@ -106,7 +108,7 @@ def choose_objective(recipe: Recipe, rows: Tally) -> Objective:
     return Objective(True, offset, clip=recipe.clip or math.inf)
 
 
-def _defaults(solver: Solver, loss: Loss, rows: Tally, workers: int) -> dict[str, Any]:
+def _defaults(solver: Solver, loss: Loss, rows: RowTally, workers: int) -> dict[str, Any]:
     """Chosen on validation rows of clicks, census data and ratings."""
     logistic, v_threshold = loss == "logistic", min(max(rows.rows // 10_000, 10), 100)
     if solver == "bcd":

@@ -13,7 +13,7 @@ from looseknit.fm.model_file import load_model
 from looseknit.fm.reading.one_row import row_reader
 from looseknit.fm.scores import probabilities
 from looseknit.fm.settings import InputSettings
-from looseknit.fm.trained import Trained, finished_spec
+from looseknit.fm.trained import TrainedMachine, finished_spec
 from looseknit.runs.folder import RunFolder
 
 
@@ -33,5 +33,7 @@ class Server:
         return ({"prediction": self.score_row(row)} for row in rows)
 
     def predict(self, data: Sequence[str]) -> Iterator[dict[str, Any]]:
-        parts: Any = Trained(self._spec, self._engine, InputSettings()).predict(data, keep=[])
+        parts: Any = TrainedMachine(self._spec, self._engine, InputSettings()).predict(
+            data, keep=[]
+        )
         return ({"prediction": float(cell)} for (cells,) in parts for cell in cells)

@@ -9,7 +9,7 @@ from looseknit.errors import LooseknitError, UsageError
 from looseknit.fm.checkpoints import Saved, Shelf
 from looseknit.fm.data.loading import Facts
 from looseknit.fm.engine import Engine
-from looseknit.fm.fit import History
+from looseknit.fm.fit import FitHistory
 from looseknit.fm.kernels.updates import Parameters
 from looseknit.fm.lineage import Lineage
 from looseknit.fm.model import Piece
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Start:
-    history: History = field(default_factory=History)
+    history: FitHistory = field(default_factory=FitHistory)
     lineage: Lineage | None = None
     facts: Facts | None = None
     """Of the data that was trained on last."""
@@ -59,7 +59,7 @@ def continue_from(folder: RunFolder, engine: Engine) -> Start:
             )
         if not before.over:
             log.warning("%s has not finished. Taking its last checkpoint.", folder.path)
-        history = History(before.earlier + int(before.best["epoch"] if before.best else 0))
+        history = FitHistory(before.earlier + int(before.best["epoch"] if before.best else 0))
         history.best = before.best and before.best | {"epoch": 0}
         state = saved.solver_state() if is_last and before.over else None
         return Start(history, saved.manifest.lineage, saved.manifest.facts, solver=state)

@@ -37,14 +37,14 @@ def finished_spec(folder: RunFolder) -> Spec:
 
 
 @contextmanager
-def opened(folder: RunFolder, settings: InputSettings, threads: int) -> Iterator["Trained"]:
+def opened(folder: RunFolder, settings: InputSettings, threads: int) -> Iterator["TrainedMachine"]:
     spec = finished_spec(folder)
     with working(spec.dim, threads, FaultSettings(), advice="") as engine:
         load_model(folder, engine)
-        yield Trained(spec, engine, settings)
+        yield TrainedMachine(spec, engine, settings)
 
 
-class Trained:
+class TrainedMachine:
     def __init__(self, spec: Spec, engine: Engine, settings: InputSettings) -> None:
         self.is_leader = engine.team.rank == 0
         self._spec, self._engine, self._team, self._settings = spec, engine, engine.team, settings

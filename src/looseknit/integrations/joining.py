@@ -14,7 +14,7 @@ from looseknit.strategies.registry import create_strategy
 
 
 @dataclass(frozen=True)
-class Terms:
+class JobOptions:
     strategy: str | Strategy
     min_workers: int | None
     timeout: float

@@ -4,18 +4,18 @@ import copy
 import itertools
 import json
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS
+from looseknit.cluster.control.rendezvous import Rendezvous
+from looseknit.cluster.environment import find_environment
+from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS, Limits
 from looseknit.cluster.placement import find_placement
-from looseknit.cluster.store import Rendezvous, find_rendezvous
 from looseknit.errors import UsageError, WorkerLostError, require_extra
-from looseknit.integrations.joining import Terms
+from looseknit.integrations.joining import JobOptions
 from looseknit.job import Job
 from looseknit.strategies.base import Strategy
 
@@ -47,9 +47,9 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self.num_nodes = 1
-        self._terms = Terms(strategy, min_workers, timeout, patience)
+        self._terms = JobOptions(strategy, min_workers, timeout, patience)
         self._job: Job | None = None
-        self._training, self._validating = ExitStack(), ExitStack()
+        self._waiting, self._training, self._validating = ExitStack(), ExitStack(), ExitStack()
         self._before: Rendezvous | None = None
         """Where workers meet until the job begins. After it, any of them may be gone."""
         self._exchanges, self._has_trained = itertools.count(), False
@@ -105,7 +105,10 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
         super().setup_environment()
         if self.world_size > 1 and not self._has_trained:
             os.environ.update(RANK=str(self.global_rank), WORLD_SIZE=str(self.world_size))
-            self._before = self._before or find_rendezvous()
+            if not self._before:
+                environment = self._waiting.enter_context(closing(find_environment()))
+                limits = Limits(self._terms.timeout, self._terms.patience)
+                self._before = Rendezvous(environment, limits)
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
@@ -125,6 +128,7 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
     # The job
 
     def on_train_start(self) -> None:
+        self._waiting.close()
         job = self._terms.job(self.lightning_module, self.optimizers[0])
         self._job, self._before, self._has_trained = self._training.enter_context(job), None, True
 
@@ -146,7 +150,7 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
         self._validating.close()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        if not self._job or self._job._meetings.holding_mean:
+        if not self._job or self._job._barriers.holding_mean:
             return super().lightning_module_state_dict()
         with self._job.averaged():
             return copy.deepcopy(super().lightning_module_state_dict())
@@ -184,11 +188,9 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
             return [value]
         text = json.dumps(value, default=os.fspath)
         if self._job:
-            return list(map(json.loads, self._job._meetings.gather(text)))
+            return list(map(json.loads, self._job._barriers.gather(text)))
         assert self._before
-        store, prefix = self._before.store, f"{self._before.job}/{next(self._exchanges)}"
-        try:
-            store.set(f"{prefix}/{self._before.rank}", text)
-            return [json.loads(store.get(f"{prefix}/{n}")) for n in range(self._before.size)]
-        except dist.DistError:
-            raise WorkerLostError("Not every worker came as far as training.") from None
+        texts = self._before.gather(f"exchange{next(self._exchanges)}", text)
+        if self._before.absent:
+            raise WorkerLostError("Not every worker came as far as training.")
+        return list(map(json.loads, texts.values()))

@@ -11,9 +11,9 @@ from torch.utils.data import IterableDataset, Sampler
 from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS
 from looseknit.cluster.placement import find_placement
 from looseknit.errors import UsageError, require_extra
-from looseknit.integrations.joining import Terms
+from looseknit.integrations.joining import JobOptions
 from looseknit.job import Job
-from looseknit.job.batches import hash_of
+from looseknit.job.data.batches import hash_of
 from looseknit.strategies.base import Strategy
 
 require_extra("transformers", "transformers", "accelerate")
@@ -42,7 +42,7 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         patience: float = PATIENCE_SECONDS,
         **options: Any,
     ) -> None:
-        self._gossip = _Gossip(Terms(strategy, min_workers, timeout, patience))
+        self._gossip = _Gossip(JobOptions(strategy, min_workers, timeout, patience))
         args, placement = args or TrainingArguments("tmp_trainer"), find_placement()
         self._rank, self._size = (placement.rank, placement.size) if placement else (0, 1)
         if args.deepspeed or args.fsdp or args.train_sampling_strategy == "batch_rebalance":
@@ -105,11 +105,11 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
 
     def _averaged(self) -> AbstractContextManager[None]:
         job = self._gossip.job
-        return job.averaged() if job and not job._meetings.holding_mean else nullcontext()
+        return job.averaged() if job and not job._barriers.holding_mean else nullcontext()
 
 
 class _Gossip(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: JobOptions) -> None:
         self._terms, self.stack = terms, ExitStack()
         self.job: Job | None = None
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from looseknit.cluster.cluster import Cluster
+from looseknit.cluster.group import Group
 from looseknit.errors import UsageError
 from looseknit.replica import Replica
 from looseknit.replica.checks import checksum
@@ -19,8 +19,6 @@ from looseknit.strategies.base import Strategy
 
 log = logging.getLogger(__name__)
 
-PROTOCOL = 4  # raise it when messages change
-_PROTOCOL_FACT = "looseknit's protocol"
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")  # these follow the device
 _MOST_SHOWN = 8
 _LONGEST_SHOWN = 200
@@ -35,8 +33,7 @@ def describe(
     replica: Replica, strategy: Strategy, settings: Mapping[str, Any], state: Iterable[str]
 ) -> dict[str, str]:
     """All that workers must have in common."""
-    facts = {_PROTOCOL_FACT: str(PROTOCOL)}
-    facts["the strategy"] = f"{strategy.name} {vars(strategy) or ''}".strip()
+    facts = {"the strategy": f"{strategy.name} {vars(strategy) or ''}".strip()}
     facts |= {f"setting {name}": str(value) for name, value in settings.items()}
     facts |= {f"state {name}": "present" for name in state}
     for name, tensor in replica.parameters.items():
@@ -57,17 +54,17 @@ def describe_optimizer(optimizer: Optimizer) -> dict[str, str]:
     return facts
 
 
-def require_agreement(cluster: Cluster, facts: dict[str, str]) -> None:
-    if listed := _compare(cluster, facts):
+def require_agreement(group: Group, facts: dict[str, str]) -> None:
+    if listed := _compare(group, facts):
         frozen = " Frozen weights are never sent: seed or load them alike." * ("frozen" in listed)
         raise UsageError(
             f"The workers differ:{listed}\nGive all the same model, data and settings.{frozen}"
         )
 
 
-def warn_of(cluster: Cluster, facts: dict[str, str]) -> bool:
+def warn_of(group: Group, facts: dict[str, str]) -> bool:
     """For differences that may be meant. Returns whether there are any."""
-    if listed := _compare(cluster, facts):
+    if listed := _compare(group, facts):
         log.warning("The workers differ:%s", listed)
     return bool(listed)
 
@@ -105,11 +102,8 @@ def _listed(lines: list[str]) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
-def _compare(cluster: Cluster, facts: dict[str, str]) -> str:
+def _compare(group: Group, facts: dict[str, str]) -> str:
     """By a digest first, as the facts of a deep model would take a thin link seconds."""
     digest = hashlib.sha256(str(sorted(facts.items())).encode()).hexdigest()[:16]
-    briefs = cluster.roster.meet({_PROTOCOL_FACT: str(PROTOCOL), "digest": digest})
-    protocols = {w: {_PROTOCOL_FACT: brief.get(_PROTOCOL_FACT, "")} for w, brief in briefs.items()}
-    if listed := differences(protocols):
-        return listed
-    return differences(cluster.roster.meet(facts)) if differences(briefs) else ""
+    are_equal = len(set(group.barrier(digest).values())) == 1
+    return "" if are_equal else differences(group.barrier(facts))

@@ -1,13 +1,12 @@
 """The one model that the workers stand for: the mean of their weights and buffers."""
 
 import hashlib
-import time
 
 import torch
 from torch import Tensor
 
-from looseknit.cluster.cluster import Cluster
-from looseknit.cluster.collectives import Read
+from looseknit.cluster.collectives import Read, all_mean, all_sum, broadcast
+from looseknit.cluster.group import Group
 from looseknit.errors import UsageError
 from looseknit.job.agreement import describe_tensor, differences
 from looseknit.job.last_mean import LastMean
@@ -23,8 +22,8 @@ _FAST = 20e6
 class Consensus:
     """Every worker calls each method at once. What is already equal on all is not sent."""
 
-    def __init__(self, replica: Replica, cluster: Cluster) -> None:
-        self._replica, self._weights, self._cluster = replica, replica.weights, cluster
+    def __init__(self, replica: Replica, group: Group) -> None:
+        self._replica, self._weights, self._group = replica, replica.weights, group
         self._last = LastMean()
 
     def close(self) -> None:
@@ -33,8 +32,8 @@ class Consensus:
     def start_from_first_worker(self) -> None:
         weights = self._weights
         if self._compare(weights.read, 1.0)[0]:
-            self._cluster.collectives.broadcast(weights.fragments, weights.read, weights.write)
-        first = self._cluster.id == self._cluster.roster.members[0]
+            broadcast(self._group, weights.fragments, weights.read, weights.write)
+        first = self._group.id == self._group.members[0]
         self._replica.swap_buffers(self.mean_buffers(float(first)))
 
     def mean_weights(self, read: Read, w: float, out: Weights) -> None:
@@ -48,20 +47,20 @@ class Consensus:
             self._last.copy_to(out)
         else:
             self._last.close()
-            began = time.monotonic()
+            began = self._group.now()
             self._send_for_mean(read, w, out)
-            slow = time.monotonic() - began > weights.count * weights.dtype.itemsize / _FAST
+            slow = self._group.now() - began > weights.count * weights.dtype.itemsize / _FAST
             if slow and out is not weights:
                 self._last.keep(out, source)
 
     def mean_buffers(self, weight: float = 1.0) -> Buffers:
         """For those that differ: the weighted mean, or for integers the first worker's value."""
-        if self._cluster.roster.alone:
+        if self._group.alone:
             return {}
         buffers = self._replica.buffers()
         if not self._replica.has_sound_buffers():
             weight = 0.0
-        workers = self._cluster.roster.meet(
+        workers = self._group.barrier(
             {
                 "weight": weight,
                 "kinds": {name: describe_tensor(buffer) for name, buffer in buffers.items()},
@@ -89,16 +88,16 @@ class Consensus:
             length.add_(mean.norm().square())
             out.write(fragment, mean)
 
-        self._cluster.collectives.mean(weights.fragments, read, write, w)
+        all_mean(self._group, weights.fragments, read, write, w)
         distance = (gap / length.clamp(min=1e-60)).sqrt()
-        self._cluster.roster.meter.distance = float(f"{float(distance):.4g}")
+        self._group.meter.distance = float(f"{float(distance):.4g}")
 
     def _compare(self, read: Read, w: float) -> tuple[str, bool]:
         """A name for the members' (x, w), empty if all are equal; and whether all have its mean."""
-        if self._cluster.roster.alone:
+        if self._group.alone:
             return "", False
         ours = f"{checksum(map(read, self._weights.fragments))} {w}"
-        said = self._cluster.roster.meet([ours, self._last.source])
+        said = self._group.barrier([ours, self._last.source])
         marks = {worker: mark for worker, (mark, _) in said.items()}
         if len(set(marks.values())) == 1:
             return "", False
@@ -111,22 +110,20 @@ class Consensus:
             by_dtype.setdefault(_wide_dtype(buffer), {})[name] = buffer
 
         def contribute() -> list[Tensor]:
-            members, own = self._cluster.roster.members, self._cluster.id
+            members, own = self._group.members, self._group.id
             counted = {w: weights[w] for w in members if weights[w]} or dict.fromkeys(members, 1.0)
             first, part = own == next(iter(counted)), counted.get(own, 0) / sum(counted.values())
             vectors = []
-            for dtype, group in by_dtype.items():
-                vector = torch.cat([b.detach().flatten().to("cpu", dtype) for b in group.values()])
+            for dtype, alike in by_dtype.items():
+                vector = torch.cat([b.detach().flatten().to("cpu", dtype) for b in alike.values()])
                 share = int(first) if dtype == torch.int64 else part
                 vectors.append(vector.mul_(share) if share else vector.zero_())
             return vectors
 
         combined = {}
-        for group, vector in zip(
-            by_dtype.values(), self._cluster.collectives.sum(contribute), strict=True
-        ):
-            pieces = vector.split([buffer.numel() for buffer in group.values()])
-            for (name, buffer), piece in zip(group.items(), pieces, strict=True):
+        for alike, vector in zip(by_dtype.values(), all_sum(self._group, contribute), strict=True):
+            pieces = vector.split([buffer.numel() for buffer in alike.values()])
+            for (name, buffer), piece in zip(alike.items(), pieces, strict=True):
                 combined[name] = piece.view(buffer.shape)
         return combined
 

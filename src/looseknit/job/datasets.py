@@ -3,8 +3,8 @@
 import itertools
 
 from looseknit.errors import UsageError
-from looseknit.job.fingerprint import Fingerprint, mismatches
-from looseknit.job.loader import DEALING, Loader
+from looseknit.job.data.fingerprint import Fingerprint, mismatches
+from looseknit.job.data.loader import DEALING, Loader
 from looseknit.job.run import Run
 from looseknit.job.worker import Worker
 
@@ -14,7 +14,7 @@ _MOST_LOADERS = 8
 class Datasets:
     def __init__(self, worker: Worker, run: Run | None) -> None:
         self._worker, self._run = worker, run
-        self.compared = worker.roster.alone
+        self.compared = worker.group.alone
         self.uncompared: list[Fingerprint] = []
         self._loaders = 0
 

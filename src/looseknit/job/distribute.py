@@ -10,15 +10,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from looseknit.cluster.cluster import join_cluster
+from looseknit.cluster.group import join_group
 from looseknit.cluster.limits import CHECKPOINT_SECONDS, PATIENCE_SECONDS, SILENCE_SECONDS, Limits
 from looseknit.cluster.reports import briefing
 from looseknit.errors import UsageError
 from looseknit.job.agreement import describe, describe_optimizer
+from looseknit.job.evaluation_watch import EvaluationWatch
 from looseknit.job.job import Job
 from looseknit.job.lifetime import Lifetime
+from looseknit.job.recovery.checkpoint import Intervals
 from looseknit.job.run import Run
-from looseknit.job.saving import Intervals
 from looseknit.job.setup import Setup, describe_code, describe_schedules
 from looseknit.job.worker import Stateful, Worker
 from looseknit.replica import Replica
@@ -65,7 +66,7 @@ def distribute(
         checkpoint_epochs: also save after every so many epochs. Default: 1.
         min_workers: stop when fewer are left. Default: the launcher's --min-workers, or 1.
         settings: anything else that must be the same on every worker and at every resume, as text.
-        timeout: seconds without a heartbeat after which a worker counts as lost.
+        timeout: seconds without an answer after which a worker counts as lost.
         patience: seconds that all the others wait for one that is alive but does nothing.
     """
     if isinstance(strategy, str):
@@ -76,16 +77,14 @@ def distribute(
         run = Run(Session(RunFolder.at(run), command={}))
     replica, least = Replica(model, optimizer), _min_workers(min_workers, strategy)
 
-    with join_cluster(replica.weights.device, Limits(timeout, patience)) as cluster:
+    with join_group(replica.weights.device, Limits(timeout, patience)) as group:
         facts = {}
-        if run or not cluster.roster.alone:
+        if run or not group.alone:
             facts = describe(replica, strategy, settings or {}, state)
             facts |= {"the run folder": f"saved to every {intervals.epochs} epochs"} if run else {}
         rates = describe_optimizer(optimizer) | describe_schedules(state)
-        setup = Setup(
-            workers=cluster.roster.founders, rates=rates, code=describe_code(model, state)
-        )
-        worker = Worker(replica, state, strategy, facts, cluster, least, setup)
+        setup = Setup(workers=group.founders, rates=rates, code=describe_code(model, state))
+        worker = Worker(replica, state, strategy, facts, group, least, setup)
         lifetime = Lifetime(worker, run, intervals)
 
         @torch.compiler.disable
@@ -94,13 +93,14 @@ def distribute(
 
         @torch.compiler.disable
         def after_step(*_: object) -> None:
-            if not cluster.roster.alone:
+            if not group.alone:
                 replica.require_same_parameters()
             lifetime.after_step()
 
         with (
+            EvaluationWatch(group),
             lifetime.job() as job,
-            strategy._adjust(replica, lambda: len(cluster.roster.membership.members)),
+            strategy._adjust(replica, lambda: len(group.membership.members)),
             optimizer.register_step_pre_hook(before_step),
             optimizer.register_step_post_hook(after_step),
         ):
@@ -150,6 +150,6 @@ def _min_workers(given: int | None, strategy: Strategy) -> int:
         raise UsageError(f"min_workers is {given}, but --min-workers is {launchers}. Give one.")
     least = launchers if given is None else given
     if least is None:
-        return 0 if strategy._lock_step else 1
+        return 1 if strategy._policy.spares_members else 0
     require_at_least(1, min_workers=least)
     return least

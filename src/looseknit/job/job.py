@@ -10,11 +10,12 @@ from torch import nn
 from torch.optim.swa_utils import update_bn
 
 from looseknit.errors import UsageError
-from looseknit.job.course import Course
-from looseknit.job.loader import Loader
-from looseknit.job.meetings import Meetings
+from looseknit.job.barriers import Barriers
+from looseknit.job.data.loader import Loader
+from looseknit.job.loop import LoopTracker
 from looseknit.job.metrics import combine, to_plain
 from looseknit.job.run import Run
+from looseknit.job.states import Standing
 from looseknit.job.worker import Worker
 from looseknit.strategies.base import require_at_least
 
@@ -22,29 +23,33 @@ from looseknit.strategies.base import require_at_least
 class Job:
     """One worker's view of a running job. `distribute` makes it."""
 
-    def __init__(self, worker: Worker, meetings: Meetings, course: Course, run: Run | None) -> None:
+    def __init__(
+        self, worker: Worker, barriers: Barriers, loop: LoopTracker, run: Run | None
+    ) -> None:
         self.model = worker.mixer.wrap(worker.replica.model)
         """The module to call: the one given to `distribute`, except under `allreduce`."""
-        self.rank = worker.roster.rank
-        self._worker, self._roster = worker, worker.roster
-        self._meetings, self._course, self._run = meetings, course, run
-        self._over = False
+        self.rank = worker.group.rank
+        self._worker, self._group = worker, worker.group
+        self._barriers, self._loop, self._run = barriers, loop, run
 
     @property
     def world_size(self) -> int:
         """One more than the highest rank so far. It does not fall when a worker is lost."""
-        return self._roster.membership.world_size
+        return self._group.membership.world_size
 
     @property
     def is_leader(self) -> bool:
         """True on the live worker that has been in the job longest."""
-        # Once it is over, those who have left still count: only one may write the model.
-        return self._roster.members[0] == self._roster.id if self._over else self._roster.is_leader
+        if self._is_over:  # those who have left still count: only one may write the model
+            return self._group.members[0] == self._group.id
+        self._group.refresh()
+        return self._group.is_leader
 
     @property
     def is_live(self) -> bool:
         """False on a worker that was left out, until it is back. Its `mean` is then its own."""
-        return self._over or not self._worker.apart
+        self._group.refresh()
+        return not self._worker.apart
 
     @property
     def step(self) -> int:
@@ -55,7 +60,7 @@ class Job:
     @property
     def progress(self) -> float:
         """From 0 to 1: the part of `epochs` that is done, over all workers."""
-        return self._course.progress()
+        return self._loop.progress()
 
     def epochs(self, count: int) -> Iterator[int]:
         """Like `range(count)`, but from where the job is after a resume or a join.
@@ -63,7 +68,7 @@ class Job:
         It also drives `progress`, shuffling, checkpoints and schedules by epoch.
         """
         require_at_least(0, epochs=count)
-        return self._course.epochs(count)
+        return self._loop.epochs(count)
 
     def loader(
         self,
@@ -92,8 +97,8 @@ class Job:
         """
         require_at_least(1, batch_size=batch_size)
         options |= {"shuffle": shuffle, "seed": seed, "balance": balance}
-        loader = Loader(dataset, batch_size, self._course, **options)
-        self._course.add_loader(loader)
+        loader = Loader(dataset, batch_size, self._loop, **options)
+        self._loop.add_loader(loader)
         return loader
 
     @contextmanager
@@ -104,15 +109,15 @@ class Job:
         recomputed from them.
         """
         self._require_running()
-        if self._meetings.holding_mean:
+        if self._barriers.holding_mean:
             raise UsageError("job.averaged() blocks cannot be nested.")
         replica = self._worker.replica
-        with self._meetings.averaged(), ExitStack() as stack:
+        with self._barriers.averaged(), ExitStack() as stack:
             if batches is not None:
                 before = {name: buffer.clone() for name, buffer in replica.buffers().items()}
                 stack.callback(replica.swap_buffers, before)
                 count = _recompute_statistics(replica.model, batches)
-                replica.swap_buffers(self._meetings.average_statistics(count))
+                replica.swap_buffers(self._barriers.average_statistics(count))
             yield
 
     def mean(self, values: Any, weight: float = 1.0) -> Any:
@@ -123,13 +128,13 @@ class Job:
         self._require_running()
         if not 0 <= weight < math.inf:
             raise UsageError(f"weight is {weight}. Give a number, 0 or more.")
-        entries = self._meetings.gather((to_plain(values), float(weight)))
+        entries = self._barriers.gather((to_plain(values), float(weight)))
         return combine(entries, like=values, divide=True)
 
     def sum(self, values: Any) -> Any:
         """As `mean`, but the total."""
         self._require_running()
-        return combine(self._meetings.gather((to_plain(values), 1.0)), like=values, divide=False)
+        return combine(self._barriers.gather((to_plain(values), 1.0)), like=values, divide=False)
 
     def record(self, figures: Mapping[str, Any]) -> None:
         """Add numbers by name to the run's metrics, for `looseknit report`. It waits for nobody.
@@ -148,8 +153,12 @@ class Job:
         if self._run.is_keeper():
             self._run.folder.record(place | numbers | {"time": round(time.time(), 3)})
 
+    @property
+    def _is_over(self) -> bool:
+        return self._worker.standing is Standing.FINISHED
+
     def _require_running(self) -> None:
-        if self._over:
+        if self._is_over:
             raise UsageError("The job is over. Call this inside the `distribute` block.")
 
 

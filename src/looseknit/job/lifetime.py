@@ -7,39 +7,44 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from looseknit.cluster import slurm
+from looseknit.cluster.control.status import Status
+from looseknit.cluster.group import NotAMemberError
+from looseknit.cluster.process_groups import explain
 from looseknit.cluster.reports import LeftOutError, is_orphan, own_life, report, report_error
-from looseknit.cluster.roster import NotAMemberError
 from looseknit.cluster.signals import Stopped
 from looseknit.errors import InputLostError, LooseknitError, UsageError, WorkerLostError
-from looseknit.job import handover
+from looseknit.job.activity import ActivityLog
 from looseknit.job.agreement import describe_optimizer, require_agreement, warn_of
+from looseknit.job.barriers import Barriers
 from looseknit.job.consensus import Consensus
-from looseknit.job.course import Course
 from looseknit.job.datasets import Datasets
 from looseknit.job.job import Job
-from looseknit.job.logbook import Logbook
-from looseknit.job.meetings import Meetings
-from looseknit.job.resuming import Resumption
+from looseknit.job.loop import LoopTracker
+from looseknit.job.recovery import transfer
+from looseknit.job.recovery.checkpoint import Checkpointer, Intervals
+from looseknit.job.recovery.resume import Resumption
 from looseknit.job.run import Run
-from looseknit.job.saving import Intervals, Saver
+from looseknit.job.states import Occurrence
 from looseknit.job.worker import Worker
 
 log = logging.getLogger(__name__)
 
+_UNREACHABLE = "Check the firewall between the hosts, with `looseknit doctor`."
+
 
 class Lifetime:
     def __init__(self, worker: Worker, run: Run | None, intervals: Intervals) -> None:
-        self._worker, self._cluster, self._roster = worker, worker.cluster, worker.roster
-        self._run, self._saver, self._held = run, None, ExitStack()
+        self._worker, self._group = worker, worker.group
+        self._run, self._checkpointer, self._held = run, None, ExitStack()
         if run:
             run.attach(worker)
-            self._saver = Saver(worker, run, intervals)
-        self._consensus = Consensus(worker.replica, worker.cluster)
-        interrupt = self._saver.stop_if_asked if self._saver else lambda: None
-        self._meetings = Meetings(worker, self._consensus, Datasets(worker, run), interrupt)
-        self._course = Course(worker, self._meetings, self._saver)
+            self._checkpointer = Checkpointer(worker, run, intervals)
+        self._consensus = Consensus(worker.replica, worker.group)
+        interrupt = self._checkpointer.stop_if_asked if self._checkpointer else lambda: None
+        self._barriers = Barriers(worker, self._consensus, Datasets(worker, run), interrupt)
+        self._loop = LoopTracker(worker, self._barriers, self._checkpointer)
         self._occupied = self._training = False
-        self._logbook: Logbook | None = None
+        self._activity: ActivityLog | None = None
 
     @contextmanager
     def job(self) -> Iterator[Job]:
@@ -47,34 +52,33 @@ class Lifetime:
             self._held.callback(self._consensus.close)
             try:
                 self._enter()
-                job = Job(self._worker, self._meetings, self._course, self._run)
-                if self._saver:
-                    self._held.callback(self._saver.flush)
-                    self._held.enter_context(self._saver.signals.caught())
-                self._roster.meter.start()
+                job = Job(self._worker, self._barriers, self._loop, self._run)
+                if self._checkpointer:
+                    self._held.callback(self._checkpointer.flush)
+                    self._held.enter_context(self._checkpointer.signals.caught())
+                self._group.meter.start()
                 if self._run:
-                    self._logbook = Logbook(self._worker, self._run)
-                    self._logbook.write()
-                    self._held.callback(self._logbook.write)
+                    self._activity = ActivityLog(self._worker, self._run)
+                    self._activity.write()
+                    self._held.callback(self._activity.write)
                 self._training = True
                 yield job
                 self._finish()
-                job._over = True
-                if self._saver:
-                    self._saver.signals.leave_to_next_job()
+                if self._checkpointer:
+                    self._checkpointer.signals.leave_to_next_job()
             except Stopped as stop:
                 self._announce(stop)
                 raise
             except Exception as error:
-                if not (self._worker.is_founder or self._meetings.steps):  # the job lost nothing
-                    self._cluster.farewell = f"could not join: {type(error).__name__}"
+                if not (self._worker.is_founder or self._barriers.steps):  # the job lost nothing
+                    self._group.farewell = f"could not join: {type(error).__name__}"
                 if (outcome := self._salvage(error)) is error:
                     raise
                 raise outcome from None if isinstance(error, LooseknitError) else error
 
     def before_step(self) -> None:
         worker, run = self._worker, self._run
-        if run and run.was_finished and not (worker.reads_steps or self._course.counts_epochs):
+        if run and run.was_finished and not (worker.reads_steps or self._loop.counts_epochs):
             raise UsageError(
                 f"{run.session.out.path} holds a finished run, and this loop would train it all "
                 "over again. Name a new folder, or count with job.epochs or job.step."
@@ -82,49 +86,50 @@ class Lifetime:
         worker.replica.growth.before_step()
 
     def after_step(self) -> None:
-        if self._meetings.holding_mean:
+        if self._barriers.holding_mean:
             raise UsageError("optimizer.step() was called inside job.averaged(). Move it out.")
-        self._course.after_step()
-        if self._logbook:
-            self._logbook.write_if_due()
+        self._loop.after_step()
+        if self._activity:
+            self._activity.write_if_due()
 
     def _enter(self) -> None:
         worker, strategy = self._worker, self._worker.strategy
-        if worker.min_workers > self._roster.founders:
+        lock_step = not worker.policy.spares_members
+        if worker.min_workers > self._group.founders:
             raise UsageError(
                 f"At least {worker.min_workers} workers are asked for, but the job starts with "
-                f"{self._roster.founders}. Lower --min-workers."
+                f"{self._group.founders}. Lower --min-workers."
             )
-        if strategy._lock_step and 0 < worker.min_workers < self._roster.founders:
+        if lock_step and 0 < worker.min_workers < self._group.founders:
             raise UsageError(f"{strategy.name} needs every worker. Leave --min-workers out.")
-        if strategy._lock_step and self._roster.rank >= self._roster.founders:
+        if lock_step and self._group.rank >= self._group.founders:
             raise UsageError(f"No worker can join under {strategy.name}. Resume with more workers.")
         try:
             self._found()
         except NotAMemberError:
-            if strategy._lock_step:
+            if lock_step:
                 raise
             self._join()
-        if not worker.entering:
-            self._course.enter()
-        advice, patience = self._run and self._run.session.advice, self._cluster.patience
-        report(began=True, lock_step=strategy._lock_step, advice=advice, patience=patience)
+        advice, patience = self._run and self._run.session.advice, self._group.limits.patience
+        report(began=True, lock_step=lock_step, advice=advice, patience=patience)
 
     def _found(self) -> None:
-        worker, cluster = self._worker, self._cluster
-        cluster.assemble()
-        worker.require_enough(self._roster.version)
-        if not self._roster.alone:
-            require_agreement(cluster, worker.facts)
-            if warn_of(cluster, describe_optimizer(worker.replica.optimizer)):
+        worker, group = self._worker, self._group
+        group.barrier(None)
+        worker.require_enough(self._group.agreed)
+        group.require_quorum(_UNREACHABLE)
+        if not self._group.alone:
+            require_agreement(group, worker.facts)
+            if warn_of(group, describe_optimizer(worker.replica.optimizer)):
                 worker.setup.rates = {}
-        worker.token = next(iter(self._roster.meet(uuid.uuid4().hex).values()))
+        worker.token = next(iter(self._group.barrier(uuid.uuid4().hex).values()))
         self._consensus.start_from_first_worker()
         with ExitStack() as files:
             mixer_state = self._resume(self._run, files) if self._run else None
-            worker.require_enough(self._roster.version)
+            worker.require_enough(self._group.agreed)
             worker.start_mixer(mixer_state)
-        self._roster.report_rounds(worker.mixer.rounds)
+        self._group.report_rounds(worker.mixer.rounds)
+        worker.note_state_loaded()
 
     def _resume(self, run: Run, files: ExitStack) -> Mapping[str, Any] | None:
         self._occupy(run)
@@ -135,7 +140,7 @@ class Lifetime:
 
     def _join(self) -> None:
         self._worker.is_founder = False
-        handover.join(self._worker, self._course.stop_if_asked)
+        self._loop.rejoin_if_left_out()
         if run := self._run:
             self._occupy(run)
             run.session.overwrite &= not own_life()
@@ -143,65 +148,95 @@ class Lifetime:
 
     def _occupy(self, run: Run) -> None:
         if not self._occupied:
-            self._held.enter_context(run.session.locked(self._worker.token, self._roster.rank))
+            self._held.enter_context(run.session.locked(self._worker.token, self._group.rank))
             self._occupied = True
 
     def _finish(self) -> None:
         worker = self._worker
-        if self._run and worker.is_founder and (more := self._course.epochs_beyond_the_loop()):
+        if self._run and worker.is_founder and (more := self._loop.epochs_beyond_the_loop()):
             raise UsageError(
                 f"{self._run.session.out.path} has already trained for {more} more epochs than "
                 "this script asks for. Begin a new run in another folder."
             )
         # The last average is not one of a repeatable strategy's steps, so those save before it.
-        if not worker.strategy._free_running:
+        if worker.policy.aligns_checkpoints:
             self._save_last()
-        finished = False
-        while not finished:
-            self._course.rejoin_if_left_out()
-            if worker.entering and self._course.has_epochs_left():
-                raise LeftOutError(
-                    f"Worker {self._roster.rank} ended its loop while it was left out, and the "
-                    "others train on. Decide to stop early only while job.is_live."
-                )
-            worker.entering = False
-            finished = self._meetings.finish()
-        if worker.strategy._free_running:
+        while not self._average_for_good():
+            pass
+        if not worker.policy.aligns_checkpoints:
             self._save_last()
         if worker.replica.has_diverged():
             raise LooseknitError(
                 "Training diverged: weights or buffers exploded, or are not finite. There is no "
                 "model. Lower the learning rate or clip the gradient, and check the data."
             )
-        if self._logbook:  # now, while every worker's last counts are there to read
-            self._logbook.write()
-        if self._run and self._saver:
-            self._saver.flush()
-            try:
-                self._run.finish(trained=self._meetings.steps > 0)
-            except NotAMemberError as error:
-                raise LeftOutError(str(error)) from None
-        membership = self._roster.membership
-        ranks = [membership.ranks[worker] for worker in self._roster.members]
+        try:
+            self._write_outcome()
+        except NotAMemberError as error:
+            raise LeftOutError(str(error)) from None
+        worker.note(Occurrence.AVERAGED_FOR_GOOD)
+        membership = self._group.membership
+        ranks = [self._group.agreed.ranks[worker] for worker in self._group.members]
         # Without a run folder, it is the leader's script that keeps the model.
         report(finished=ranks, needed=[] if self._run else ranks[:1], crashed=membership.crashes())
 
+    def _average_for_good(self) -> bool:
+        """False if it must be done again, as this worker or its side was cut off from the job."""
+        worker, group = self._worker, self._group
+        self._loop.rejoin_if_left_out()
+        if worker.is_behind_its_state and self._loop.has_epochs_left():
+            raise LeftOutError(
+                f"Worker {group.rank} ended its loop while it was left out, and the others train "
+                "on. Decide to stop early only while job.is_live."
+            )
+        worker.note(Occurrence.REACHED_POSITION)
+        if not self._barriers.finish():
+            return False
+        if group.agreed.has_quorum or not worker.policy.spares_members:
+            return True
+        with worker.unless_left_out():
+            group.require_quorum(self._without_quorum())
+            transfer.admit_returning(worker)
+        return False
+
+    def _write_outcome(self) -> None:
+        group = self._group
+        if self._checkpointer:
+            self._checkpointer.flush()
+        group.own.meter = group.meter.reading()
+        said = group.barrier([self._barriers.steps > 0, group.own.encode()])
+        group.require_quorum(self._without_quorum())
+        if self._activity:
+            self._activity.write({w: Status(**status) for w, (_, status) in said.items()})
+        if self._run:
+            self._run.finish(trained=any(trained for trained, _ in said.values()))
+
+    def _without_quorum(self) -> str:
+        advice = f" If they are gone: {self._run.session.advice}" if self._run else ""
+        return f"The others may have finished the job, so this side gives no model.{advice}"
+
     def _save_last(self) -> None:
-        if self._saver and not self._worker.apart:
-            self._course.skip_epochs_left()
-            self._saver.at_finish()
+        if self._checkpointer and not self._worker.apart:
+            self._loop.skip_epochs_left()
+            self._checkpointer.at_finish()
 
     def _salvage(self, error: Exception) -> BaseException:
         """Save if that helps, and return what to raise."""
-        worker, saver, lock_step = self._worker, self._saver, self._worker.strategy._lock_step
-        lost = self._cluster.explain(error) if lock_step else error
-        stop = saver.signals.received if saver else 0  # it may have ended a loader process too
+        worker, checkpointer, lock_step = (
+            self._worker,
+            self._checkpointer,
+            not self._worker.policy.spares_members,
+        )
+        lost = explain(self._group, error) if lock_step else error
+        stop = (
+            checkpointer.signals.received if checkpointer else 0
+        )  # it may have ended a loader process too
         input_lost = isinstance(error, InputLostError)
         if not isinstance(lost, WorkerLostError) and not stop and not input_lost:
             return error
-        worth_it = not lock_step or self._roster.failure or stop or input_lost
-        if saver and worth_it and self._training and not worker.apart and not is_orphan():
-            saver.rescue()
+        worth_it = not lock_step or stop or input_lost
+        if checkpointer and worth_it and self._training and not worker.apart and not is_orphan():
+            checkpointer.rescue()
         if stop:
             self._announce(stopped := Stopped(stop))
             return stopped
@@ -209,14 +244,15 @@ class Lifetime:
             return InputLostError(f"{error} {self._run.session.advice}") if self._run else error
         if not isinstance(lost, LeftOutError):
             advice = "To be able to resume, give `distribute` a `run` folder."
-            kind = LeftOutError if self._roster.failure else WorkerLostError
+            may_go_on = not lock_step and not self._group.membership.has_quorum
+            kind = LeftOutError if may_go_on else WorkerLostError
             lost = kind(f"{lost} {self._run.session.advice if self._run else advice}")
         report_error(lost)
         return lost
 
     def _announce(self, stop: Stopped) -> None:
         assert self._run is not None
-        self._cluster.farewell = self._cluster.farewell or f"left on {stop.signal.name}"
+        self._group.farewell = self._group.farewell or f"left on {stop.signal.name}"
         if not report(stopped=stop.signal, advice=self._run.session.advice):
             log.warning("Stopped by %s. %s", stop.signal.name, self._run.session.advice)
-            self._cluster.on_last_out = lambda: slurm.requeue_after(stop.signal)
+            self._group.on_last_out = lambda: slurm.requeue_after(stop.signal)

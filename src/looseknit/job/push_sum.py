@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from looseknit.cluster.cluster import join_cluster
+from looseknit.cluster.group import join_group
 from looseknit.cluster.limits import Limits
 from looseknit.errors import UsageError
 from looseknit.job.agreement import describe_tensor, require_agreement
@@ -32,18 +32,17 @@ def push_sum(
     require_at_least(0, rounds=rounds or 0)
     dtype = torch.promote_types(tensor.dtype, torch.float32)
     x = tensor.detach().flatten().to(dtype, copy=True)
-    with join_cluster(tensor.device, Limits()) as cluster:
-        cluster.assemble()
-        cluster.require_all()
+    with join_group(tensor.device, Limits()) as group:
+        group.barrier(None)
+        group.require_all()
         call = f"{describe_tensor(tensor.contiguous())}, {rounds=}, {topology=}, {peers=}"
-        require_agreement(cluster, {"push_sum": call})
-        state = PushSum(x, cluster, graphs)
-        state.connect(peers)
-        for _ in range(_rounds_needed(graphs, cluster.size, peers) if rounds is None else rounds):
+        require_agreement(group, {"push_sum": call})
+        state = PushSum(x, group, graphs)
+        for _ in range(_rounds_needed(graphs, group.founders, peers) if rounds is None else rounds):
             state.push(peers)
             state.pull()
-        cluster.roster.meet(None)  # keeps links open for the slowest
-        cluster.require_all()
+        group.barrier(None)  # keeps links open for the slowest
+        group.require_all()
     mean = (state.x / state.w).view(tensor.shape)
     return mean.to(tensor.dtype) if tensor.is_floating_point() else mean
 

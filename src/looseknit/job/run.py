@@ -50,10 +50,10 @@ class Run:
         return not self._worker.apart and self.is_first_here()
 
     def is_first_here(self) -> bool:
-        roster = self._worker.roster
-        ranks, here = roster.membership.ranks, ranks_in(self.session.out.path, self._worker.token)
-        sharing = (w for w in roster.membership.members if w == roster.id or ranks[w] in here)
-        return next(sharing, None) == roster.id
+        group = self._worker.group
+        ranks, here = group.membership.ranks, ranks_in(self.session.out.path, self._worker.token)
+        sharing = (w for w in group.membership.members if w == group.id or ranks[w] in here)
+        return next(sharing, None) == group.id
 
     def find(self) -> None:
         """Every founder calls it, under the lock. Their disks must not hold different runs."""
@@ -73,7 +73,7 @@ class Run:
     def begin(self) -> None:
         """Every founder calls it, once the checkpoint has been accepted."""
         setup = self._worker.setup
-        ids = self._worker.roster.meet(setup.run or uuid.uuid4().hex)
+        ids = self._worker.group.barrier(setup.run or uuid.uuid4().hex)
         self.session.id = setup.run = next(iter(ids.values()))
         self._on_keepers(self._begin_here)
 
@@ -83,13 +83,12 @@ class Run:
             self.session.begin(self.task, self.machine, self.files)
 
     def finish(self, trained: bool) -> None:
-        """Every member calls it, when its last checkpoint is written."""
+        """Every member calls it, when all have written their last checkpoint."""
         session = self.session
-        trained = any(self._worker.roster.meet(trained).values())
 
         def write() -> None:
             if trained or session.folder != session.out or not session.out.has_whole_model():
-                with self._worker.roster.transferring():
+                with self._worker.group.working():
                     session.persistently(self._write_model)
 
         self._on_keepers(write)
@@ -120,28 +119,28 @@ class Run:
     def _write_model(self) -> None:
         worker = self._worker
         state = worker.replica.model.state_dict()
-        summary = {"workers": len(worker.roster.members), "strategy": worker.strategy.name}
+        summary = {"workers": len(worker.group.members), "strategy": worker.strategy.name}
         summary = {"step": worker.position.steps} | self.summary() | summary
         data = serialize({name: t for name, t in state.items() if isinstance(t, Tensor)})
-        worker.roster.check()  # the lease: a worker that is cut off must not write
+        worker.group.check()  # one that was frozen meanwhile must not write
         self.session.finish(data, summary)
 
     def _on_keepers(self, action: Callable[[], None]) -> None:
         """Every member calls it. If one is lost meanwhile, the action is done again."""
-        roster, members = self._worker.roster, None
-        while members != roster.members:
-            members = roster.members
+        group, members = self._worker.group, None
+        while members != group.members:
+            members = group.members
             self._on_all(lambda: action() if self.is_keeper() else None)
 
     def _on_all(self, action: Callable[[], Result]) -> dict[int, Result]:
         """Each member's result. One's error is raised on all."""
-        roster = self._worker.roster
+        group = self._worker.group
         try:
             outcome: list[Any] = [0, action()]
         except LooseknitError as error:
-            roster.check()
+            group.check()
             outcome = [error.exit_code, str(error)]
-        outcomes = roster.meet(outcome)
+        outcomes = group.barrier(outcome)
         for code, message in outcomes.values():
             if code:
                 raise (UsageError if code == UsageError.exit_code else LooseknitError)(message)

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from looseknit.job.fingerprint import Fingerprint
+from looseknit.job.data.fingerprint import Fingerprint
 
 
 @dataclass

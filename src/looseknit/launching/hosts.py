@@ -1,4 +1,4 @@
-"""How the launchers of one job find each other, share out ranks, and keep in touch."""
+"""How the launchers of one job find each other, share out ranks, and tell each other their news."""
 
 import errno
 import json
@@ -7,17 +7,15 @@ import queue
 import socket
 import threading
 import time
+import uuid
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
 
 from looseknit.cluster.addresses import LOOPBACK, coordinator_address, is_own_address, listen
-from looseknit.cluster.limits import SILENCE_SECONDS
-from looseknit.cluster.reports import DEATHS_KEY, Death
+from looseknit.cluster.control.coordinator import Coordinator, CoordinatorError
+from looseknit.cluster.limits import Limits
+from looseknit.cluster.reports import DEATHS_KEY, PULSE_KEY, Death
 from looseknit.errors import UsageError, WorkerLostError
 from looseknit.launching.settings import LaunchSettings
-
-if TYPE_CHECKING:
-    from torch.distributed import Store
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +26,9 @@ _JOINING_SECONDS = 30.0
 
 
 @dataclass
-class Standing:
-    """What each launcher keeps telling the others."""
+class HostStatus:
+    """What a launcher tells the others, whenever it changes."""
 
-    beat: int = 0
     attempt: int = 0
     busy: bool = True
     began: bool = False
@@ -47,15 +44,18 @@ class Standing:
 
 
 class Hosts:
+    """It does not judge which hosts live. The job's leader shows that the job does."""
+
     def __init__(self, settings: LaunchSettings, start_seconds: float) -> None:
         """Waits for the other hosts that start the job."""
-        self.own, self._lost, self._heard_at = Standing(), False, time.monotonic()
+        self.own, self._said = HostStatus(), HostStatus(attempt=-1)
+        self.pulse_at = self._answered_at = time.monotonic()
+        """When the job last showed that it has a leader."""
         self._settings, self._workers = settings, settings.workers or 1
-        self._start_seconds = start_seconds
-        self._others: dict[int, Standing] = {}
-        self._silence: dict[int, float] = {}
+        self._start_seconds, self._pulse, self._refused = start_seconds, "", False
+        self._others: dict[int, HostStatus] = {}
         self._deaths: queue.SimpleQueue[tuple[int, Death]] = queue.SimpleQueue()
-        self._store: Store | None = None
+        self._coordinators: dict[object, Coordinator] = {}
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         host, self.port = settings.address() if settings.coordinator else (LOOPBACK, 0)
@@ -71,33 +71,30 @@ class Hosts:
 
     def open(self) -> None:
         """On a single host, torch thus loads while the workers start."""
-        if self._store is None:
-            self._connect().set("host/0", json.dumps(vars(self.own)))
-            self._publish_plan([self._workers])
-        self._heard_at = time.monotonic()
+        if not self._coordinators:
+            self._connect().put("plan", json.dumps([self._workers]))
+        self._answered_at = time.monotonic()
         self._thread.start()
 
     @property
-    def lost(self) -> bool:
-        """Whether the coordinator is."""
-        silent = time.monotonic() - self._heard_at > 3 * SILENCE_SECONDS
-        return self._lost or (silent and not self.coordinates)
+    def is_cut_off(self) -> bool:
+        """From the coordinator, for now. The workers do not need it."""
+        is_silent = time.monotonic() - self._answered_at > Limits().lease
+        return not self.coordinates and (self._refused or is_silent)
 
-    def others(self) -> list[Standing]:
-        """Those still heard from."""
-        others = [] if self.lost else list(self._others.items())
-        return [other for host, other in others if self._silence[host] < 2 * SILENCE_SECONDS]
+    def others(self) -> list[HostStatus]:
+        return [] if self.is_cut_off else list(self._others.values())
 
     def finishers(self) -> list[int] | None:
         """The ranks that finished the job, if it has finished."""
-        standings = [self.own, *list(self._others.values())]
-        return next((each.finished for each in standings if each.finished is not None), None)
+        statuses = [self.own, *self._others.values()]
+        return next((each.finished for each in statuses if each.finished is not None), None)
 
-    def all_founders_remain(self) -> bool:
-        present = [other for other in self.others() if not other.gone]
-        founders = [self._others.get(host) for host in range(self._founding_hosts)]
-        remaining = sum(any(founder is other for other in present) for founder in founders)
-        return not self.lost and remaining + 1 == self._founding_hosts > self._index
+    def all_founders_are_ready(self) -> bool:
+        """For another attempt."""
+        others = [self._others.get(h) for h in range(self._founding_hosts) if h != self._index]
+        ready = (o and not o.gone and (not o.busy or o.attempt > self.own.attempt) for o in others)
+        return not self.is_cut_off and self._index < self._founding_hosts and all(ready)
 
     def announce(self, death: Death) -> None:
         self._deaths.put((self.own.attempt, death))
@@ -107,6 +104,8 @@ class Hosts:
         self._closing.set()
         if self._thread.is_alive():
             self._thread.join(1)
+        for coordinator in list(self._coordinators.values()):
+            coordinator.close()
 
     def _listen(self) -> socket.socket | None:
         """The first launcher on the coordinator's machine is the coordinator."""
@@ -124,110 +123,96 @@ class Hosts:
                 return None
             raise
 
-    def _connect(self) -> "Store":
-        from looseknit.cluster import store
+    def _connect(self) -> Coordinator:
+        from looseknit.cluster.control import torch_store
 
         seconds = _JOINING_SECONDS if self._settings.join else self._start_seconds
-        whole = store.serve(self._listener) if self._listener else None
-        self._whole = whole or store.reach(self.host, self.port, seconds)
-        self._store = store.of_attempt(self._whole, "launchers")
-        return self._store
+        served = torch_store.serve(self._listener) if self._listener else None
+        self._store = served or torch_store.reach(self.host, self.port, seconds)
+        return self._coordinator("launchers")
+
+    def _coordinator(self, attempt: object) -> Coordinator:
+        from looseknit.cluster.control.torch_store import TorchStoreCoordinator
+
+        if attempt not in self._coordinators:
+            self._coordinators[attempt] = TorchStoreCoordinator(self._store, attempt)
+        return self._coordinators[attempt]
 
     def _gather(self) -> None:
         settings = self._settings
         awaited = "the job" if settings.join else f"{settings.hosts} hosts"
         log.info("Waiting for %s at %s.", awaited, settings.coordinator)
-        store = self._connect()
+        coordinator = self._connect()
         try:
-            if settings.join:
-                self._await(["plan"])
-                self._index = len(json.loads(store.get("plan"))) + store.add("joined", 1) - 1
-            elif not self.coordinates:
-                self._index = store.add("founded", 1)
+            earlier = [] if self.coordinates else self._queue_up(coordinator)
+            self._index = len(earlier) + (not self.coordinates)
             if not settings.join and self._index >= settings.hosts:
                 raise UsageError(f"All {settings.hosts} hosts have come already. Add --join.")
-            store.set(f"host/{self._index}", json.dumps(vars(self.own)))
-            store.set(f"workers/{self._index}", str(self._workers))
             if self.coordinates:
-                self._await(keys := [f"workers/{host}" for host in range(settings.hosts)])
-                self._publish_plan([int(count) for count in store.multi_get(keys)])
-            self._await(["plan"])
-            self._take_ranks(json.loads(store.get("plan")))
-        except RuntimeError as error:
-            if isinstance(error, WorkerLostError):
-                raise
+                others = self._await(coordinator, "founders", lines=settings.hosts - 1)
+                coordinator.put("plan", json.dumps([self._workers, *(n for _, n in others)]))
+            (plan,) = self._await(coordinator, "plan", lines=1)
+            self._index += (len(plan) - 1) * settings.join
+            self._listen_to_others()
+        except CoordinatorError:
             raise WorkerLostError(f"The coordinator at {settings.coordinator} is gone.") from None
-
-    def _publish_plan(self, workers: list[int]) -> None:
-        assert self._store is not None
-        self._store.set("plan", json.dumps(workers))
-
-    def _take_ranks(self, plan: list[int]) -> None:
-        assert self._store is not None
+        if not settings.join and len(plan) != settings.hosts:
+            raise UsageError(f"--hosts is {settings.hosts} here, and {len(plan)} there.")
         self._founding_hosts, self.founders = len(plan), sum(plan)
-        first = sum(plan[: self._index])
-        if self._settings.join:
-            first += self._store.add("ranks", self._workers) - self._workers
-            self.own.attempt = Standing(**json.loads(self._store.get("host/0"))).attempt
-        elif len(plan) != self._settings.hosts:
-            raise UsageError(f"--hosts is {self._settings.hosts} here, and {len(plan)} there.")
+        first = sum(plan) + sum(earlier) if settings.join else sum(plan[: self._index])
         self.ranks = range(first, first + self._workers)
+        if settings.join:
+            self.own.attempt = max((other.attempt for other in self._others.values()), default=0)
 
-    def _await(self, keys: list[str]) -> None:
-        assert self._store is not None
+    def _queue_up(self, coordinator: Coordinator) -> list[int]:
+        """Returns how many workers each host has that came earlier in the same way."""
+        key, name = "newcomers" if self._settings.join else "founders", uuid.uuid4().hex
+        coordinator.append(key, json.dumps([name, self._workers]) + "\n")
+        hosts = dict(map(json.loads, coordinator.read(key).splitlines()))
+        return list(hosts.values())[: list(hosts).index(name)]
+
+    def _await(self, coordinator: Coordinator, key: str, lines: int) -> list[list[int]]:
         deadline = time.monotonic() + (seconds := self._start_seconds)
-        while not self._store.check(keys):
+        while len(found := coordinator.read(key).splitlines()) < lines:
             if time.monotonic() > deadline:
                 raise WorkerLostError(
                     f"Not all hosts came to {self._settings.coordinator} in {seconds:g} s. "
                     "Run the command on each, and check that HOST is one of them."
                 )
             time.sleep(_POLL)
+        return list(map(json.loads, found[:lines]))
 
     def _run(self) -> None:
-        waited = 0.0
-        try:
-            while not self._closing.is_set():
-                said = self._speak()
-                self._listen_to_others(waited)
-                self._heard_at = time.monotonic()
-                waited = self._await_news(said)
-            self._speak()
-        except RuntimeError:
-            self._lost = True
+        is_last_time = False
+        while not is_last_time:
+            is_last_time = self._closing.is_set()
+            try:
+                self._speak()
+                self._listen_to_others()
+                self._answered_at, self._refused = time.monotonic(), False
+            except CoordinatorError:
+                self._refused = True
+            self._await_news()
 
-    def _await_news(self, said: Standing) -> float:
-        """Returns for how long it waited."""
-        own, waited = self.own, _POLL
-        while not self._closing.wait(_POLL) and waited < _QUIET_POLL:
-            if own != said or not self._deaths.empty() or not own.busy or own.stop or own.failed:
-                break
-            waited += _POLL
-        return waited
+    def _await_news(self) -> None:
+        own, deadline = self.own, time.monotonic() + _QUIET_POLL
+        while not self._closing.wait(_POLL) and time.monotonic() < deadline:
+            has_news = own != self._said or not self._deaths.empty()
+            if not self._refused and (has_news or not own.busy or own.stop or own.failed):
+                return
 
-    def _speak(self) -> Standing:
-        from looseknit.cluster.store import of_attempt
-
-        assert self._store is not None
+    def _speak(self) -> None:
         while not self._deaths.empty():
             attempt, death = self._deaths.get()
-            store: Any = of_attempt(self._whole, attempt)
-            store.append(DEATHS_KEY, json.dumps(death) + "\n")
-        self.own.beat += 1
-        said = replace(self.own)
-        self._store.set(f"host/{self._index}", json.dumps(vars(said), separators=(",", ":")))
-        return said
+            self._coordinator(attempt).append(DEATHS_KEY, json.dumps(death) + "\n")
+        if (own := replace(self.own)) != self._said:
+            line = json.dumps([self._index, *vars(own).values()], separators=(",", ":"))
+            self._coordinator("launchers").append("statuses", line + "\n")
+            self._said = own
 
-    def _listen_to_others(self, waited: float) -> None:
-        assert self._store is not None
-        for host in range(self._founding_hosts + self._store.add("joined", 0)):
-            new = host not in self._others and host != self._index
-            if new and self._store.check([f"host/{host}"]):
-                self._silence[host], self._others[host] = 0.0, Standing()
-        hosts = list(self._others)
-        texts = self._store.multi_get([f"host/{host}" for host in hosts]) if hosts else []
-        for host, text in zip(hosts, texts, strict=True):
-            standing = Standing(**json.loads(text))
-            heard = standing.beat != self._others[host].beat or standing.gone
-            self._silence[host] = 0.0 if heard else self._silence[host] + waited
-            self._others[host] = standing
+    def _listen_to_others(self) -> None:
+        lines = map(json.loads, self._coordinator("launchers").read("statuses").splitlines())
+        self._others = {host: HostStatus(*said) for host, *said in lines if host != self._index}
+        if not self.own.busy:
+            before, self._pulse = self._pulse, self._coordinator(self.own.attempt).read(PULSE_KEY)
+            self.pulse_at = time.monotonic() if self._pulse != before else self.pulse_at

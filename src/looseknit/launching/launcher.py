@@ -14,7 +14,7 @@ from looseknit.cluster.reports import Briefing, Death
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.launching.crew import Crew, Process
 from looseknit.launching.environment import environment_of
-from looseknit.launching.hosts import Hosts, Standing
+from looseknit.launching.hosts import Hosts, HostStatus
 from looseknit.launching.settings import LaunchSettings
 from looseknit.launching.verdict import (
     StoppedError,
@@ -136,7 +136,7 @@ class _Launcher:
             self._own.began |= other.began
             if other.stop and not self._stop:
                 self._stop_workers(other.stop, signal.SIGTERM)
-        failed = self._hosts.lost or any(host.failed for host in [self._own, *self._peers()])
+        failed = any(host.failed for host in [self._own, *self._peers()])
         failed = failed and not self._hosts.finishers()
         self._failed_at = (self._failed_at or time.monotonic()) if failed else None
         while self._signals:
@@ -158,7 +158,10 @@ class _Launcher:
         others_go_on = self._crew.running or any(other.busy for other in self._peers())
         restart = may_restart and bool(others_go_on) and not self._lock_step
         self._owed |= {process.rank} if may_restart else set()
-        self._hosts.announce(Death(process.rank, process.life, process.cause, final=not restart))
+        if not restart:
+            self._hosts.announce(Death(process.rank, process.cause))
+        if died and not restart and others_go_on and self._own.began:
+            log.warning("Worker %d %s.", process.rank, process.cause)
         if restart:
             log.warning(
                 "Worker %d %s. Restarting it (%d of %d).",
@@ -195,23 +198,26 @@ class _Launcher:
         """Wait for the other hosts, if this one holds the store or may be needed again."""
         own, hosts = self._own, self._hosts
         own.again = bool(self._owed) and not hosts.finishers() and not self._stop
-        own.busy = False
+        own.busy, hosts.pulse_at = False, time.monotonic()
 
         def is_needed() -> bool:
             may_restart = self._settings.max_restarts and not self._stop and not hosts.finishers()
             return hosts.coordinates or bool(may_restart)
 
         while is_needed() and time.monotonic() < self._deadline:
-            if not any(other.busy for other in self._peers()):
+            # A host that has died is busy for good, but then the job ends, and its pulse with it.
+            longest = SILENCE_SECONDS if hosts.finishers() else _FAILING_SECONDS
+            is_over = time.monotonic() - hosts.pulse_at > longest
+            if is_over or not any(other.busy for other in self._peers()):
                 break
             time.sleep(_POLL)
             self._hear_hosts()
         self._hear_hosts()
         wanted = own.again or any(o.again or o.attempt > own.attempt for o in hosts.others())
         stopped = self._stopped_by()
-        return wanted and not hosts.finishers() and not stopped and hosts.all_founders_remain()
+        return wanted and not hosts.finishers() and not stopped and hosts.all_founders_are_ready()
 
-    def _peers(self) -> list[Standing]:
+    def _peers(self) -> list[HostStatus]:
         return [other for other in self._hosts.others() if other.attempt == self._own.attempt]
 
     def _start_all(self) -> None:

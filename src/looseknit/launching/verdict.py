@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Sequence
 
+from looseknit.cluster.control.events import DIED
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.launching.crew import Process
 
@@ -27,8 +28,17 @@ def why_unfinished(
     for kind in _CAUSES_FIRST:
         for process in failed:
             if process.said.get("kind") == kind:
-                return (UsageError if kind == "usage" else LooseknitError)(process.said["error"])
+                error = _with_causes(process.said["error"], failed)
+                return (UsageError if kind == "usage" else LooseknitError)(error)
     return LooseknitError(f"Worker {failed[0].rank} {failed[0].cause}. {advice or ''}".strip())
+
+
+def _with_causes(error: str, failed: Sequence[Process]) -> str:
+    """Workers know only that another has died. Its launcher knows how."""
+    for process in reversed(failed):
+        worker = f"Worker {process.rank}"
+        error = error.replace(f"{worker} {DIED}.", f"{worker} {process.cause}.")
+    return error
 
 
 def failure_after_finish(ended: Sequence[Process], stop: int) -> LooseknitError | None:

@@ -1,18 +1,18 @@
 """Asynchronous decentralized parallel SGD."""
 
+import functools
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from looseknit.cluster.cluster import Cluster
-from looseknit.cluster.limits import SLOWEST_RATE
-from looseknit.cluster.link import Link, Network
-from looseknit.cluster.membership import View
-from looseknit.cluster.message import Message
+from looseknit.cluster.control.membership import MemberView
+from looseknit.cluster.group import Group
+from looseknit.cluster.transport.link import Network
+from looseknit.cluster.transport.message import Message
 from looseknit.errors import UsageError
 from looseknit.replica import Replica, Weights
 from looseknit.strategies.base import Mixer, Strategy
-from looseknit.strategies.mailbox import Mailbox, flush
+from looseknit.strategies.mailbox import Mailbox
 from looseknit.strategies.neighbourhood import Neighbourhood, Opening
+from looseknit.strategies.policies import FREE_RUNNING
 from looseknit.strategies.topologies import TOPOLOGIES, Topology, find_topology
 
 
@@ -26,7 +26,7 @@ class ADPSGD(Strategy):
     """
 
     name = "adpsgd"
-    _free_running = True
+    _policy = FREE_RUNNING
     topology: str = "bipartite-exponential"
 
     def __post_init__(self) -> None:
@@ -36,33 +36,54 @@ class ADPSGD(Strategy):
                 f"adpsgd needs bipartite rounds, not {self.topology}. Use {bipartite}."
             )
 
-    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
-        return ADPSGDMixer(replica.weights, cluster, TOPOLOGIES[self.topology])
+    def _start(self, replica: Replica, group: Group) -> Mixer:
+        return ADPSGDMixer(replica.weights, group, TOPOLOGIES[self.topology])
 
 
-class _Edge(NamedTuple):
-    mailbox: Mailbox
-    active: bool
+class _Pair:
+    """A message is a fragment and its index. Each is averaged by itself, as soon as it is here."""
+
+    def __init__(self, weights: Weights, opening: Opening, is_active: bool) -> None:
+        self.mailbox, self.is_active, self.has_asked = Mailbox(opening.link), is_active, False
+        self._weights, self._link = weights, opening.link
+
+    def ask(self) -> None:
+        self.has_asked = True
+        for index, fragment in enumerate(self._weights.fragments):
+            self._link.send(Message.of_vector(self._weights.read(fragment), index))
+
+    def answer(self) -> None:
+        while (request := self.mailbox.take()) is not None:
+            fragment = self._weights.fragments[int(request.number)]
+            ours = self._weights.read(fragment)
+            their_move = ours.sub_(request.vector(ours.dtype).to(ours.device)).div_(2)
+            their_move.nan_to_num_(0, 0, 0)  # a worker on a GPU learns late that it has diverged
+            self._link.send(Message.of_vector(their_move, request.number))
+            self._weights.add(fragment, their_move.neg_())
+
+    def land_matched(self) -> None:
+        weights = self._weights
+        while self.has_asked and (reply := self.mailbox.take()) is not None:
+            weights.add(weights.fragments[int(reply.number)], reply.vector(weights.dtype))
+            self.has_asked = reply.number < len(weights.fragments) - 1
+
+    def settle(self) -> None:
+        self.land_matched()
+        self.has_asked = False
+        while self.mailbox.take() is not None:
+            pass  # unanswered, so it has moved nobody
 
 
 class ADPSGDMixer(Mixer):
-    """A message is a fragment and its index. Each is averaged by itself, as soon as it is here."""
-
     def __init__(self, weights: Weights, network: Network, topology: Topology) -> None:
         super().__init__(weights)
 
-        def plan(view: View) -> dict[int, bool]:
+        def plan(view: MemberView) -> dict[int, bool]:
             place = view.workers.index(network.id)
             places = topology.neighbours(place, len(view.workers))
             return {view.workers[other]: place % 2 == 0 for other in places}
 
-        def open_edge(opening: Opening, active: bool) -> _Edge:
-            return _Edge(Mailbox(opening.link), active)
-
-        self._network = network
-        self._capacity = weights.fragments[0].stop * weights.dtype.itemsize
-        self._neighbourhood = Neighbourhood(network, plan, self._capacity, open_edge)
-        self._asked: Mailbox | None = None
+        self._neighbourhood = Neighbourhood(network, plan, functools.partial(_Pair, weights))
         self._turn = 0
 
     def step(self) -> None:
@@ -70,40 +91,14 @@ class ADPSGDMixer(Mixer):
         self.idle(0)
 
     def idle(self, rounds: int) -> None:
-        self._land()
-        edges = self._neighbourhood.edges()
-        for mailbox, active in edges:
-            while not active and (request := mailbox.take()) is not None:
-                self._average(mailbox.link, request)
-        if self._asked is None and edges and edges[0].active:
-            self._asked = edges[self._turn % len(edges)].mailbox
-            for index, fragment in enumerate(self.weights.fragments):
-                self._asked.link.send(Message.of_vector(self.weights.read(fragment), index))
+        self._neighbourhood.land_matched()
+        pairs = self._neighbourhood.edges()
+        for pair in pairs:
+            if not pair.is_active:
+                pair.answer()
+        if pairs and pairs[0].is_active and not any(pair.has_asked for pair in pairs):
+            pairs[self._turn % len(pairs)].ask()
             self._turn += 1
 
     def settle(self, steps: list[int]) -> None:
-        self._neighbourhood.follow(self._network.version)
-        mailboxes = [edge.mailbox for edge in self._neighbourhood.edges()]
-        flush(mailboxes, self._network.timeout + len(mailboxes) * self._capacity / SLOWEST_RATE)
-        self._land()
-        self._asked = None
-        for mailbox in mailboxes:
-            while mailbox.take() is not None:
-                pass  # unanswered, so it has moved nobody
-
-    def _land(self) -> None:
-        fragments = self.weights.fragments
-        while self._asked is not None and (reply := self._asked.take()) is not None:
-            self.weights.add(fragments[int(reply.number)], reply.vector(self.weights.dtype))
-            if reply.number == len(fragments) - 1:
-                self._asked = None
-        if self._asked is not None and self._asked.link.fault:
-            self._asked = None
-
-    def _average(self, link: Link, request: Message) -> None:
-        fragment = self.weights.fragments[int(request.number)]
-        ours = self.weights.read(fragment)
-        their_move = ours.sub_(request.vector(ours.dtype).to(ours.device)).div_(2)
-        their_move.nan_to_num_(0, 0, 0)  # a worker on a GPU learns late that it has diverged
-        link.send(Message.of_vector(their_move, request.number))
-        self.weights.add(fragment, their_move.neg_())
+        self._neighbourhood.settle()

@@ -11,10 +11,12 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from looseknit.cluster.cluster import Cluster
+from looseknit.cluster.group import Group
+from looseknit.cluster.process_groups import new_process_group
 from looseknit.errors import UsageError, unknown_name
 from looseknit.replica import Replica, Weights
 from looseknit.strategies.base import Mixer, Strategy, require_at_least
+from looseknit.strategies.policies import LOCK_STEP
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ class AllReduce(Strategy):
     """Every backward pass waits for the mean gradient: one process on the whole batch."""
 
     name = "allreduce"
-    _lock_step = True
+    _policy = LOCK_STEP
     compression: Literal["none", "fp16", "powersgd"] = "none"
     powersgd_rank: int | None = None
 
@@ -40,18 +42,17 @@ class AllReduce(Strategy):
             if self.compression != "powersgd":
                 raise UsageError("powersgd_rank has no effect unless compression is powersgd.")
 
-    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
-        return AllReduceMixer(replica.weights, cluster, self)
+    def _start(self, replica: Replica, group: Group) -> Mixer:
+        return AllReduceMixer(replica.weights, group, self)
 
 
 class AllReduceMixer(Mixer):
-    def __init__(self, weights: Weights, cluster: Cluster, settings: AllReduce) -> None:
+    def __init__(self, weights: Weights, group: Group, settings: AllReduce) -> None:
         super().__init__(weights)
-        self._roster, self._compression = cluster.roster, settings.compression
-        self._group = cluster.collectives.new_group(cluster.patience)
-        cluster.require_all()
+        self._group, self._compression = group, settings.compression
+        self._process_group = new_process_group(group)
         self._powersgd = powerSGD_hook.PowerSGDState(
-            self._group, settings.powersgd_rank or _DEFAULT_RANK, start_powerSGD_iter=2
+            self._process_group, settings.powersgd_rank or _DEFAULT_RANK, start_powerSGD_iter=2
         )
 
     def wrap(self, model: nn.Module) -> nn.Module:
@@ -62,7 +63,7 @@ class AllReduceMixer(Mixer):
             )
         wrapped = DistributedDataParallel(
             model,
-            process_group=self._group,
+            process_group=self._process_group,
             init_sync=False,  # it would send frozen weights
             forward_sync_buffers=False,  # it would hang a worker that validates for longer
             find_unused_parameters=True,
@@ -73,13 +74,13 @@ class AllReduceMixer(Mixer):
     def idle(self, rounds: int) -> None:
         if rounds > self.rounds:
             raise UsageError(
-                f"allreduce needs as many batches on every worker, but worker {self._roster.rank} "
+                f"allreduce needs as many batches on every worker, but worker {self._group.rank} "
                 f"stopped after {self.rounds} while another went on. Use job.loader, with "
                 "drop_last=True if its batch size is 1, or any other strategy."
             )
 
     def settle(self, steps: list[int]) -> None:
-        if self._roster.founders > 1 and any(steps) and not self.rounds:
+        if self._group.founders > 1 and any(steps) and not self.rounds:
             raise UsageError(
                 "allreduce averaged no gradient. Call job.model(x) in the loop, not model(x)."
             )
@@ -106,15 +107,15 @@ class AllReduceMixer(Mixer):
     def _reduce(self, state: None, bucket: dist.GradBucket) -> Future[Tensor]:
         if bucket.index() == 0:
             self.rounds += 1
-            self._roster.report_rounds(self.rounds)
-        meter, size, hook = self._roster.meter, bucket.buffer().nbytes, default_hooks.allreduce_hook
+            self._group.report_rounds(self.rounds)
+        meter, size, hook = self._group.meter, bucket.buffer().nbytes, default_hooks.allreduce_hook
         if self._compression == "powersgd":
             with meter.waiting():
                 return self._reduce_low_rank(bucket)
         if self._compression == "fp16":
             size, hook = 2 * bucket.buffer().numel(), default_hooks.fp16_compress_hook
-        meter.add_sum(size, self._roster.founders)
-        future, began = hook(self._group, bucket), time.monotonic()
+        meter.add_sum(size, self._group.founders)
+        future, began = hook(self._process_group, bucket), time.monotonic()
         if bucket.is_last():  # from here on, the backward pass only waits
             future.add_done_callback(lambda _: meter.add_wait(time.monotonic() - began))
         return future
@@ -124,7 +125,7 @@ class AllReduceMixer(Mixer):
         before, whole = state.total_numel_after_compression, bucket.buffer()
         future = powerSGD_hook.powerSGD_hook(state, bucket)
         numbers = state.total_numel_after_compression - before or whole.numel()
-        self._roster.meter.add_sum(numbers * whole.element_size(), self._roster.founders)
+        self._group.meter.add_sum(numbers * whole.element_size(), self._group.founders)
         # The hook starts collectives from callbacks, and two buckets' would interleave.
         gradient = future.wait()
         if index in state.error_dict and not gradient.sum().isfinite():

@@ -8,17 +8,18 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from looseknit.cluster.cluster import Cluster
 from looseknit.cluster.collectives import Read
+from looseknit.cluster.group import Group
 from looseknit.errors import UsageError
 from looseknit.replica import Replica, Weights
+from looseknit.strategies.policies import Policy
 
 
 class Mixer:
     """One worker's running side of a strategy. As it stands, it mixes nothing.
 
-    Workers meet to validate and to finish, and need not arrive after as many steps. One that is
-    early keeps serving the others through `idle` and `answer`.
+    Workers come to a barrier to validate and to finish, and need not have taken as many steps.
+    One that is early keeps serving the others through `idle` and `answer`.
     """
 
     rounds = 0
@@ -65,14 +66,10 @@ class Mixer:
 class Strategy(ABC):
     name: ClassVar[str]
 
-    _lock_step: ClassVar[bool] = False
-    """Whether workers take their steps together, so that none can be spared."""
-
-    _free_running: ClassVar[bool] = False
-    """Whether workers may drift any number of steps apart."""
+    _policy: ClassVar[Policy]
 
     @abstractmethod
-    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
+    def _start(self, replica: Replica, group: Group) -> Mixer:
         """Called on every founder at once, and on each later worker when it is let in."""
 
     def _adjust(self, replica: Replica, workers: Callable[[], int]) -> AbstractContextManager[None]:

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from looseknit.cluster.cluster import Cluster
+from looseknit.cluster.collectives import all_mean
+from looseknit.cluster.group import Group
 from looseknit.errors import UsageError
 from looseknit.replica import Replica, Weights
 from looseknit.strategies.base import Mixer, Strategy, require_at_least
+from looseknit.strategies.policies import PERIODIC
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,13 +19,14 @@ class Local(Strategy):
     """Local SGD (Stich, 2019): every `sync_every` steps, all take the mean of their weights."""
 
     name = "local"
+    _policy = PERIODIC
     sync_every: int = 8
 
     def __post_init__(self) -> None:
         require_at_least(1, sync_every=self.sync_every)
 
-    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
-        return LocalMixer(replica.weights, cluster, self.sync_every)
+    def _start(self, replica: Replica, group: Group) -> Mixer:
+        return LocalMixer(replica.weights, group, self.sync_every)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,14 +43,14 @@ class DiLoCo(Local):
         if not (0 < self.outer_lr < float("inf") and 0 <= self.outer_momentum < 1):
             raise UsageError("outer_lr must be above 0, and outer_momentum from 0 to below 1.")
 
-    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
-        return DiLoCoMixer(replica.weights, cluster, self)
+    def _start(self, replica: Replica, group: Group) -> Mixer:
+        return DiLoCoMixer(replica.weights, group, self)
 
 
 class LocalMixer(Mixer):
-    def __init__(self, weights: Weights, cluster: Cluster, sync_every: int) -> None:
+    def __init__(self, weights: Weights, group: Group, sync_every: int) -> None:
         super().__init__(weights)
-        self._cluster, self._sync_every = cluster, sync_every
+        self._group, self._sync_every = group, sync_every
         self._steps_apart = self._averages = 0
 
     def step(self) -> str | None:
@@ -55,7 +58,7 @@ class LocalMixer(Mixer):
         return "average" if self._steps_apart >= self._sync_every else None
 
     def answer(self, request: str) -> None:
-        self._cluster.collectives.mean(self.weights.fragments, self.weights.read, self._outer_step)
+        all_mean(self._group, self.weights.fragments, self.weights.read, self._outer_step)
         self._steps_apart, self._averages = 0, self._averages + 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -69,8 +72,8 @@ class LocalMixer(Mixer):
 
 
 class DiLoCoMixer(LocalMixer):
-    def __init__(self, weights: Weights, cluster: Cluster, settings: DiLoCo) -> None:
-        super().__init__(weights, cluster, settings.sync_every)
+    def __init__(self, weights: Weights, group: Group, settings: DiLoCo) -> None:
+        super().__init__(weights, group, settings.sync_every)
         self._settings = settings
         self._anchor = weights.flat()
         self._velocity = torch.zeros_like(self._anchor)

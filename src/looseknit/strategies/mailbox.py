@@ -1,15 +1,11 @@
-"""Reading a link without waiting, and emptying it when workers meet."""
+"""Reading a link without waiting, and emptying it at a barrier or before it closes."""
 
 import contextlib
 from collections import deque
 from collections.abc import Sequence
 
-from looseknit.cluster.limits import PATIENCE_SECONDS, SLOWEST_RATE
-from looseknit.cluster.link import Link, Network
-from looseknit.cluster.message import Message
-from looseknit.errors import WorkerLostError
-
-_END = Message.blank(0)
+from looseknit.cluster.transport.link import Link, LinkDownError
+from looseknit.cluster.transport.message import Message
 
 
 class Mailbox:
@@ -18,10 +14,10 @@ class Mailbox:
     def __init__(self, link: Link) -> None:
         self.link = link
         self._messages: deque[Message] = deque()
-        self._ended = False
+        self._has_marked = self._has_their_mark = False
 
     def has_mail(self) -> bool:
-        while not self._ended and (message := self.link.poll()) is not None:
+        while not self._has_their_mark and (message := self.link.poll()) is not None:
             self._file(message)
         return bool(self._messages)
 
@@ -29,27 +25,32 @@ class Mailbox:
         """The next message, if one is here."""
         return self._messages.popleft() if self.has_mail() else None
 
-    def _await_end(self, timeout: float) -> None:
-        with contextlib.suppress(WorkerLostError):
-            while not self._ended:
-                self._file(self.link.receive(timeout))
-        self._ended = False
+    def mark_end(self) -> None:
+        if not self._has_marked:
+            self._has_marked = True
+            self.link.send(Message.blank(0))
+
+    def has_all(self) -> bool:
+        """Whether the other end's mark has come."""
+        self.has_mail()
+        return self._has_their_mark
+
+    def _await_mark(self) -> None:
+        while not self._has_their_mark and not self.link.fault:
+            with contextlib.suppress(LinkDownError):
+                self._file(self.link.receive())
+        self._has_marked = self._has_their_mark = False
 
     def _file(self, message: Message) -> None:
         if len(message.body) == 0:
-            self._ended = True
+            self._has_their_mark = True
         else:
             self._messages.append(message)
 
 
-def patience(network: Network, capacity: int) -> float:
-    """Seconds to wait for one message from a worker that is alive."""
-    return network.timeout + min(capacity / SLOWEST_RATE, PATIENCE_SECONDS)
-
-
-def flush(mailboxes: Sequence[Mailbox], timeout: float) -> None:
+def flush(mailboxes: Sequence[Mailbox]) -> None:
     """Wait until each holds all that was sent to it. Their other ends must flush too."""
     for mailbox in mailboxes:
-        mailbox.link.send(_END)
+        mailbox.mark_end()
     for mailbox in mailboxes:
-        mailbox._await_end(timeout)
+        mailbox._await_mark()

@@ -1,13 +1,26 @@
 """A worker's links, rewired as the members change."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from looseknit.cluster.link import Link, Network
-from looseknit.cluster.membership import View
+from looseknit.cluster.control.membership import MemberView
+from looseknit.cluster.transport.link import Link, Network
+from looseknit.strategies.mailbox import Mailbox, flush
+
+
+class SwappingEdge(Protocol):
+    @property
+    def mailbox(self) -> Mailbox: ...
+
+    def land_matched(self) -> None:
+        """Complete each swap to which both ends have sent their part. It sends nothing."""
+
+    def settle(self) -> None:
+        """The same, once the mailbox holds all that was sent. Any other swap is withdrawn."""
+
 
 Role = TypeVar("Role", bound=Hashable)
-Edge = TypeVar("Edge")
+AnyEdge = TypeVar("AnyEdge", bound=SwappingEdge)
 
 
 class Opening(NamedTuple):
@@ -19,26 +32,28 @@ class Opening(NamedTuple):
     with_newcomer: bool
 
 
-class Neighbourhood(Generic[Role, Edge]):
-    """Both ends of a link pass through the same views, so they open and close it unasked."""
+class Neighbourhood(Generic[Role, AnyEdge]):
+    """Both ends of a link pass through the same views, so they open and close it unasked.
+
+    They do so at different times, so an edge that is to close first completes its swaps.
+    """
 
     def __init__(
         self,
         network: Network,
-        plan: Callable[[View], Mapping[int, Role]],
-        capacity: int,
-        open_edge: Callable[[Opening, Role], Edge],
+        plan: Callable[[MemberView], Mapping[int, Role]],
+        open_edge: Callable[[Opening, Role], AnyEdge],
     ) -> None:
         """`plan` gives the workers that a member links to. A new role means a new link."""
-        self._network, self._plan, self._capacity, self._open = network, plan, capacity, open_edge
-        self._id = network.id
-        self._edges: dict[tuple[int, Role], tuple[Link, Edge]] = {}
+        self._network, self._plan, self._open, self._id = network, plan, open_edge, network.id
+        self._edges: dict[tuple[int, Role], AnyEdge] = {}
+        self._closing: list[AnyEdge] = []
         self._seen = sum(view.version <= network.version for view in network.views)
-        self._rewire(network.views[self._seen - 1], founding=network.id < network.size)
+        self._rewire(network.views[self._seen - 1], founding=network.id < network.founders)
 
-    def edges(self) -> list[Edge]:
-        """Those that are up."""
-        return [edge for link, edge in self._edges.values() if not link.fault]
+    def edges(self) -> list[AnyEdge]:
+        """Those that are up, and are to stay."""
+        return [edge for edge in self._edges.values() if not edge.mailbox.link.fault]
 
     def follow(self, version: float = float("inf")) -> None:
         """Catch up with the views as far as `version`."""
@@ -47,14 +62,43 @@ class Neighbourhood(Generic[Role, Edge]):
             self._rewire(views[self._seen], founding=False)
             self._seen += 1
 
-    def _rewire(self, view: View, founding: bool) -> None:
+    def land_matched(self) -> None:
+        for edge in self.edges():
+            edge.land_matched()
+        for edge in [edge for edge in self._closing if edge.mailbox.has_all()]:
+            edge.settle()
+            edge.mailbox.link.close()
+        self._forget_closed()
+
+    def settle(self) -> None:
+        """At a barrier. Afterwards nothing is in flight between any two members."""
+        self.follow(self._network.version)
+        edges = [*self.edges(), *self._closing]
+        flush([edge.mailbox for edge in edges])
+        for edge in edges:
+            edge.settle()
+        for edge in self._closing:
+            edge.mailbox.link.close()
+        self._forget_closed()
+
+    def _forget_closed(self) -> None:
+        for edge in self._closing:
+            if edge.mailbox.link.fault:
+                edge.mailbox.link.close()
+        self._closing = [edge for edge in self._closing if not edge.mailbox.link.fault]
+
+    def _rewire(self, view: MemberView, founding: bool) -> None:
         wanted = list(self._plan(view).items()) if self._id in view.workers else []
-        for key in self._edges.keys() - wanted:
-            self._edges.pop(key)[0].cut("is a neighbour no more")
+        for key in [key for key in self._edges if key not in wanted]:
+            self._closing.append(edge := self._edges.pop(key))
+            edge.mailbox.mark_end()
+            if not {self._id, key[0]} <= set(view.workers):
+                edge.mailbox.link.close()
+        self._forget_closed()
         for peer, role in wanted:
             if (peer, role) not in self._edges:
-                link = self._network.link(peer, self._capacity, name=str(view.version))
+                link = self._network.link(peer, name=str(view.version))
                 with_newcomer = view.newcomer in (self._id, peer)
                 senior = peer == view.newcomer if with_newcomer else self._id < peer
                 opening = Opening(link, founding, senior, with_newcomer)
-                self._edges[peer, role] = link, self._open(opening, role)
+                self._edges[peer, role] = self._open(opening, role)

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from looseknit.cluster.cluster import Cluster
 from looseknit.cluster.collectives import Read
-from looseknit.cluster.link import Link, Network
-from looseknit.cluster.message import Message
-from looseknit.cluster.roster import Roster
+from looseknit.cluster.group import Group
+from looseknit.cluster.transport.link import Link, Network
+from looseknit.cluster.transport.message import Message
 from looseknit.errors import UsageError
 from looseknit.replica import Replica, Weights
 from looseknit.replica.fragments import fragments_of
 from looseknit.strategies.base import Mixer, Strategy, require_at_least
 from looseknit.strategies.peers import Peers, parse_peers
+from looseknit.strategies.policies import LOCK_STEP
 from looseknit.strategies.topologies import TOPOLOGIES, Graph, Topology, find_topology
 
 _WINDOW = 4
@@ -46,7 +46,7 @@ class SGP(Strategy):
     """
 
     name = "sgp"
-    _lock_step = True
+    _policy = LOCK_STEP
     topology: str = "n-peer-exponential"
     peers: Peers = 1
 
@@ -54,8 +54,8 @@ class SGP(Strategy):
         find_topology(self.topology)
         object.__setattr__(self, "peers", parse_peers(self.peers))
 
-    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
-        return _mixer(self, replica.weights, cluster, delay=0, shares=equal_shares)
+    def _start(self, replica: Replica, group: Group) -> Mixer:
+        return _mixer(self, replica.weights, group, delay=0, shares=equal_shares)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +69,8 @@ class OSGP(SGP):
         super().__post_init__()
         require_at_least(0, tau=self.tau)
 
-    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
-        return _mixer(self, replica.weights, cluster, delay=self.tau, shares=equal_shares)
+    def _start(self, replica: Replica, group: Group) -> Mixer:
+        return _mixer(self, replica.weights, group, delay=self.tau, shares=equal_shares)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,8 +91,8 @@ class DPSGD(SGP):
                 f"{two_way}. For directed rounds use sgp."
             )
 
-    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
-        return _mixer(self, replica.weights, cluster, delay=0, shares=metropolis_shares)
+    def _start(self, replica: Replica, group: Group) -> Mixer:
+        return _mixer(self, replica.weights, group, delay=0, shares=metropolis_shares)
 
 
 @dataclass
@@ -132,21 +132,18 @@ class PushSum:
         self._outgoing: dict[int, float] = {}
         """This round's share for each out-peer."""
 
-    def connect(self, peers: int) -> None:
-        """Call it straight after a meeting: a link's two ends must ask for it at about one time."""
-        for peer in self._topology.neighbours(self._network.id, self._network.size, peers):
-            self._link(peer)
-
     def push(self, peers: int) -> None:
         """Begin a round. Never waits."""
         rank = self._network.id
-        graph = self._topology.graph(self._network.size, self.rounds, peers)
+        graph = self._topology.graph(self._network.founders, self.rounds, peers)
         self.rounds += 1
         self._outgoing = {peer: self._shares(graph, rank, peer) for peer in graph[rank]}
         self._unsent = iter(self._fragments)
         self._send(len(self._fragments) if self._delay else _WINDOW)
         senders = (sender for sender, receivers in enumerate(graph) if rank in receivers)
-        self._incoming.extend(_Incoming(self.rounds + self._delay, self._link(s)) for s in senders)
+        self._incoming.extend(
+            _Incoming(self.rounds + self._delay, self._network.link(s)) for s in senders
+        )
 
     def pull(self) -> None:
         """End the round: send the rest, wait for the messages that are due, and add them."""
@@ -184,7 +181,7 @@ class PushSum:
         self.x.copy_(state["x"])
         self.w, self.rounds = state["w"], state["rounds"]
         for due, sender, x, w in state["in_flight"]:
-            self._incoming.append(_Incoming(due, self._link(sender), x, w))
+            self._incoming.append(_Incoming(due, self._network.link(sender), x, w))
 
     def _send(self, count: int) -> None:
         """Split the next few fragments of x between this worker and its out-peers."""
@@ -192,7 +189,7 @@ class PushSum:
             x = self.x[fragment]
             messages = {share: self._message(x, share) for share in set(self._outgoing.values())}
             for peer, share in self._outgoing.items():
-                self._link(peer).send(messages[share])
+                self._network.link(peer).send(messages[share])
             x *= self._kept()
 
     def _kept(self) -> float:
@@ -203,9 +200,6 @@ class PushSum:
         message.vector(x.dtype).mul_(share)
         return message
 
-    def _link(self, peer: int) -> Link:
-        return self._network.link(peer, self.x[self._fragments[0]].nbytes)
-
 
 class PushSumMixer(Mixer):
     def __init__(
@@ -213,14 +207,12 @@ class PushSumMixer(Mixer):
         weights: Weights,
         state: PushSum,
         schedule: dict[int, int],
-        roster: Roster,
+        group: Group,
     ) -> None:
         super().__init__(weights)
-        self._state, self._schedule, self._roster = state, schedule, roster
+        self._state, self._schedule, self._group = state, schedule, group
         self._peers = self._scheduled = schedule[0]
         self._needs_epochs = len(schedule) > 1
-        for peers in schedule.values():
-            state.connect(peers)
 
     def begin_epoch(self, epoch: int) -> int | None:
         self._needs_epochs = False
@@ -239,8 +231,8 @@ class PushSumMixer(Mixer):
         for fragment in weights.fragments:
             self._stepped_x(fragment, out=state.x[fragment])
         self.rounds += 1
-        self._roster.report_rounds(self.rounds)
-        with self._roster.transferring():
+        self._group.report_rounds(self.rounds)
+        with self._group.working():
             state.push(self._peers)
             state.pull()
         for fragment in weights.fragments:
@@ -262,7 +254,7 @@ class PushSumMixer(Mixer):
         return read, self._state.w + sum(w for _, w in in_flight)
 
     def state_dict(self) -> dict[str, Any]:
-        with self._roster.transferring():
+        with self._group.working():
             return self._state.state_dict() | {"peers": self._peers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -275,6 +267,6 @@ class PushSumMixer(Mixer):
         return torch.add(z, state.x[span], alpha=1 - 1 / state.w, out=z if out is None else out)
 
 
-def _mixer(settings: SGP, weights: Weights, cluster: Cluster, delay: int, shares: Shares) -> Mixer:
-    state = PushSum(weights.flat(), cluster, TOPOLOGIES[settings.topology], delay, shares)
-    return PushSumMixer(weights, state, parse_peers(settings.peers), cluster.roster)
+def _mixer(settings: SGP, weights: Weights, group: Group, delay: int, shares: Shares) -> Mixer:
+    state = PushSum(weights.flat(), group, TOPOLOGIES[settings.topology], delay, shares)
+    return PushSumMixer(weights, state, parse_peers(settings.peers), group)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from looseknit.errors import quoted
 from looseknit.job import Job
-from looseknit.job.batches import IndexedBatches
+from looseknit.job.data.batches import IndexedBatches
 from looseknit.tasks.task import Examples, FullTask
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from looseknit.job.batches import IndexedBatches
+from looseknit.job.data.batches import IndexedBatches
 from looseknit.tasks.task import Examples, FullTask
 
 _PROBED = 32

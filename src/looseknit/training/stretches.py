@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from looseknit.job.batches import hash_of
+from looseknit.job.data.batches import hash_of
 from looseknit.tasks.task import Examples
 
 _STRETCHES = 10
@@ -11,7 +11,7 @@ _FEISTEL_ROUNDS = 4
 
 
 def stretch_ends(steps: int, val_every: int | None) -> list[int]:
-    """The steps after which workers meet: each tenth of the run, and each validation."""
+    """The steps that end in a barrier: each tenth of the run, and each validation."""
     tenths = {steps * number // _STRETCHES for number in range(1, _STRETCHES + 1)}
     return sorted(tenths.union(range(0, steps, val_every or steps)) - {0})
 

@@ -14,12 +14,12 @@ from pydantic import ValidationError
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.federated.founding import Data, as_examples, paths_in
 from looseknit.federated.joining.connection import Connection, DeclinedError, UnreachableError
-from looseknit.federated.joining.heartbeat import Heartbeat, SupersededError
+from looseknit.federated.joining.heartbeat import ClientHeartbeat, SupersededError
 from looseknit.federated.joining.terms import agreed_plan, require_same_shapes
 from looseknit.federated.journal import write_model
 from looseknit.federated.layout import State, load_state, shapes_of
 from looseknit.federated.local import Learner
-from looseknit.federated.messages import Message, RefusedError
+from looseknit.federated.messages import Payload, RefusedError
 from looseknit.federated.options import Options
 from looseknit.federated.serving.tokens import name_in
 from looseknit.federated.settings import SiteSettings
@@ -71,7 +71,7 @@ def join(
         except (ValidationError, KeyError):
             raise UsageError("The server's task is not understood. Install its version.") from None
         full.use_options(chosen[ReadingSettings].model_dump(exclude_none=True))
-        heartbeat, device = Heartbeat(connection), choose_device(terms.device)
+        heartbeat, device = ClientHeartbeat(connection), choose_device(terms.device)
         learner = Learner(full, full.build_model().to(device), plan, heartbeat.check)
         require_same_shapes(shapes_of(learner.state), plan.shapes)
         if not (examples := as_examples(data, "Python", full.read_training)):
@@ -92,7 +92,7 @@ def join(
 @dataclass
 class _Client:
     connection: Connection
-    heartbeat: Heartbeat
+    heartbeat: ClientHeartbeat
     learner: Learner
     examples: Examples
     val: Examples | None
@@ -105,7 +105,7 @@ class _Client:
         self._figures: dict[str, Any] = {}
         # Kept, so that neither a failed upload nor a restarted round means doing it again.
         self._trained: tuple[int, Update] | None = None
-        self._answer: tuple[str, Message] | None = None
+        self._answer: tuple[str, Payload] | None = None
 
     def run(self) -> None:
         while not (ending := self.connection.persistently(self._turn)):
@@ -121,11 +121,11 @@ class _Client:
         try:
             if notice.get("run") != self._plan.run:
                 raise RefusedError("it has begun another run, which must be joined anew")
-            done = Message(notice).count("model", 0, self._plan.rounds.rounds)
+            done = Payload(notice).count("model", 0, self._plan.rounds.rounds)
             if self.val:
                 self._fetch(done)
             if "step" in notice:
-                self._work(Message(notice), done)
+                self._work(Payload(notice), done)
             elif notice.get("ended") and not notice.get("failure"):
                 load_state(self.learner.state, self._fetch(done))
                 write_model(self.session, self.learner.model, {"round": done} | self._figures)
@@ -138,7 +138,7 @@ class _Client:
         self._seen = done
         return notice if notice.get("ended") else None
 
-    def _work(self, instruction: Message, done: int) -> None:
+    def _work(self, instruction: Payload, done: int) -> None:
         round, step = done + 1, str(instruction.fields["step"])
         if not self._answer or self._answer[0] != step:
             self.heartbeat.step = step
@@ -167,7 +167,7 @@ class _Client:
         """The global model after so many rounds, or a later one. Each is scored once."""
         if self._global[0] != done:
             most = sum(tensor.nbytes + 1024 for tensor in self.learner.state.values()) + (1 << 16)
-            model = Message.decode(self.connection.request("model", most, "GET", None))
+            model = Payload.decode(self.connection.request("model", most, "GET", None))
             require_same_shapes(self._plan.shapes, shapes_of(model.tensors))
             self._global = model.count("model", 0, self._plan.rounds.rounds), model.tensors
             if self.val and self._global[0]:
@@ -178,7 +178,7 @@ class _Client:
                 log.info("The model of round %d, here: %s", self._global[0], in_words(scores))
         return self._global[1]
 
-    def _note_sending(self, round: int, instruction: Message, answer: Message, body: bytes) -> None:
+    def _note_sending(self, round: int, instruction: Payload, answer: Payload, body: bytes) -> None:
         """Before it is sent: if it cannot be logged, it does not leave."""
         line = {
             "time": datetime.now(UTC).isoformat(timespec="seconds"),

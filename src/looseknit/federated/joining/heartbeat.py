@@ -12,7 +12,7 @@ class SupersededError(Exception):
     """The round has gone on without this client."""
 
 
-class Heartbeat:
+class ClientHeartbeat:
     def __init__(self, connection: Connection) -> None:
         self.step = ""
         """That of the work in hand."""

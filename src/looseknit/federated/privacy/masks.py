@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from looseknit.federated.layout import Layout
-from looseknit.federated.messages import Message, RefusedError
+from looseknit.federated.messages import Payload, RefusedError
 from looseknit.federated.privacy.randomness import KEY_BYTES, stream
 from looseknit.federated.updates import require_finite
 
@@ -59,10 +59,10 @@ class Residues(NamedTuple):
         scaled = [self.parameters * PARAMETER_STEP, self.buffers * BUFFER_STEP]
         return torch.from_numpy(np.concatenate(scaled))
 
-    def message(self) -> Message:
-        return Message({}, {f"masked {k}": torch.from_numpy(v) for k, v in self._asdict().items()})
+    def message(self) -> Payload:
+        return Payload({}, {f"masked {k}": torch.from_numpy(v) for k, v in self._asdict().items()})
 
-    def add_message(self, message: Message) -> None:
+    def add_message(self, message: Payload) -> None:
         parameters = message.tensor("masked parameters", torch.int32, len(self.parameters))
         buffers = message.tensor("masked buffers", torch.int64, len(self.buffers))
         self.parameters[:] += parameters.numpy()

@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from torch import Tensor
 
 from looseknit.federated.layout import Layout
-from looseknit.federated.messages import Message, RefusedError
+from looseknit.federated.messages import Payload, RefusedError
 from looseknit.federated.privacy import masks
 from looseknit.federated.privacy.masks import KEYS, SHARES, UNMASK, Residues, as_field, by_seat
 from looseknit.federated.privacy.randomness import KEY_BYTES
@@ -22,7 +22,7 @@ class SecureClient:
     def __init__(self, layout: Layout, weight: int) -> None:
         self._layout, self._weight, self._last = layout, weight, ""
 
-    def answer(self, instruction: Message, train: Callable[[], Tensor]) -> Message:
+    def answer(self, instruction: Payload, train: Callable[[], Tensor]) -> Payload:
         """Each phase is answered once, in order: a second answer could give both secrets away."""
         phase, last, self._last = str(instruction.fields.get("phase")), self._last, ""
         if phase != KEYS and _FOLLOWS.get(phase) != last:
@@ -36,12 +36,12 @@ class SecureClient:
         self._last = phase
         return answer
 
-    def _keys(self, instruction: Message) -> Message:
+    def _keys(self, instruction: Payload) -> Payload:
         self._letter_key, self._pair_key, self._own_mask = map(secrets.token_bytes, [KEY_BYTES] * 3)
         self._public = masks.public_key(self._letter_key) + masks.public_key(self._pair_key)
-        return Message({"keys": self._public.hex(), "weight": self._weight})
+        return Payload({"keys": self._public.hex(), "weight": self._weight})
 
-    def _share(self, instruction: Message) -> Message:
+    def _share(self, instruction: Payload) -> Payload:
         """Each peer gets a sealed share of the key for pairs' masks, and of the own mask."""
         self._peers = by_seat(instruction.fields.get("keys"), 2 * KEY_BYTES)
         count, seats = len(self._peers), {keys: seat for seat, keys in self._peers.items()}
@@ -54,9 +54,9 @@ class SecureClient:
         self._held = {self._seat: shares.pop(self._seat)}
         nonce = _nonce(self._seat)
         sealed = {seat: self._box(seat).encrypt(nonce, s, None) for seat, s in shares.items()}
-        return Message({"shares": as_field(sealed)})
+        return Payload({"shares": as_field(sealed)})
 
-    def _mask(self, instruction: Message, train: Callable[[], Tensor]) -> Message:
+    def _mask(self, instruction: Payload, train: Callable[[], Tensor]) -> Payload:
         sealed = by_seat(instruction.fields.get("shares"), SEALED_BYTES)
         try:
             self._held |= {s: self._box(s).decrypt(_nonce(s), x, None) for s, x in sealed.items()}
@@ -72,7 +72,7 @@ class SecureClient:
             residues.mask(key, adding=self._seat < seat)
         return residues.message()
 
-    def _unmask(self, instruction: Message) -> Message:
+    def _unmask(self, instruction: Payload) -> Payload:
         """For a peer in the sum, the share of its own mask; for another, of its pairs' key."""
         summed = by_seat(instruction.fields.get("summed"), 0).keys()
         if len(summed) < self._threshold or not {self._seat} <= summed <= self._held.keys():
@@ -81,7 +81,7 @@ class SecureClient:
             seat: both[KEY_BYTES:] if seat in summed else both[:KEY_BYTES]
             for seat, both in self._held.items()
         }
-        return Message({"shares": as_field(shares)})
+        return Payload({"shares": as_field(shares)})
 
     def _box(self, seat: int) -> AESGCM:
         return AESGCM(masks.agree(self._letter_key, self._peers[seat][:KEY_BYTES]))

@@ -7,7 +7,7 @@ from typing import Any
 
 from looseknit.federated.aggregation import Total
 from looseknit.federated.layout import Layout
-from looseknit.federated.messages import Message, RefusedError
+from looseknit.federated.messages import Payload, RefusedError
 from looseknit.federated.plan import Plan
 from looseknit.federated.privacy import masks
 from looseknit.federated.privacy.masks import KEYS, SHARES, UNMASK, Residues, as_field, by_seat
@@ -62,7 +62,7 @@ class SecureRound(Round):
             return {"summed": as_field({self._seats[name]: b"" for name in self._summed})}
         return {}
 
-    def _take(self, client: str, answer: Message) -> None:
+    def _take(self, client: str, answer: Payload) -> None:
         if self.phase == KEYS:
             self._take_keys(client, answer)
         elif self.phase == UPDATE:
@@ -73,7 +73,7 @@ class SecureRound(Round):
         else:
             self._revealed[self._seats[client]] = _shares(answer, KEY_BYTES, set(self._sealed))
 
-    def _take_keys(self, client: str, answer: Message) -> None:
+    def _take_keys(self, client: str, answer: Payload) -> None:
         keys = by_seat({0: answer.fields.get("keys")}, 2 * KEY_BYTES)[0]
         for key in (keys[:KEY_BYTES], keys[KEY_BYTES:]):  # or one client could stop all the others
             masks.agree(secrets.token_bytes(KEY_BYTES), key)
@@ -116,7 +116,7 @@ class SecureRound(Round):
         self.total.clients, self.accepted = len(self._summed), self._summed
 
 
-def _shares(answer: Message, size: int, seats: set[int]) -> dict[int, bytes]:
+def _shares(answer: Payload, size: int, seats: set[int]) -> dict[int, bytes]:
     if (shares := by_seat(answer.fields.get("shares"), size)).keys() != seats:
         raise RefusedError("it lacks a share for some peer")
     return shares

@@ -7,7 +7,7 @@ from typing import Any
 from looseknit.errors import LooseknitError, require_extra
 from looseknit.federated.federation import DivergedError, Federation
 from looseknit.federated.founding import Data, Founding
-from looseknit.federated.messages import Message
+from looseknit.federated.messages import Payload
 from looseknit.federated.options import Options
 from looseknit.federated.serving.hub import Hub
 from looseknit.federated.serving.tokens import Tokens
@@ -91,5 +91,5 @@ def _run(federation: Federation, hub: Hub) -> None:
 
 
 def _publish(federation: Federation, hub: Hub) -> None:
-    message = Message({"run": hub.plan.run, "model": federation.round}, federation.learner.state)
+    message = Payload({"run": hub.plan.run, "model": federation.round}, federation.learner.state)
     hub.publish(federation.round, message.encode(), federation.figures)

@@ -19,7 +19,7 @@ Indices = NDArray[np.int64]
 
 
 @dataclass
-class Share:
+class ClientExamples:
     whole: Examples
     indices: Indices
     source: str = "a client"
@@ -53,7 +53,7 @@ def clients_from_files(
     rows = defaultdict(list)
     for row, cell in enumerate(cells):
         rows[cell.strip()].append(row)
-    return {name: Share(whole, np.array(indices)) for name, indices in rows.items()}
+    return {name: ClientExamples(whole, np.array(indices)) for name, indices in rows.items()}
 
 
 def dealt(whole: Examples, settings: SplitSettings, seed: int) -> dict[str, Examples]:
@@ -65,7 +65,9 @@ def dealt(whole: Examples, settings: SplitSettings, seed: int) -> dict[str, Exam
         shares = by_dirichlet(order, _classes(whole)[order], count, settings.dirichlet, random)
     else:
         shares = np.array_split(order, count)
-    return {f"client{n:0{len(str(count - 1))}}": Share(whole, s) for n, s in enumerate(shares)}
+    return {
+        f"client{n:0{len(str(count - 1))}}": ClientExamples(whole, s) for n, s in enumerate(shares)
+    }
 
 
 def by_dirichlet(

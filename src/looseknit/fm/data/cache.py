@@ -18,7 +18,7 @@ _VERSION = 1
 _LAYOUT = ("starts", "keys", "labels", "weights", "values")  # the widest first, for alignment
 
 
-class Stored(NamedTuple):
+class CachedChunk(NamedTuple):
     offset: int
     checksum: int
     lengths: list[int]
@@ -29,7 +29,7 @@ class Cache:
     def __init__(self, folder: Path, source: Any) -> None:
         """`source` is all that the rows depend on, as JSON."""
         self.folder, self._source = folder, json.dumps([_VERSION, source])
-        self.blocks: dict[str, list[Stored]] = defaultdict(list)
+        self.blocks: dict[str, list[CachedChunk]] = defaultdict(list)
         self._files: dict[str, Any] = {}
 
     def reopen(self) -> Any:
@@ -38,7 +38,7 @@ class Cache:
             manifest = json.loads(self._manifest.read_bytes())
             if manifest["source"] == self._source:
                 for part, blocks in manifest["blocks"].items():
-                    self.blocks[part] = [Stored(*block) for block in blocks]
+                    self.blocks[part] = [CachedChunk(*block) for block in blocks]
                     self._files[part] = self._path(part).open("rb")
                     if self._path(part).stat().st_size != manifest["sizes"][part]:
                         raise ValueError
@@ -55,7 +55,9 @@ class Cache:
                 self._path(part).unlink(missing_ok=True)  # another run may still be reading it
                 self._files[part] = self._path(part).open("w+b")
             lengths = [len(getattr(rows, name)) for name in _LAYOUT]
-            self.blocks[part].append(Stored(self._files[part].tell(), zlib.crc32(data), lengths))
+            self.blocks[part].append(
+                CachedChunk(self._files[part].tell(), zlib.crc32(data), lengths)
+            )
             self._files[part].write(data)
             self._files[part].flush()
 
@@ -66,7 +68,7 @@ class Cache:
         with replacing(self._manifest) as draft:
             draft.write_text(json.dumps(manifest))
 
-    def read(self, part: str, block: Stored) -> Rows:
+    def read(self, part: str, block: CachedChunk) -> Rows:
         """Any number of threads may call it."""
         kinds = [getattr(no_rows(), name).dtype for name in _LAYOUT]
         sizes = [kind.itemsize * length for kind, length in zip(kinds, block.lengths, strict=True)]

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from looseknit.errors import InputLostError, UsageError
 from looseknit.fm.data.cache import Cache
 from looseknit.fm.data.dataset import Dataset
-from looseknit.fm.data.tally import Tally, is_other
+from looseknit.fm.data.tally import RowTally, is_other
 from looseknit.fm.engine import Engine
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.mixing import fill_uniform
@@ -41,8 +41,8 @@ class Split(NamedTuple):
 class Facts:
     """Of one worker's rows, or of all."""
 
-    train: Tally = field(default_factory=Tally)
-    held: Tally = field(default_factory=Tally)
+    train: RowTally = field(default_factory=RowTally)
+    held: RowTally = field(default_factory=RowTally)
     digests: dict[int, int] = field(default_factory=dict)
     """By file. They change if a row does, or if it is set aside where it was not."""
     train_digest: int = 0
@@ -140,7 +140,7 @@ def _parted(blocks: Blocks, split: Split, facts: Facts) -> Iterator[tuple[Rows, 
         fill_uniform(np.uint64(split.seed), file, block.position, draws)
         good, aside = usable(rows), (draws < split.share) | (file >= split.first_held_file)
         train, held = (rows.where(good & side) for side in (~aside, aside))
-        facts.train, facts.held = facts.train + Tally.of(train), facts.held + Tally.of(held)
+        facts.train, facts.held = facts.train + RowTally.of(train), facts.held + RowTally.of(held)
         if not facts.first_other and facts.train.other_labels + facts.held.other_labels:
             row = int(np.argmax(good & is_other(rows.labels)))
             facts.first_other = f"{block.place(row)}: the label is {rows.labels[row]:g}"

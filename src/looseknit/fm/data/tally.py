@@ -13,7 +13,7 @@ def is_other(labels: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Tally:
+class RowTally:
     rows: int = 0
     entries: int = 0
     positive_rows: int = 0
@@ -25,15 +25,15 @@ class Tally:
     label_squares: float = 0.0
 
     @staticmethod
-    def of(rows: Rows) -> "Tally":
+    def of(rows: Rows) -> "RowTally":
         labels = rows.labels.astype(np.float64)
         weights = rows.weights.astype(np.float64) if len(rows.weights) else np.ones(rows.size)
         counts = int((labels > 0).sum()), int(is_other(labels).sum())
         sums = (float((weights * term).sum()) for term in (1, labels > 0, labels, labels * labels))
-        return Tally(rows.size, len(rows.keys), *counts, *sums)
+        return RowTally(rows.size, len(rows.keys), *counts, *sums)
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+    def __add__(self, other: "RowTally") -> "RowTally":
+        return RowTally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     @property
     def mean(self) -> float:

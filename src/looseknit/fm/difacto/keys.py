@@ -91,7 +91,7 @@ class _WithFactors(Train):
         return dict(dim=self.V_dim), fine | (dict(clip=20.0) if self.V_dim else {})
 
 
-class Sgd(_WithFactors):
+class SgdKeys(_WithFactors):
     batch_size: Positive
     shuffle: Count = 10
     neg_sampling: float = Field(1, gt=0, le=1)
@@ -110,7 +110,7 @@ class Sgd(_WithFactors):
         return learning, fine | dict(lr_beta=self.lr_beta, v_lr=self.V_lr, v_lr_beta=self.V_lr_beta)
 
 
-class Lbfgs(_WithFactors):
+class LbfgsKeys(_WithFactors):
     max_num_epochs: Positive = 100
     min_num_epochs: Count = 10
     m: int = Field(10, ge=1, le=1000)
@@ -135,7 +135,7 @@ class Lbfgs(_WithFactors):
         return learning, fine | dict(min_epochs=self.min_num_epochs + 1)
 
 
-class Bcd(Train):
+class BcdKeys(Train):
     l1: Amount = 1
     l2: Amount = 0.01
     lr: Rate = 0.9
@@ -151,7 +151,7 @@ class Bcd(Train):
         return learning, fine | dict(least_change=0.0)
 
 
-_LEARNERS: dict[str, type[Keys]] = {"sgd": Sgd, "lbfgs": Lbfgs, "bcd": Bcd}
+_LEARNERS: dict[str, type[Keys]] = {"sgd": SgdKeys, "lbfgs": LbfgsKeys, "bcd": BcdKeys}
 
 
 def translate(given: dict[str, str]) -> Keys:

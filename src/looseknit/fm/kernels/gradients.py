@@ -14,7 +14,7 @@ from looseknit.fm.kernels.lanes import LANES, aligned, load, spread, store, tota
 from looseknit.fm.rows import Rows
 
 
-class Weights(NamedTuple):
+class BatchWeights(NamedTuple):
     """The weights of a batch's features, or their gradient."""
 
     intercept: Array
@@ -34,15 +34,15 @@ class Objective(NamedTuple):
     """Bounds the logistic margin."""
 
 
-def new_weights(features: int, width: int) -> Weights:
+def new_weights(features: int, width: int) -> BatchWeights:
     w, row = np.empty(features, np.float32), np.empty(features, np.uint32)
     V = aligned(features + 1, width, np.empty)
     V[0] = 0
-    return Weights(np.zeros(1, np.float32), w, row, V)
+    return BatchWeights(np.zeros(1, np.float32), w, row, V)
 
 
 @kernel
-def forward(rows: Rows, weights: Weights, sums: Array, out: Array) -> None:
+def forward(rows: Rows, weights: BatchWeights, sums: Array, out: Array) -> None:
     """f for the first `len(out)` rows. `sums` is room for one row of V."""
     for row in range(len(out)):
         out[row] = _margin(rows, row, weights, sums)
@@ -50,7 +50,7 @@ def forward(rows: Rows, weights: Weights, sums: Array, out: Array) -> None:
 
 @kernel
 def backward(
-    rows: Rows, weights: Weights, objective: Objective, sums: Array, gradient: Weights
+    rows: Rows, weights: BatchWeights, objective: Objective, sums: Array, gradient: BatchWeights
 ) -> float:
     """Sets the gradient of the summed loss, and returns that loss."""
     gradient.w[:] = 0
@@ -83,7 +83,7 @@ def derivatives(objective: Objective, f: float, label: float) -> tuple[float, fl
 
 
 @inlined
-def _margin(rows: Rows, row: int, weights: Weights, sums: Array) -> Any:
+def _margin(rows: Rows, row: int, weights: BatchWeights, sums: Array) -> Any:
     entries = range(rows.starts[row], rows.starts[row + 1])
     # With factors, w shares their loop over the entries, which is quicker than one of its own.
     linear, pairs = weights.intercept[0], spread(0)
@@ -105,7 +105,7 @@ def _margin(rows: Rows, row: int, weights: Weights, sums: Array) -> Any:
 
 @inlined
 def _add_gradient(
-    rows: Rows, row: int, slope: Any, weights: Weights, sums: Array, gradient: Weights
+    rows: Rows, row: int, slope: Any, weights: BatchWeights, sums: Array, gradient: BatchWeights
 ) -> None:
     entries = range(rows.starts[row], rows.starts[row + 1])
     if not weights.V.shape[1]:

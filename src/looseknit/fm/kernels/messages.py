@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from looseknit.fm.kernels.compiling import Array, at, inlined, kernel
-from looseknit.fm.kernels.gradients import Weights
+from looseknit.fm.kernels.gradients import BatchWeights
 from looseknit.fm.kernels.lanes import LANES, load, spread, store
 from looseknit.fm.kernels.mixing import mix
 
@@ -51,7 +51,7 @@ def write_requests(ids: Array, owners: Array, ends: Array, requests: Array, plac
 
 
 @kernel
-def pack(weights: Weights, places: Array, dim: int, message: Array) -> int:
+def pack(weights: BatchWeights, places: Array, dim: int, message: Array) -> int:
     """Returns the message's length."""
     flags, end = message[0, 1 + len(places) :].view(np.uint8), _factors_start(len(places))
     message[0, end - 1], message[0, 0], whole = 0, weights.intercept[0], dim - dim % LANES
@@ -67,7 +67,7 @@ def pack(weights: Weights, places: Array, dim: int, message: Array) -> int:
 
 
 @kernel
-def unpack(message: Array, places: Array, dim: int, weights: Weights, rows: int) -> int:
+def unpack(message: Array, places: Array, dim: int, weights: BatchWeights, rows: int) -> int:
     """Factors go into `weights.V` from row `rows` on. Returns how many rows are then in use."""
     flags, position = message[0, 1 + len(places) :].view(np.uint8), _factors_start(len(places))
     weights.intercept[0] = message[0, 0]
@@ -88,7 +88,7 @@ def unpack(message: Array, places: Array, dim: int, weights: Weights, rows: int)
 
 
 @kernel
-def add_packed(message: Array, places: Array, dim: int, gradient: Weights) -> None:
+def add_packed(message: Array, places: Array, dim: int, gradient: BatchWeights) -> None:
     """For the answer to a message that was packed with the same `places` and `gradient.row`."""
     position, whole = _factors_start(len(places)), dim - dim % LANES
     gradient.intercept[0] += message[0, 0]

@@ -4,25 +4,25 @@ from typing import Any, NamedTuple
 
 from looseknit.fm.kernels.batches import Batch, gather, new_batch
 from looseknit.fm.kernels.compiling import Array, inlined, kernel
-from looseknit.fm.kernels.gradients import Objective, Weights, backward, forward, new_weights
+from looseknit.fm.kernels.gradients import BatchWeights, Objective, backward, forward, new_weights
 from looseknit.fm.kernels.lanes import aligned
 from looseknit.fm.kernels.updates import Parameters, Rule, pull, push
 from looseknit.fm.rows import Rows
 
 
-class Workspace(NamedTuple):
+class StepBuffers(NamedTuple):
     """One thread's room for a step."""
 
     batch: Batch
-    weights: Weights
-    gradient: Weights
+    weights: BatchWeights
+    gradient: BatchWeights
     sums: Array
 
 
-def new_workspace(rows: int, entries: int, width: int, key: Any) -> Workspace:
+def new_workspace(rows: int, entries: int, width: int, key: Any) -> StepBuffers:
     weights = new_weights(entries, width)
     gradient = new_weights(entries, width)._replace(row=weights.row)
-    return Workspace(new_batch(rows, entries, key), weights, gradient, aligned(1, width))
+    return StepBuffers(new_batch(rows, entries, key), weights, gradient, aligned(1, width))
 
 
 @kernel
@@ -33,7 +33,7 @@ def train(
     batch_size: int,
     objective: Objective,
     rule: Rule,
-    room: Workspace,
+    room: StepBuffers,
 ) -> float:
     """Returns the summed loss, each batch's from before its update."""
     loss = 0.0
@@ -47,7 +47,7 @@ def train(
 
 @kernel
 def differentiate(
-    model: Parameters, source: Rows, chosen: Array, objective: Objective, room: Workspace
+    model: Parameters, source: Rows, chosen: Array, objective: Objective, room: StepBuffers
 ) -> tuple[float, int]:
     """Leaves the gradient in `room`. Returns the loss, and how many features there are."""
     entries, distinct = gather(source, chosen, room.batch)
@@ -63,24 +63,24 @@ def learn_from(
     distinct: int,
     factors: int,
     objective: Objective,
-    room: Workspace,
+    room: StepBuffers,
 ) -> float:
     """`backward`, on the parts of `room` that a batch and its weights fill."""
     intercept, w, row, V = room.gradient
-    gradient = Weights(intercept, w[:distinct], row, V[:factors])
+    gradient = BatchWeights(intercept, w[:distinct], row, V[:factors])
     rows = _filled(source, room.batch.rows, size, entries)
     return backward(rows, room.weights, objective, room.sums, gradient)
 
 
 @kernel
-def score(model: Parameters, source: Rows, chosen: Array, room: Workspace, out: Array) -> None:
+def score(model: Parameters, source: Rows, chosen: Array, room: StepBuffers, out: Array) -> None:
     entries, distinct = gather(source, chosen, room.batch)
     pull(model, room.batch.features[:distinct], room.weights)
     score_from(source, entries, room, out)
 
 
 @kernel
-def score_from(source: Rows, entries: int, room: Workspace, out: Array) -> None:
+def score_from(source: Rows, entries: int, room: StepBuffers, out: Array) -> None:
     forward(_filled(source, room.batch.rows, len(out), entries), room.weights, room.sums, out)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from looseknit.fm.kernels.compiling import Array, at, inlined, kernel
-from looseknit.fm.kernels.gradients import Weights
+from looseknit.fm.kernels.gradients import BatchWeights
 from looseknit.fm.kernels.lanes import LANES, load, root, spread, store
 from looseknit.fm.kernels.memory import prefetch, swap_if, take_next
 from looseknit.fm.kernels.mixing import mix, uniform
@@ -54,7 +54,7 @@ class Rule(NamedTuple):
 
 
 @kernel
-def pull(model: Parameters, slots: Array, out: Weights) -> int:
+def pull(model: Parameters, slots: Array, out: BatchWeights) -> int:
     """Returns how many rows of `out.V` are in use, with row 0."""
     cells, last, rows = model.cells, len(slots) - 1, 1
     out.intercept[0] = model.intercept[0].w
@@ -74,7 +74,7 @@ def pull(model: Parameters, slots: Array, out: Weights) -> int:
 
 
 @kernel
-def push(model: Parameters, slots: Array, gradient: Weights, rule: Rule) -> None:
+def push(model: Parameters, slots: Array, gradient: BatchWeights, rule: Rule) -> None:
     """One update for each feature. Threads may race here, and lose a step now and then."""
     cells, last, width = model.cells, len(slots) - 1, gradient.V.shape[1]
     rescale(model, slots, gradient)
@@ -95,7 +95,7 @@ def push(model: Parameters, slots: Array, gradient: Weights, rule: Rule) -> None
 
 
 @kernel
-def add_up(model: Parameters, slots: Array, gradient: Weights, whole: Weights) -> None:
+def add_up(model: Parameters, slots: Array, gradient: BatchWeights, whole: BatchWeights) -> None:
     """Add a batch's gradient to one that is laid out as the model is."""
     rescale(model, slots, gradient)
     whole.intercept[0] += gradient.intercept[0]
@@ -118,7 +118,7 @@ def add_row(target: Array, to: int, source: Array, row: int) -> None:
 
 
 @inlined
-def rescale(model: Parameters, slots: Array, weights: Weights) -> None:
+def rescale(model: Parameters, slots: Array, weights: BatchWeights) -> None:
     """Scaling a feature's weights, and then its gradient, is scaling its values."""
     if len(model.scales):
         for i in range(len(slots)):

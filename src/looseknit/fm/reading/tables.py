@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from looseknit.errors import UsageError, quoted, suggestion
-from looseknit.files.cells import Cells, Part, Table
+from looseknit.files.cells import Cells, Table, TablePart
 from looseknit.files.columns import positions_of, shown
 from looseknit.files.delimited import Delimited
 from looseknit.files.header import MISSING, NO, YES, has_header, names_of
@@ -80,7 +80,7 @@ class TableRows:
             f"{self._table.path} has {len(first)} columns, and training had {len(columns.names)}."
         )
 
-    def _parse(self, part: Part) -> Block:
+    def _parse(self, part: TablePart) -> Block:
         cells = part.read(self._wanted)
         named = dict(zip(self._needed, cells.columns, strict=False))
         faults = dict(cells.broken)

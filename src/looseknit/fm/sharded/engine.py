@@ -10,7 +10,7 @@ import numpy as np
 from looseknit.fm.engine import Engine, Route, batches_of
 from looseknit.fm.kernels.batches import most_entries
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.kernels.gradients import Objective, Weights
+from looseknit.fm.kernels.gradients import BatchWeights, Objective
 from looseknit.fm.kernels.messages import find_owners
 from looseknit.fm.kernels.updates import Rule, add_up, push
 from looseknit.fm.model import LARGE_VALUE, Model
@@ -76,7 +76,7 @@ class ShardedEngine(Engine):
         apply = partial(push, self.model.parameters, rule=rule)
         return self._run(rows, order, batch_size, lambda step: step.learn(objective), apply)
 
-    def add_gradient(self, rows: Rows, objective: Objective, whole: Weights) -> float:
+    def add_gradient(self, rows: Rows, objective: Objective, whole: BatchWeights) -> float:
         apply, order = partial(add_up, self.model.parameters, whole=whole), np.arange(rows.size)
         return self._run(rows, order, _PASS_BATCH, lambda step: step.learn(objective), apply)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.kernels.gradients import Weights
+from looseknit.fm.kernels.gradients import BatchWeights
 from looseknit.fm.kernels.messages import longest_message, pack
 from looseknit.fm.sharded.letters import Letter, Mail, Sections
 from looseknit.fm.sharded.step import Apply, Step
@@ -108,7 +108,7 @@ class Pipeline:
             letter.close_section(size)
         self.mail.send(letters)
 
-    def _pack(self, weights: Weights, places: Array, letter: Letter) -> int:
+    def _pack(self, weights: BatchWeights, places: Array, letter: Letter) -> int:
         return 4 * pack(weights, places, self.dim, letter.room(np.float32)[None])
 
     def _most_bytes(self, tick: int, incoming: bool) -> list[int]:

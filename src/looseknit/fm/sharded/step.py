@@ -7,15 +7,15 @@ import numpy as np
 from looseknit.fm.kernels import steps
 from looseknit.fm.kernels.batches import gather
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.kernels.gradients import Objective, Weights, new_weights
+from looseknit.fm.kernels.gradients import BatchWeights, Objective, new_weights
 from looseknit.fm.kernels.messages import add_packed, unpack
-from looseknit.fm.kernels.steps import Workspace
+from looseknit.fm.kernels.steps import StepBuffers
 from looseknit.fm.kernels.updates import pull
 from looseknit.fm.model import Model
 from looseknit.fm.rows import Rows, room_for
 from looseknit.fm.sharded.requests import ask, look_up
 
-Apply = Callable[[Array, Weights], None]
+Apply = Callable[[Array, BatchWeights], None]
 """Takes slots, and their gradient summed over all workers' batches."""
 
 
@@ -23,7 +23,7 @@ class Step:
     """The methods are its stages, in order."""
 
     def __init__(
-        self, model: Model, source: Rows, chosen: Array, shared: Workspace, workers: int
+        self, model: Model, source: Rows, chosen: Array, shared: StepBuffers, workers: int
     ) -> None:
         """Steps compute one at a time, so they share all their room but that for the rows."""
         rows = room_for(len(chosen), len(shared.batch.rows.keys), np.uint32)
@@ -33,7 +33,7 @@ class Step:
         self.asking = ask(shared.batch.features[: self._distinct], workers)
         self.gradient = shared.gradient
 
-    def serve(self, requests: list[Array]) -> Weights:
+    def serve(self, requests: list[Array]) -> BatchWeights:
         self.asked = look_up(requests, self._model.index)
         served = new_weights(len(self.asked.slots), self._model.width)
         self._served_factors = pull(self._model.parameters, self.asked.slots, served)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from looseknit.cluster.cluster import join_cluster
 from looseknit.cluster.fault_settings import FaultSettings
+from looseknit.cluster.group import join_group
 from looseknit.cluster.limits import Limits
+from looseknit.cluster.process_groups import explain, new_process_group
 from looseknit.cluster.signals import Stopped
 from looseknit.errors import WorkerLostError
 from looseknit.fm.kernels.compiling import Array
@@ -87,19 +88,17 @@ class ClusterTeam(Team):
 @contextmanager
 def joined_team(faults: FaultSettings, advice: str) -> Iterator[ClusterTeam]:
     """Whatever a worker is waiting for fails as soon as any other is lost."""
-    with join_cluster(torch.device("cpu"), Limits(faults.timeout, faults.patience)) as cluster:
+    with join_group(torch.device("cpu"), Limits(faults.timeout, faults.patience)) as group:
         try:
-            cluster.assemble()
-            group = cluster.collectives.new_group(cluster.patience)
-            cluster.require_all()
+            process_group = new_process_group(group)
             try:
-                yield ClusterTeam(group, cluster.patience)
+                yield ClusterTeam(process_group, group.limits.patience)
             except Stopped:
-                cluster.roster.meet(None)
+                group.barrier(None)
                 raise
-            cluster.roster.meet(None)  # the first to leave would cut off the others' last message
+            group.barrier(None)  # the first to leave would cut off the others' last message
         except RuntimeError as error:
-            if lost := cluster.explain(error):
+            if lost := explain(group, error):
                 raise WorkerLostError(f"{lost} {advice}".strip()) from None
             raise
 

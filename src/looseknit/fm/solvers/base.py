@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from looseknit.fm.data.dataset import Dataset
-from looseknit.fm.data.tally import Tally
+from looseknit.fm.data.tally import RowTally
 from looseknit.fm.engine import Engine
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.gradients import Objective
@@ -19,7 +19,7 @@ Pause = Callable[[float], None]
 class Problem:
     engine: Engine
     data: Dataset
-    rows: Tally
+    rows: RowTally
     """Of all workers' training rows."""
     recipe: Recipe
     objective: Objective

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from looseknit.fm.kernels.compiling import Array, kernel
-from looseknit.fm.kernels.gradients import Weights
+from looseknit.fm.kernels.gradients import BatchWeights
 from looseknit.fm.rows import no_rows
 from looseknit.fm.solvers.base import Outcome, Pause, Problem, Solver
 
@@ -115,10 +115,10 @@ class Lbfgs(Solver):
         first = int(self._team.rank > 0)  # every worker has the intercept
         return float(self._team.total(_dot(a[first:], b[first:])))
 
-    def _parts(self, vector: Array) -> Weights:
+    def _parts(self, vector: Array) -> BatchWeights:
         model = self._model.parameters
         intercept, w, V = np.split(vector, [1, 1 + len(model.cells)])
-        return Weights(intercept, w, np.empty(0, np.uint32), V.reshape(self._factors().shape))
+        return BatchWeights(intercept, w, np.empty(0, np.uint32), V.reshape(self._factors().shape))
 
     def _factors(self) -> Array:
         model = self._model.parameters

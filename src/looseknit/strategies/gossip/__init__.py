@@ -4,11 +4,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from looseknit.cluster.cluster import Cluster
+from looseknit.cluster.group import Group
 from looseknit.replica import Replica
 from looseknit.strategies.base import Mixer, Strategy
 from looseknit.strategies.gossip.adjusting import matching_allreduce
 from looseknit.strategies.gossip.mixer import GossipMixer
+from looseknit.strategies.policies import FREE_RUNNING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +25,12 @@ class Gossip(Strategy):
     """
 
     name = "gossip"
-    _free_running = True
+    _policy = FREE_RUNNING
     match_adam: bool = True
     """Adjust the steps of Adam and its kin, so that they go as they would under all-reduce."""
 
-    def _start(self, replica: Replica, cluster: Cluster) -> Mixer:
-        return GossipMixer(replica.weights, cluster, lambda: replica.pending_moves)
+    def _start(self, replica: Replica, group: Group) -> Mixer:
+        return GossipMixer(replica.weights, group, lambda: replica.pending_moves, group.runtime)
 
     def _adjust(self, replica: Replica, workers: Callable[[], int]) -> AbstractContextManager[None]:
         return matching_allreduce(replica, workers) if self.match_adam else nullcontext()

@@ -5,7 +5,7 @@ from collections import deque
 
 import torch
 
-from looseknit.cluster.message import Message
+from looseknit.cluster.transport.message import Message
 from looseknit.strategies.gossip.codec import NOTHING, Format
 from looseknit.strategies.gossip.formats import FINEST, MOST_BITS, Formats
 from looseknit.strategies.gossip.offer import Offer, Terms
@@ -33,8 +33,8 @@ class Edge:
         self._longest = max(self._parts, key=lambda part: part.length)
         self._senior = opening.senior
         self._opening_swaps = 0 if opening.founding else len(self._parts)
-        catching_up = _CATCHING_UP if opening.senior and opening.with_newcomer else 0
-        self._unmoved_swaps = self._opening_swaps + catching_up * len(self._parts)
+        following_swaps = _CATCHING_UP * len(self._parts) if opening.with_newcomer else 0
+        self._first_mutual_swap = self._opening_swaps + following_swaps
         self._offers: deque[tuple[Offer, Message]] = deque()
         self._landed = 0
         self.allowance = Allowance(workspace.length, MOST_BITS)
@@ -95,7 +95,7 @@ class Edge:
         theirs = Offer.read(message, device)
         if sent.filled is not None:
             torch.cuda.current_stream(device).wait_event(sent.filled)
-        moves = self._landed >= self._unmoved_swaps
+        moves = self._landed >= (self._first_mutual_swap if self._senior else self._opening_swaps)
         share = min(ours.terms.share, theirs.terms.share) if moves else 0.0
         pull = 1.0 if self._landed < self._opening_swaps else 0.5
         self._workspace.land(part, self._references[part], ours, theirs, share, pull)

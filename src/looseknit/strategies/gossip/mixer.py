@@ -2,33 +2,20 @@
 
 import functools
 import time
-from typing import Protocol
 
 import torch
 
-from looseknit.cluster.link import Network
-from looseknit.cluster.membership import View
+from looseknit.cluster.control.membership import MemberView
+from looseknit.cluster.runtime import Clock
+from looseknit.cluster.transport.link import Network
 from looseknit.replica import Weights
 from looseknit.strategies.base import Mixer
 from looseknit.strategies.gossip.edge import Edge
-from looseknit.strategies.gossip.formats import FINEST
 from looseknit.strategies.gossip.graph import neighbours
-from looseknit.strategies.gossip.offer import largest_size
 from looseknit.strategies.gossip.pacing import Timer
 from looseknit.strategies.gossip.stacks import divide
 from looseknit.strategies.gossip.workspace import Pending, Workspace
-from looseknit.strategies.mailbox import flush, patience
 from looseknit.strategies.neighbourhood import Neighbourhood
-
-
-class Clock(Protocol):
-    """What is needed of the module `time`."""
-
-    def monotonic(self) -> float: ...
-
-    def thread_time(self) -> float: ...
-
-    def sleep(self, seconds: float, /) -> None: ...
 
 
 class GossipMixer(Mixer):
@@ -45,14 +32,10 @@ class GossipMixer(Mixer):
         self._network, self._clock, self._timer = network, clock, Timer(clock.monotonic())
         self._pending = pending
         parts = divide([tensor.shape for tensor in weights.tensors()])
-        self._capacity = max((largest_size(part, FINEST) for part in parts), default=0)
         # Made with the first link, so that a worker that is alone pays nothing.
         workspace = functools.cache(lambda: Workspace(weights, parts, pending, seed=network.id))
         self._neighbourhood = Neighbourhood(
-            network,
-            self._plan,
-            self._capacity,
-            lambda opening, _: Edge(opening, workspace(), self._timer),
+            network, self._plan, lambda opening, _: Edge(opening, workspace(), self._timer)
         )
 
     def step(self) -> None:
@@ -70,15 +53,10 @@ class GossipMixer(Mixer):
 
     @torch.inference_mode(False)  # a link may open here, and its reference is changed in training
     def settle(self, steps: list[int]) -> None:
-        self._neighbourhood.follow(self._network.version)
-        edges = self._neighbourhood.edges()
-        timeout = patience(self._network, self._capacity * len(edges))
-        flush([edge.mailbox for edge in edges], timeout)
         with self._in_full_precision():
-            for edge in edges:
-                edge.settle()
+            self._neighbourhood.settle()
 
-    def _plan(self, view: View) -> dict[int, None]:
+    def _plan(self, view: MemberView) -> dict[int, None]:
         so_far = (earlier for earlier in self._network.views if earlier.version <= view.version)
         most = max(len(earlier.workers) for earlier in so_far)
         return dict.fromkeys(neighbours(self._network.id, view.workers, most))
@@ -89,8 +67,7 @@ class GossipMixer(Mixer):
             return
         share = 1 / (len(edges) + 1)
         with self._in_full_precision():
-            for edge in edges:
-                edge.land_matched()
+            self._neighbourhood.land_matched()
             # Answers land at once, so the offers that follow carry their news onward.
             for edge in edges:
                 edge.answer(share)

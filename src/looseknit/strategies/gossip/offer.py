@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from looseknit.cluster.message import Message
+from looseknit.cluster.transport.message import Message
 from looseknit.strategies.gossip.codec import Format
-from looseknit.strategies.gossip.stacks import Part
 
 _HEAD = struct.Struct("<4fH")  # the terms, and how many formats follow
 _FORMAT = struct.Struct("<HH")
@@ -54,7 +53,3 @@ class Offer(NamedTuple):
         if device.type == "cuda":  # torch keeps pinned memory until it is copied, if it knows it
             code = torch.empty_like(code, pin_memory=True).copy_(code)
         return cls(Terms(*terms), formats, code.to(device, non_blocking=True))
-
-
-def largest_size(part: Part, finest: Format) -> int:
-    return _HEAD.size + sum(_FORMAT.size + finest.size(stack.shape) for stack in part.stacks)

@@ -30,7 +30,7 @@ class Passage(NamedTuple):
     owner: str = ""
 
 
-class Corpus(NamedTuple):
+class CorpusFiles(NamedTuple):
     files: Sequence[Path]
     text: Sequence[str] | None = None
     """The fields to read, if they are not the usual ones."""

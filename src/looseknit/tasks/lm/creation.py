@@ -13,7 +13,7 @@ from looseknit.files.cache import cached
 from looseknit.files.paths import locate
 from looseknit.files.splits import find_parts
 from looseknit.files.texts import read_lines
-from looseknit.tasks.lm.corpus import Corpus, corpus_files
+from looseknit.tasks.lm.corpus import CorpusFiles, corpus_files
 from looseknit.tasks.lm.settings import FROM_SCRATCH, GptShape, LmSettings, LmSpec, PretrainedShape
 from looseknit.tasks.lm.task import LmTask
 from looseknit.tasks.lm.vocabulary import BYTES_ALONE, END, Vocabulary, learn_vocabulary
@@ -90,7 +90,7 @@ def _choose_vocabulary(settings: LmSettings, public: Sequence[Path]) -> str:
         log.info("Tokens are single bytes, so that they tell nothing of the clients. %s", remedy)
     if size == BYTES_ALONE:
         return learn_vocabulary([], size)
-    corpus = Corpus(public, settings.text)
+    corpus = CorpusFiles(public, settings.text)
 
     def write(file: IO[bytes]) -> None:
         log.info("Learning a vocabulary from %s.", corpus.source)

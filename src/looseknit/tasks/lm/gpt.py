@@ -26,7 +26,7 @@ class Gpt(LanguageModel):
         super().__init__()
         self.shape, self.longest, self._recompute = shape, context, activation_checkpointing
         self.embed_tokens = nn.Embedding(shape.vocab_size, shape.width)
-        self.layers = nn.ModuleList(_Block(shape.width) for _ in range(shape.layers))
+        self.layers = nn.ModuleList(_TransformerBlock(shape.width) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.width, _NORM_EPS)
         for name, weight in self.named_parameters():
             if weight.dim() == 2:
@@ -81,7 +81,7 @@ class Gpt(LanguageModel):
         return linear(self.norm(x), self.embed_tokens.weight)
 
 
-class _Block(nn.Module):
+class _TransformerBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(width, _NORM_EPS)

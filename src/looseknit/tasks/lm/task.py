@@ -11,13 +11,13 @@ from torch.nn.functional import cross_entropy
 
 from looseknit.errors import UsageError, require_extra
 from looseknit.files.splits import files_to_score, find_parts
-from looseknit.tasks.lm.corpus import SURROGATE, Corpus, corpus_files
+from looseknit.tasks.lm.corpus import SURROGATE, CorpusFiles, corpus_files
 from looseknit.tasks.lm.gpt import Gpt
 from looseknit.tasks.lm.model import LanguageModel
 from looseknit.tasks.lm.sampling import continuation
 from looseknit.tasks.lm.settings import GptShape, LmSpec, Sampling
 from looseknit.tasks.lm.vocabulary import Vocabulary
-from looseknit.tasks.lm.windows import Windows
+from looseknit.tasks.lm.windows import TokenWindows
 from looseknit.tasks.task import Examples, FullTask
 
 TOKENIZER = "tokenizer.json"
@@ -75,25 +75,25 @@ class LmTask(FullTask):
     def first_model(self) -> LanguageModel:
         return self.build_model(self._weights)
 
-    def read(self, data: Sequence[str], *, labelled: bool) -> Windows:
+    def read(self, data: Sequence[str], *, labelled: bool) -> TokenWindows:
         if not labelled:
             raise UsageError(_NO_PREDICTIONS)
         return self._windows(files_to_score(data, labelled, corpus_files))
 
-    def read_training(self, data: Sequence[str], *, at_server: bool = False) -> Windows:
+    def read_training(self, data: Sequence[str], *, at_server: bool = False) -> TokenWindows:
         return self._windows(self._training_files(data))
 
-    def read_held_out(self, data: Sequence[str]) -> Windows | None:
+    def read_held_out(self, data: Sequence[str]) -> TokenWindows | None:
         files = find_parts(data, corpus_files).held_out
         return self._windows(files) if files else None
 
-    def read_training_to_score(self, data: Sequence[str]) -> Windows:
+    def read_training_to_score(self, data: Sequence[str]) -> TokenWindows:
         """A sample: scoring all of a corpus could take far longer than the training did."""
         windows = self.read_training(data)
         windows.thin_out(math.ceil(_SCORED_TRAINING_TOKENS / self.spec.context))
         return windows
 
-    def read_by_column(self, data: Sequence[str], name: str) -> tuple[Windows, list[str]]:
+    def read_by_column(self, data: Sequence[str], name: str) -> tuple[TokenWindows, list[str]]:
         windows = self._windows(self._training_files(data), owner=name)
         return windows, windows.totals.owners
 
@@ -139,8 +139,10 @@ class LmTask(FullTask):
     def _training_files(self, data: Sequence[str]) -> list[Path]:
         return find_parts(data, corpus_files).to_train()
 
-    def _windows(self, files: Sequence[Path], owner: str | None = None) -> Windows:
-        return Windows(Corpus(files, self._text, owner), self.vocabulary, self.spec.context)
+    def _windows(self, files: Sequence[Path], owner: str | None = None) -> TokenWindows:
+        return TokenWindows(
+            CorpusFiles(files, self._text, owner), self.vocabulary, self.spec.context
+        )
 
 
 def _nats(logits: Tensor, ids: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from looseknit.errors import InputLostError
 from looseknit.files.cache import cached
-from looseknit.tasks.lm.corpus import Corpus
+from looseknit.tasks.lm.corpus import CorpusFiles
 from looseknit.tasks.lm.packing import Segment, pack, segments_of
 from looseknit.tasks.lm.vocabulary import Vocabulary
 
@@ -37,7 +37,7 @@ class _Totals:
     owners: list[str] = field(default_factory=list)
 
 
-class Windows:
+class TokenWindows:
     """Inputs are (id, position in its segment) for each token, and targets (id, weight, bytes).
 
     The weight is 0 for a prompt or padding, and otherwise one over the corpus's mean number of
@@ -47,7 +47,7 @@ class Windows:
 
     streamed = False
 
-    def __init__(self, corpus: Corpus, vocabulary: Vocabulary, context: int) -> None:
+    def __init__(self, corpus: CorpusFiles, vocabulary: Vocabulary, context: int) -> None:
         self.source, self._context = corpus.source, context
         self.files = corpus.files
         ids = "<u2" if vocabulary.size <= 1 << 16 else "<u4"
@@ -105,7 +105,7 @@ class Windows:
                 "Run the same command again."
             ) from None
 
-    def _write(self, file: IO[bytes], corpus: Corpus, vocabulary: Vocabulary) -> None:
+    def _write(self, file: IO[bytes], corpus: CorpusFiles, vocabulary: Vocabulary) -> None:
         totals, said_at = _Totals(), time.monotonic()
         for window in pack(
             segments_of(corpus.passages(), vocabulary, self._context), self._context

@@ -10,7 +10,7 @@ from looseknit.tasks.tracks.scene import Scene
 _LONGEST_GAP = 20  # steps. After that an id may be another's, or its owner anywhere
 
 
-class History:
+class TrackHistory:
     """Of the scenes' points, one after another. No point after the one asked about is used."""
 
     def __init__(self, scenes: Sequence[Scene], steps: Sequence[int]) -> None:

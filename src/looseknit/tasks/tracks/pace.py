@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from looseknit.tasks.tracks.history import History
+from looseknit.tasks.tracks.history import TrackHistory
 from looseknit.tasks.tracks.scene import Scene, usual_length
 from looseknit.tasks.tracks.settings import TrackSpec
 
@@ -45,5 +45,5 @@ def stretch_of(scene: Scene, step: int, spec: TrackSpec) -> float:
 def _pace(scene: Scene, step: int) -> float | None:
     if not len(scene.xy):
         return None
-    earlier = History([scene], [step]).a_step_before(np.arange(len(scene.xy)), np.array(step))
+    earlier = TrackHistory([scene], [step]).a_step_before(np.arange(len(scene.xy)), np.array(step))
     return usual_length((scene.xy - earlier)[~np.isnan(earlier[:, 0])])

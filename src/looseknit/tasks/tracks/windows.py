@@ -11,9 +11,9 @@ from torch import Tensor
 
 from looseknit.errors import UsageError
 from looseknit.files.spelling import folded
-from looseknit.job.batches import WholeBatches
+from looseknit.job.data.batches import WholeBatches
 from looseknit.tasks.classes import in_brief
-from looseknit.tasks.tracks.history import History
+from looseknit.tasks.tracks.history import TrackHistory
 from looseknit.tasks.tracks.pace import stretch_of
 from looseknit.tasks.tracks.points import Floats, Indices
 from looseknit.tasks.tracks.scene import Scene
@@ -49,7 +49,7 @@ class Windows(WholeBatches):
         self.source, self.scenes, self.has_future = source, dict(scenes), min_agents is not None
         self._spec, each = spec, list(scenes.values())
         firsts = np.cumsum([0] + [len(scene.frames) for scene in each])
-        self._history, self.steps = History(each, steps), np.array(steps)
+        self._history, self.steps = TrackHistory(each, steps), np.array(steps)
         self.stretches = np.array([stretch_of(*s, spec) for s in zip(each, steps, strict=True)])
         self.xy = self._history.xy
         self.scene_at = np.repeat(np.arange(len(each)), np.diff(firsts))

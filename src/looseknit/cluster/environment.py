@@ -1,0 +1,102 @@
+"""All that a worker is given from outside: its place, a coordinator, a network and a clock."""
+
+import functools
+import itertools
+import os
+import socket
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from looseknit.cluster.addresses import LOOPBACK, listen, reachable_address, route_to
+from looseknit.cluster.control.coordinator import Coordinator
+from looseknit.cluster.control.memory import MemoryCoordinator
+from looseknit.cluster.control.torch_store import (
+    TorchStoreCoordinator,
+    default_group_store,
+    reach,
+    serve,
+)
+from looseknit.cluster.limits import START_SECONDS
+from looseknit.cluster.placement import Placement, find_placement, is_torchrun_on_one_machine
+from looseknit.cluster.reports import briefing
+from looseknit.cluster.runtime import Runtime, ThreadRuntime
+from looseknit.cluster.transport.memory import MemoryNetwork, MemoryTransport
+from looseknit.cluster.transport.tcp import TcpTransport
+from looseknit.cluster.transport.transport import Transport
+
+_job_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Environment:
+    rank: int
+    size: int
+    runtime: Runtime
+    coordinator: Coordinator
+    open_transport: Callable[[str], Transport]
+    """At one of this machine's addresses."""
+    open_store: Callable[[str], dist.Store] = lambda prefix: dist.HashStore()
+    """For a process group of torch's."""
+    route: str = LOOPBACK
+    """The address from which it reaches the coordinator."""
+    job: int = 0
+    """A script may run several, one after another."""
+    holds_coordinator: bool = False
+    alone: bool = False
+    """Nobody else can reach the coordinator, so nobody will ever join."""
+
+    def host(self, routes: Sequence[str]) -> str:
+        """Where to listen, given every founder's `route`."""
+        return reachable_address(self.route, routes)
+
+    def close(self) -> None:
+        self.coordinator.close()
+        self.runtime.close()
+
+
+given_environment: ContextVar[Environment | None] = ContextVar("environment", default=None)
+"""A simulation sets it on each worker's thread."""
+
+
+def find_environment() -> Environment:
+    """Use the process group that exists, else the variables, else be the only worker."""
+    store: dist.Store
+    if given := given_environment.get():
+        return given
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        store, rank, size = default_group_store(), dist.get_rank(), dist.get_world_size()
+        host = store.host if isinstance(store, dist.TCPStore) else socket.gethostname()
+    elif (placement := find_placement()) and (placement.size > 1 or briefing()):
+        store, rank, size = _connect(placement), placement.rank, placement.size
+        host = placement.store_address()
+    else:
+        return _alone()
+    route, runtime = route_to(LOOPBACK if is_torchrun_on_one_machine() else host), ThreadRuntime()
+    coordinator = TorchStoreCoordinator(store, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    return Environment(
+        rank,
+        found.founders if (found := briefing()) else size,  # WORLD_SIZE counts newcomers too
+        runtime,
+        coordinator,
+        lambda address: TcpTransport(address, runtime.loop),
+        coordinator.new_client,
+        route,
+        next(_job_numbers),
+        holds_coordinator=rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+    )
+
+
+def _alone() -> Environment:
+    runtime = ThreadRuntime()
+    transport = MemoryTransport(MemoryNetwork(), runtime)
+    return Environment(0, 1, runtime, MemoryCoordinator(), lambda _: transport, alone=True)
+
+
+@functools.cache
+def _connect(placement: Placement) -> dist.TCPStore:
+    if placement.hosts_store:
+        return serve(listen(placement.store_address(), placement.port))
+    return reach(placement.store_address(), placement.port, START_SECONDS)

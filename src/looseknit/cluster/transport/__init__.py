@@ -1,0 +1,1 @@
+"""How bytes get from one worker to another."""

@@ -1,0 +1,52 @@
+"""Process groups over any set of workers, apart from torch's global one."""
+
+import contextlib
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from looseknit.cluster.transport.forks import hidden_from_forks
+
+_UNUSED_TAG = 9999
+
+
+def gloo_group(
+    store: dist.Store, rank: int, size: int, address: str, timeout: float, threads: int
+) -> Any:
+    """Blocks until all `size` workers have called it. Each thread runs one collective at a time."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout, options._threads = timedelta(seconds=timeout), threads
+    with hidden_from_forks():
+        options._devices = [gloo.create_device(hostname=address)]
+        return gloo(store, rank, size, options)
+
+
+def sever(group: Any) -> None:
+    """Close a gloo group's sockets, which fails its operations here and at the other ends.
+
+    `abort` and `shutdown` wake nobody; a receive that times out does.
+    """
+    for peer in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):
+            group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def with_collectives(gloo: Any, store: dist.Store, nccl: bool, timeout: float) -> dist.ProcessGroup:
+    """The group that DDP takes. GPU tensors go by NCCL if `nccl`, and all else by gloo."""
+    kinds = dist.ProcessGroup.BackendType
+    group: Any = dist.ProcessGroup(store, gloo.rank(), gloo.size())
+    group._set_default_backend(kinds.NCCL if nccl else kinds.GLOO)
+    group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
+    if nccl:
+        options: Any = dist.ProcessGroupNCCL.Options()
+        options._timeout = timedelta(seconds=timeout)
+        on_gpus = dist.ProcessGroupNCCL(
+            dist.PrefixStore("nccl", store), gloo.rank(), gloo.size(), options
+        )
+        group._register_backend(torch.device("cuda"), kinds.NCCL, on_gpus)
+    else:
+        group._register_backend(torch.device("cuda"), kinds.GLOO, gloo)
+    return group

@@ -1,0 +1,1 @@
+"""Which examples a worker reads, and where it stands among them."""

@@ -1,0 +1,1 @@
+"""Saving a worker's state, and going on from a checkpoint or from another worker."""

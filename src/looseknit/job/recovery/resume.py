@@ -1,0 +1,234 @@
+"""Going on from the best checkpoint that any of the founders has on its disk."""
+
+import io
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import IO, Any
+
+from looseknit.cluster.collectives import all_mean
+from looseknit.cluster.file_transfer import receive_file, send_file
+from looseknit.errors import UsageError, WorkerLostError
+from looseknit.job.agreement import changes
+from looseknit.job.recovery.snapshot import Snapshot, load_training_state, open_snapshot
+from looseknit.job.run import Run
+from looseknit.job.setup import Setup
+from looseknit.job.worker import Worker
+from looseknit.replica.packing import load
+from looseknit.runs.checkpoints import KEPT, DamagedError, Name, Shard, require_own
+
+log = logging.getLogger(__name__)
+
+_MUST_MATCH = ("parameter ", "buffer ", "state ", "the order")
+# By whether it had finished. If not, another strategy can take it to its end.
+_SETTINGS = {False: ("setting ",), True: ("setting ", "the strategy")}
+_NEGLIGIBLE = 1e-9
+_ATTEMPTS = 1000
+
+
+class _TryAgainError(Exception):
+    """Raised on all workers at once."""
+
+
+@dataclass
+class _Found:
+    name: Name
+    holders: dict[Shard, list[int]] = field(default_factory=lambda: defaultdict(list))
+    damaged: bool = False
+
+    @property
+    def shards(self) -> list[Shard]:
+        return sorted({shard.rank: shard for shard in self.holders}.values())
+
+    @property
+    def whole(self) -> bool:
+        return all(shard.workers == len(self.shards) for shard in self.shards)
+
+
+class Resumption:
+    def __init__(self, worker: Worker, run: Run, files: ExitStack) -> None:
+        """`files` holds open whatever the mixer's state has yet to be loaded from."""
+        self._worker, self._group, self._checkpoints = worker, worker.group, run.checkpoints
+        self._run, self._files = run, files
+        self._damaged: set[tuple[int, Name, Shard]] = set()
+
+    def restore(self) -> Mapping[str, Any] | None:
+        """Every founder calls it. Returns the state for the mixer, if there is any."""
+        for _ in range(_ATTEMPTS):
+            try:
+                return self._restore_from(self._choose())
+            except _TryAgainError:
+                self._files.close()
+        raise WorkerLostError("The workers cannot pass the checkpoint to each other.")
+
+    def _choose(self) -> _Found | None:
+        found: dict[Name, _Found] = {}
+        own = self._checkpoints.shards() if self._run.session.resumes else []
+        for holder, listed in self._group.barrier(own).items():
+            for name, shard in ((Name(*name), Shard(*shard)) for name, shard in listed):
+                checkpoint = found.setdefault(name, _Found(name))
+                if (holder, name, shard) in self._damaged:
+                    checkpoint.damaged = True
+                else:
+                    checkpoint.holders[shard].append(holder)
+        self._worker.generation = 1 + max((name.generation for name in found), default=0)
+        usable = [checkpoint for checkpoint in found.values() if checkpoint.holders]
+        if found and not usable:
+            raise UsageError(
+                f"Every checkpoint in {self._checkpoints.path} is damaged. "
+                "Restore one from a backup, or remove that folder to start again."
+            )
+        recent = sorted(found)[-KEPT:]
+        return max(usable, key=lambda each: self._merit(each, each.name in recent), default=None)
+
+    def _merit(self, found: _Found, recent: bool) -> tuple[bool, bool, Name]:
+        """A whole one goes before a slightly later one, where that makes the run repeatable."""
+        policy, rescued = self._worker.policy, not any(s.workers for s in found.shards)
+        good = found.whole or not policy.aligns_checkpoints or (rescued and policy.spares_members)
+        return found.whole or not found.damaged, good and recent, found.name
+
+    def _restore_from(self, found: _Found | None) -> Mapping[str, Any] | None:
+        if found is None and self._run.was_finished:
+            raise UsageError(f"{self._run.folder.path} has finished, and has no checkpoint left.")
+        if found is None:
+            return None
+        worker = self._worker
+        snapshot = self._own_shard(found)
+        exact = snapshot is not None
+        if snapshot is None:
+            snapshot = self._mean_of_shards(found)
+        self._adopt_setup(snapshot)
+        load_training_state(worker, snapshot)
+        worker.random_states = load(snapshot["random"]) if exact else None
+        self._group.own.saved = list(found.name)
+        if self._group.is_leader:
+            log.warning("Resuming from %s.", self._checkpoints.path / str(found.name))
+        same = snapshot["facts"]["the strategy"] == worker.facts["the strategy"]
+        return snapshot["mixer"] if same and (exact or worker.policy.spares_members) else None
+
+    def _adopt_setup(self, snapshot: Snapshot) -> None:
+        worker, out, finished = self._worker, self._run.session.out.path, self._run.was_finished
+        ours = worker.setup
+        saved = Setup(**load(snapshot["setup"])) if "setup" in snapshot else ours
+        require_own(self._checkpoints.path, saved.run, ours.run)
+        then, now = (
+            {name: fact for name, fact in facts.items() if name.startswith(_SETTINGS[finished])}
+            for facts in (snapshot["facts"], worker.facts)
+        )
+        # A script may work out its rates from the number of workers, and the run keeps its own.
+        if finished or saved.workers == self._group.founders:
+            for name in sorted(saved.rates.keys() & ours.rates.keys()):
+                then[name], now[name] = saved.rates[name], ours.rates[name]
+        if finished:
+            then, now = then | saved.code, now | ours.code
+        if not self._run.session.command and (listed := changes(then, now, "in the run")):
+            raise UsageError(
+                f"{out} holds {'a finished' if finished else 'an unfinished'} run with other "
+                f"settings:{listed}\nGive it those, or begin a new run in another folder."
+            )
+        worker.setup = replace(saved, run=saved.run or ours.run, code=ours.code)
+
+    def _own_shard(self, found: _Found) -> Snapshot | None:
+        """If each worker can go on exactly as one that saved would have."""
+        members, shards = self._group.members, found.shards
+        free = not self._worker.policy.aligns_checkpoints and len(members) > 1
+        if free or not found.whole or len(shards) != len(members):
+            return None
+        snapshot = self._fetch(found, dict(zip(members, shards, strict=True)))
+        position, strategy = snapshot["position"], snapshot["facts"]["the strategy"]
+        point = [position["epoch"], position["done"], snapshot["mixer"].get("rounds")]
+        points = list(self._group.barrier(point).values())
+        if points != [point] * len(members) or strategy != self._worker.facts["the strategy"]:
+            return None
+        self._worker.replica.load_parameters(snapshot["parameters"])
+        return snapshot
+
+    def _mean_of_shards(self, found: _Found) -> Snapshot:
+        """Sets the mean of the saved weights, and returns the shard that had come furthest."""
+        replica, shards = self._worker.replica, found.shards
+        reached: list[list[int]] = []
+        damaged: list[Shard] = []
+        for index, shard in enumerate(shards):
+            holders = found.holders[shard]
+            if holders[index % len(holders)] != self._group.id:
+                continue
+            with self._read(found.name, shard, damaged) as file:
+                if shard not in damaged:
+                    snapshot = self._open(file, found.name, shard)
+                    position = snapshot["position"]
+                    reached.append([position["epoch"], position["done"], position["steps"], -index])
+                    replica.load_parameters(snapshot["parameters"], share=1 / len(reached))
+        places = [place for own in self._confer(found, damaged, reached) for place in own]
+        furthest = shards[-max(places)[-1]]
+        snapshot = self._fetch(found, dict.fromkeys(self._group.members, furthest))
+        if not reached:  # it counts a little, in case all that read a shard are lost
+            replica.load_parameters(snapshot["parameters"])
+        if len(shards) > 1:
+            weights, w = replica.weights, len(reached) or _NEGLIGIBLE
+            all_mean(
+                self._group,
+                weights.fragments,
+                lambda span: weights.read(span).mul_(w),
+                weights.write,
+                w,
+            )
+        return snapshot
+
+    def _fetch(self, found: _Found, wanted: Mapping[int, Shard]) -> Snapshot:
+        """This worker's, from its own disk or from a worker that has it."""
+        group, own, link = self._worker.group, self._group.id, f"shard{self._group.barriers}"
+        damaged: list[Shard] = []
+        for reader, shard in wanted.items():
+            holders = found.holders[shard]
+            if reader not in holders and holders[reader % len(holders)] == own:
+                send_file(group, reader, link, self._read(found.name, shard, damaged))
+        file: IO[bytes] = io.BytesIO()
+        if own in (holders := found.holders[wanted[own]]):
+            file = self._read(found.name, wanted[own], damaged)
+        else:
+            try:
+                file = receive_file(group, holders[own % len(holders)], link)
+            except WorkerLostError:
+                self._group.check()
+        self._files.enter_context(file)
+        if not all(self._confer(found, damaged, file.seek(0, io.SEEK_END) > 0)):
+            raise _TryAgainError
+        return self._open(file, found.name, wanted[own])
+
+    def _confer(self, found: _Found, damaged: list[Shard], value: Any) -> list[Any]:
+        """Every worker's value, unless one has found damage or is lost."""
+        members = self._group.members
+        reports = self._group.barrier([damaged, value])
+        news = {(w, found.name, Shard(*s)) for w, (shards, _) in reports.items() for s in shards}
+        for shard in {shard for *_, shard in news} - {shard for *_, shard in self._damaged}:
+            if self._group.is_leader:
+                file = self._checkpoints.file(found.name, shard)
+                log.warning("%s is damaged, so an earlier checkpoint is tried.", file)
+        self._damaged |= news
+        if news or members != self._group.members:
+            raise _TryAgainError
+        return [value for _, value in reports.values()]
+
+    def _read(self, name: Name, shard: Shard, damaged: list[Shard]) -> IO[bytes]:
+        """Empty if it is damaged."""
+        self._group.own.work += 1
+        try:
+            return self._checkpoints.open(name, shard)
+        except DamagedError:
+            damaged.append(shard)
+            return io.BytesIO()
+
+    def _open(self, file: IO[bytes], name: Name, shard: Shard) -> Snapshot:
+        path, worker = self._checkpoints.file(name, shard), self._worker
+        snapshot = open_snapshot(file, str(path))
+        theirs, ours = (
+            {name: fact for name, fact in facts.items() if name.startswith(_MUST_MATCH)}
+            for facts in (snapshot["facts"], worker.facts)
+        )
+        theirs["the optimizer"] = snapshot["optimizer_class"]
+        ours["the optimizer"] = type(worker.replica.optimizer).__name__
+        if listed := changes(theirs, ours, "in the checkpoint"):
+            raise UsageError(f"{path} is of another model:{listed}\nChoose another run folder.")
+        return snapshot

@@ -1,0 +1,154 @@
+"""How a new or returning worker becomes a copy of a live one, at the same point of its loop.
+
+The state passes through a temporary file at each end. So the donor trains on while it is sent, and
+the newcomer changes nothing until it has it all.
+"""
+
+import contextlib
+import io
+from collections.abc import Callable
+from typing import IO
+
+from looseknit.cluster.control.events import FINISHED, Admit
+from looseknit.cluster.file_transfer import receive_file, send_file
+from looseknit.cluster.group import NotAMemberError
+from looseknit.cluster.reports import LeftOutError
+from looseknit.cluster.transport.link import LinkDownError
+from looseknit.errors import UsageError, WorkerLostError
+from looseknit.files.spool import spooling
+from looseknit.job.agreement import changes
+from looseknit.job.recovery.snapshot import (
+    FORMAT_VERSION,
+    load_training_state,
+    open_snapshot,
+    take_snapshot,
+)
+from looseknit.job.setup import Setup
+from looseknit.job.states import Occurrence
+from looseknit.job.worker import DIVERGED, Worker
+from looseknit.replica.packing import load, pack
+
+_LINK = "state"
+_ADMITTING_SECONDS = 0.5
+_ATTEMPTS = 10
+
+
+def admit_candidates(worker: Worker) -> None:
+    """Call it between two steps. Whichever member gets there first hands over its state."""
+    group = worker.group
+    for candidate in group.membership.candidates:
+        status, offer = group.statuses.get(candidate), Admit(group.id, candidate, group.barriers)
+        is_due = status and status.ready and group.membership.allows(offer)
+        if is_due and offer not in worker.offers and worker.replica.is_sound():
+            worker.offers.append(offer)
+            group.propose(offer, _ADMITTING_SECONDS)
+    _honour_offers(worker, _welcome)
+
+
+def admit_returning(worker: Worker) -> None:
+    """At the end of the loop, for those who are back from a partition only now."""
+    group = worker.group
+
+    def all_are_ready() -> bool:
+        statuses = map(group.statuses.get, group.membership.candidates)
+        return all(status and status.ready for status in statuses)
+
+    group.wait(all_are_ready, group.check, group.limits.timeout)
+    admit_candidates(worker)
+
+
+def turn_away_newcomers(worker: Worker) -> None:
+    """At a barrier, where there is no state to give to one that was admitted too late."""
+    _honour_offers(worker, lambda _: io.BytesIO())
+
+
+def _honour_offers(worker: Worker, state: Callable[[Worker], IO[bytes]]) -> None:
+    group = worker.group
+    for offer in list(worker.offers):
+        is_current = offer.by == group.id and offer.barriers == group.barriers
+        if is_current and group.membership.admissions.get(offer.worker) == offer:
+            send_file(group, offer.worker, _LINK, state(worker))
+        elif is_current and offer.worker in group.membership.candidates:
+            continue
+        worker.offers.remove(offer)
+
+
+def join(worker: Worker, idle: Callable[[], None]) -> None:
+    if (file := _fetch(worker, idle)) is None:  # all the others are gone, so its own state stands
+        worker.start_mixer()
+        worker.note(Occurrence.LOADED)
+        return
+    with file:
+        snapshot, own = open_snapshot(file, "The job's state"), worker.group.own
+        if "refusal" in snapshot:
+            raise UsageError(snapshot["refusal"])
+        if listed := changes(snapshot["facts"], worker.facts, "in the job"):
+            raise UsageError(f"This worker differs:{listed}\nGive it the job's model and settings.")
+        worker.replica.optimizer.zero_grad()
+        worker.replica.load_parameters(snapshot["parameters"])
+        load_training_state(worker, snapshot)
+        worker.token, worker.generation, own.saves, own.saved, worker.resumed_at = snapshot["job"]
+        worker.setup = Setup(**load(snapshot["setup"]))
+        worker.start_mixer(snapshot["mixer"])
+    worker.note_state_loaded()
+
+
+def _welcome(worker: Worker) -> IO[bytes]:
+    own = worker.group.own
+    job = [worker.token, worker.generation, own.saves, own.saved, worker.resumed_at]
+    try:
+        with spooling() as file:
+            file.writelines(take_snapshot(worker, job=job))
+    except UsageError as error:  # no reason to stop those that are training
+        refusal = f"Worker {worker.group.rank} cannot hand on the job's state. {error}"
+        return io.BytesIO(b"".join(pack({"format_version": FORMAT_VERSION, "refusal": refusal})))
+    return file
+
+
+def _fetch(worker: Worker, idle: Callable[[], None]) -> IO[bytes] | None:
+    group, has_own_state = worker.group, bool(worker.token)
+    own = (w for w, address in group.membership.addresses.items() if address == group.address)
+    has_diverged = DIVERGED in map(group.membership.lost.get, own)
+    for _ in range(_ATTEMPTS):
+        group.rejoin("lost the worker that was handing it the job's state")
+        if group.is_leader and has_own_state and not has_diverged:
+            return None
+        if group.is_leader or not _await_answer(worker, idle):
+            break
+        with contextlib.suppress(NotAMemberError, LinkDownError):
+            group.check()
+            file = receive_file(group, group.membership.admissions[group.id].by, _LINK)
+            if file.seek(0, io.SEEK_END):
+                group.agent.pauses.left_behind = False
+                return file
+            file.close()
+    idle()
+    because = " Training diverged on it." * has_diverged
+    if FINISHED in group.membership.lost.values():
+        raise LeftOutError(f"The job has finished without worker {group.rank}.{because}")
+    kind = LeftOutError if set(group.membership.members) - {group.id} else WorkerLostError
+    raise kind(
+        f"No worker could give worker {group.rank} its state: they have ended, or are out of "
+        f"reach.{because}"
+    )
+
+
+def _await_answer(worker: Worker, idle: Callable[[], None]) -> bool:
+    group = worker.group
+    holder, began = group.membership.holder_of(group.rank), group.now()
+
+    def watch() -> None:
+        idle()
+        outlasted = group.now() - began > group.limits.lease + group.limits.timeout
+        if outlasted and holder in group.membership.members and holder != group.id:
+            raise UsageError(f"The job already has a worker {group.rank}. Set another RANK.")
+
+    def is_answered() -> bool:
+        return group.id not in group.membership.candidates or group.is_stranded
+
+    group.own.ready = True
+    group.hurry()
+    try:
+        return group.wait(is_answered, watch) and not group.is_stranded
+    finally:
+        group.own.ready = False

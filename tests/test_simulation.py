@@ -1,0 +1,43 @@
+"""The first schedules of benchmarks/simulation.py, and that they would catch a bug."""
+
+import pytest
+from simulated.planted import BUGS
+from simulated.play import Play
+from simulated.schedule import Schedule
+
+AT_ONCE = 25
+
+
+def failures(seeds):
+    for seed in seeds:
+        play = Play(Schedule.drawn(seed))
+        if complaints := play.run():
+            yield play.report(complaints)
+
+
+@pytest.mark.parametrize("first", range(0, 300, AT_ONCE))
+def test_nobody_hangs_and_all_who_finish_hold_one_model_that_keeps_the_sum(first):
+    if reports := list(failures(range(first, first + AT_ONCE))):
+        pytest.fail("\n\n".join(reports), pytrace=False)
+
+
+def test_a_seed_gives_the_same_trace_every_time():
+    plays = [Play(Schedule.drawn(12)) for _ in range(2)]
+    first, second = (play.report(play.run()) for play in plays)
+    assert first == second
+    assert "FAULT" in first
+
+
+@pytest.mark.parametrize(
+    ("bug", "seed", "words"),
+    [
+        ("no-replay", 43, "lost its work"),
+        ("half-is-a-quorum", 37, "different models"),
+        ("half-done-swaps", 8, "changed the sum"),
+    ],
+)
+def test_a_planted_bug_is_caught(bug, seed, words):
+    with BUGS[bug]():
+        (report,) = failures([seed])
+    assert report.startswith(f"Seed {seed}:")
+    assert words in report.splitlines()[-1]
