@@ -5,8 +5,10 @@ Its steps are then corrected along the line through two of gossip's schedules.
 """
 
 import argparse
+import importlib.util
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -25,6 +27,8 @@ PEERS = {
     "`diloco`": ["diloco15,1,0.3", "diloco50,1,0.5", "diloco150,1,0.5"],
 }
 THINNEST = 0.25  # Mbit/s; on less, the final average would take most of so short a run
+HIVEMIND = ["hivemind40", "hivemind80"]
+INTERNET_MBIT, INTERNET_DELAY = 10, 40  # ms, one way
 PRETRAINED = "distilbert/distilgpt2"
 
 
@@ -43,6 +47,11 @@ class Line(NamedTuple):
         return steps, run["seconds"] + (steps - run["steps"]) * run["step_ms"] / 1000
 
 
+def gossips_line(setup: Setup) -> Line:
+    lengths = setup.steps, round(LENGTHS[0.25] * setup.steps)
+    return Line.through(*(setup.run("gossip", steps, setup.rate(0.25)) for steps in lengths))
+
+
 def on_link(run: dict, mbit: float) -> dict:
     """A run whose loss does not depend on the link, as quick as its bytes could possibly be."""
     seconds = max(run["seconds"], 8 * run["megabytes"] / mbit)
@@ -59,7 +68,7 @@ def compare(setup: Setup, seeds: range, peer_seeds: range, picture: Path) -> Non
         ]
         for bits, length in LENGTHS.items()
     }
-    line = Line.through(setup.run("gossip", steps, setup.rate(0.25)), gossip[0.25][0])
+    line = gossips_line(setup)
     short, long = (setup.run("alone", round(length * steps)) for length in ALONE_LENGTHS)
     alone = [long | {"test": loss} for loss in long["tests"][: len(seeds)]]
 
@@ -110,6 +119,38 @@ def compare(setup: Setup, seeds: range, peer_seeds: range, picture: Path) -> Non
     figure.savefig(picture, dpi=110)
 
 
+def across_the_internet(fast: Setup, seeds: range) -> None:
+    """Gossip through a hub and on direct links, and hivemind on direct links if it is installed."""
+    direct = replace(fast, delay_ms=INTERNET_DELAY)
+    setups, steps = (
+        {"direct": direct, "through a hub": replace(direct, hub=True)},
+        round(LENGTHS[2.0] * fast.steps),
+    )
+    by_seed = [
+        [s.run("gossip", steps, INTERNET_MBIT, seed) for s in setups.values()] for seed in seeds
+    ]
+    runs = {
+        f"`gossip`, {way}": list(each)
+        for way, each in zip(setups, zip(*by_seed, strict=True), strict=True)
+    }
+    ddp = [fast.run("ddp", fast.steps, seed=seed) for seed in seeds]
+    line = gossips_line(fast)
+    if importlib.util.find_spec("hivemind"):
+        tried = {
+            m: direct.run(m, round(PEERS_LENGTH * fast.steps), INTERNET_MBIT) for m in HIVEMIND
+        }
+        best = min(tried, key=lambda m: line.reach(tried[m], ddp[0]["valid"], "valid")[1])
+        runs[f"hivemind, direct, every {best.removeprefix('hivemind')} steps"] = [tried[best]]
+    rows = []
+    for name, each in runs.items():
+        ran, loss, took = (median(run[key] for run in each) for key in ("steps", "test", "seconds"))
+        needed = median(
+            line.reach(run, base["test"])[1] for run, base in zip(each, ddp, strict=False)
+        )
+        rows.append([name, f"{ran:.0f}", f"{loss:.3f}", f"{took:.1f}", f"{needed:.0f}"])
+    print_table(["method", "steps", "loss", "seconds", "seconds to the target"], rows)
+
+
 def vary(setups: dict[str, Setup]) -> None:
     rows = []
     for name, setup in setups.items():
@@ -126,9 +167,12 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/language"), help="results are kept")
     parser.add_argument("--width", type=int, default=96)
     parser.add_argument("--peer-seeds", type=int, default=3, help="also for the thinnest link")
+    parser.add_argument("--hub", action="store_true", help="only the comparison through a hub")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     tokens, width = tokenize(args.data, args.out / "tokens.safetensors"), f"--width={args.width}"
+    if args.hub:
+        return across_the_internet(Setup(tokens, (width,)), range(3))
     compare(Setup(tokens, (width,)), range(3), range(args.peer_seeds), args.out / "language.png")
     pretrained = tokenize(args.data, args.out / "pretrained.safetensors", PRETRAINED)
     snapshot_download(PRETRAINED, allow_patterns=["config.json", "model.safetensors"])

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from gpt import CONTEXT, GPT, Adapted, MuonAndAdamW, next_token_loss
-from language_peers import SparseLoCo, momentum_after
+from language_peers import Hivemind, SparseLoCo, momentum_after
 from safetensors.torch import load_file
 from together import together
 
@@ -21,7 +21,9 @@ WARM_UP = 50
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokens", type=Path, help="a safetensors file with train, valid and test")
-    parser.add_argument("method", help="ddp-momentum, sparseloco, or one that together.py knows")
+    parser.add_argument(
+        "method", help="ddp-momentum, sparseloco, hivemindEVERY, or see together.py"
+    )
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--lr", type=float, default=3e-3)
@@ -68,6 +70,9 @@ def main() -> None:
     elif args.method == "sparseloco":
         SparseLoCo(optimizer)
         context = together("floor", model, optimizer)
+    elif args.method.startswith("hivemind"):
+        optimizer = Hivemind(optimizer, every=int(args.method.removeprefix("hivemind")))
+        context = together("floor", model, optimizer)  # it has no final average of its own
     else:
         context = together(args.method, model, optimizer)
 
@@ -86,6 +91,8 @@ def main() -> None:
     dist.barrier()
     seconds = time.perf_counter() - began
 
+    if isinstance(optimizer, Hivemind):
+        optimizer.close()
     del network, context  # were DDP the last to hold the group, torch could deadlock in freeing it
     model.eval()
     losses = torch.zeros(size, 2)

@@ -47,18 +47,22 @@ class Setup:
     workers: int = 4
     steps: int = 500
     """DDP's."""
+    delay_ms: int = 0
+    hub: bool = False
 
     def run(self, method: str, steps: int, mbit: float = FAST, seed: int = 0) -> dict:
         """`method` may be followed by options of its own."""
         words = [*method.split(), *self.options, f"--steps={steps}", f"--seed={seed}"]
+        way = f" {self.delay_ms} ms" * bool(self.delay_ms) + " hub" * self.hub
         key, log = (
-            f"{' '.join(words)} x{self.workers} {mbit:g}",
+            f"{' '.join(words)} x{self.workers} {mbit:g}{way}",
             self.tokens.with_name("runs.jsonl"),
         )
         known = dict(map(json.loads, log.read_text().splitlines())) if log.exists() else {}
         if key not in known:
             script = [str(Path(__file__).with_name("language_loop.py")), str(self.tokens), *words]
-            known[key] = run_workers(script, self.workers, mbit) | {"steps": steps}
+            known[key] = run_workers(script, self.workers, mbit, self.delay_ms, self.hub)
+            known[key]["steps"] = steps
             print(key, json.dumps(known[key]), file=sys.stderr, flush=True)
             with log.open("a") as file:
                 print(json.dumps([key, known[key]]), file=file)

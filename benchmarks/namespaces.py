@@ -28,10 +28,15 @@ class Network:
 
 
 @contextlib.contextmanager
-def slow_network(size: int, mbit: float | None = None, delay_ms: int = 0) -> Iterator[Network]:
-    """Each host has `mbit` each way (None: unshaped), and is `delay_ms` from every other."""
+def slow_network(
+    size: int, mbit: float | None = None, delay_ms: int = 0, servers: int = 0
+) -> Iterator[Network]:
+    """Each host has `mbit` each way (None: any rate), and is `delay_ms` from every other.
+
+    Any `servers` come after them, at any rate. Then `delay_ms` is from a host to a server.
+    """
     hub = f"looseknit{os.getpid()}"
-    network = Network([f"{hub}-{index}" for index in range(size)])
+    network = Network([f"{hub}-{index}" for index in range(size + servers)])
     with contextlib.ExitStack() as stack:
         for name in [hub, *network.hosts]:
             _run(f"ip netns add {name}")
@@ -43,14 +48,44 @@ def slow_network(size: int, mbit: float | None = None, delay_ms: int = 0) -> Ite
             _run(f"ip -n {hub} link add {port} up type veth peer name eth0 netns {host}")
             _run(f"ip -n {host} address add {network.address(index)}/24 dev eth0")
             _run(f"ip -n {host} link set eth0 up")
-            if mbit:
+            if mbit and index < size:
                 shaping = f"root tbf rate {mbit}mbit burst 128kb latency 50ms"
                 _run(f"tc -n {hub} qdisc replace dev {port} {shaping}")
                 _run(f"tc -n {host} qdisc replace dev eth0 {shaping}")
-            if delay_ms:  # a packet crosses two hosts' wires
-                port = stack.enter_context(_delayed(hub, port, delay_ms / 2))
+            if delay_ms and index < size:  # each wire costs CPU time, so a server has none
+                port = stack.enter_context(_delayed(hub, port, delay_ms / (1 if servers else 2)))
             _run(f"ip -n {hub} link set {port} master hub")
         yield network
+
+
+@contextlib.contextmanager
+def behind_nat(network: Network, index: int, reachable: Sequence[str]) -> Iterator[str]:
+    """A namespace for which that host is a home router. It drops what it does not remember."""
+    router, home = network.hosts[index], f"{network.hosts[index]}-home"
+    rules = f"""table ip home {{
+        chain out {{ type nat hook postrouting priority 100; oifname "eth0" masquerade; }}
+        chain in {{ type filter hook input priority 0; policy drop; }}
+        chain through {{ type filter hook forward priority 0; policy drop;
+            ct state established accept
+            iifname "lan" ip daddr {{ {", ".join(reachable)} }} tcp flags syn accept
+        }}
+    }}"""
+    _run(f"ip netns add {home}")
+    try:
+        _run(f"ip -n {router} link add lan up type veth peer name eth0 netns {home}")
+        _run(f"ip -n {router} address add 192.168.0.1/24 dev lan")
+        for command in (
+            "address add 192.168.0.2/24 dev eth0",
+            "link set eth0 up",
+            "link set lo up",
+        ):
+            _run(f"ip -n {home} {command}")
+        _run(f"ip -n {home} route add default via 192.168.0.1")
+        _run(f"ip netns exec {router} sysctl -q net.ipv4.ip_forward=1")
+        subprocess.run(network.command(index, ["nft", "-f", "-"]), input=rules.encode(), check=True)
+        yield home
+    finally:
+        _run(f"ip netns del {home}")
 
 
 @contextlib.contextmanager
@@ -72,6 +107,7 @@ def _delayed(hub: str, port: str, delay_ms: float) -> Iterator[str]:
                 ["ip", "netns", "exec", hub, *command.split()],
                 stdin=subprocess.PIPE,  # both exit when their input ends
                 stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
             )
             stack.enter_context(process)
             stack.callback(process.send_signal, signal.SIGKILL)

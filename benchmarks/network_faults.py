@@ -94,6 +94,12 @@ def play(
         results = {int(f.name[-1]): json.loads(f.read_text()) for f in place.glob("result*")}
         logs = "".join(file.read_text() for file in sorted(place.glob("log*")))
     connected = [r for rank, r in results.items() if rank or fault is not cut_first_host]
+    return judge(results, connected, repaired_at, logs)
+
+
+def judge(
+    results: dict[int, dict], connected: list[dict], repaired_at: float, logs: str
+) -> Outcome:
     times = [[at for at, _ in result["steps"]] for result in connected]
     news_at = (
         next((at for at, risen in r["steps"] if all(risen[rank] for rank in results)), float("inf"))
@@ -153,11 +159,11 @@ FAULTS = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(play=play, faults: dict[str, tuple] = FAULTS, description: str = __doc__) -> None:
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("--only", default="", help="the faults with these words")
     options, rows = parser.parse_args(), []
-    for name, arguments in (item for item in FAULTS.items() if options.only in item[0]):
+    for name, arguments in (item for item in faults.items() if options.only in item[0]):
         longest, mixing, finishers, models, logs = play(*arguments)
         print(f"{name}\n{logs}", file=sys.stderr)
         rows.append([name, f"{longest:.2f} s", f"{mixing:.1f} s", str(finishers), str(models)])

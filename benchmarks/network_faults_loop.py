@@ -1,4 +1,4 @@
-"""One worker of `network_faults.py`, started by hand as under plain srun.
+"""One worker of `network_faults.py` and of `hub_faults.py`.
 
 Once the file `repaired` exists, each worker pushes a weight of its own up. So a worker whose copy
 of that weight rises has mixed with it, or with one that has, since the repair.

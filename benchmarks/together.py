@@ -3,12 +3,16 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from hubs import Hub
 from namespaces import slow_network
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
@@ -51,6 +55,11 @@ def together(
             yield job.model
 
 
+def _kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
+
+
 def _strategy(method: str) -> str | DiLoCo:
     if not method.startswith("diloco") or method == "diloco":
         return method
@@ -59,12 +68,22 @@ def _strategy(method: str) -> str | DiLoCo:
 
 
 def run_workers(
-    script: Sequence[str], workers: int, mbit: float | None, delay_ms: int = 0
+    script: Sequence[str], workers: int, mbit: float | None, delay_ms: int = 0, hub: bool = False
 ) -> dict[str, float]:
-    """What worker 0 prints, and the `megabytes` that a worker sent. No `mbit` means loopback."""
+    """What worker 0 prints, and the `megabytes` that a worker sent. No `mbit` means loopback.
+
+    A `hub` is as far from each worker as they would be from each other, on a link of any rate.
+    """
     hosts = workers if mbit else 1
-    with slow_network(hosts, mbit, delay_ms) as network, contextlib.ExitStack() as stack:
-        processes = []
+    with slow_network(hosts, mbit, delay_ms, hub) as network, contextlib.ExitStack() as stack:
+        processes, invitations = [], [""] * workers
+        if hub:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            place = network.command(hosts, [])
+            running = stack.enter_context(
+                Hub(folder, f"{network.address(hosts)}:4443", prefix=place)
+            )
+            invitations = [running.wait().invite(f"host{rank}") for rank in range(workers)]
         for rank in range(workers):
             environment = os.environ | {
                 "RANK": str(rank),
@@ -72,13 +91,16 @@ def run_workers(
                 "MASTER_ADDR": network.address(0) if mbit else "127.0.0.1",
                 "MASTER_PORT": "29500",
                 "GLOO_SOCKET_IFNAME": "eth0" if mbit else "lo",
+                "LOOSEKNIT_INVITE": invitations[rank],
                 "OMP_NUM_THREADS": "1",
                 "TORCH_CPP_LOG_LEVEL": "ERROR",
             }
             placed = network.command(rank % hosts, [sys.executable, *script])
-            process = subprocess.Popen(placed, env=environment, stdout=subprocess.PIPE)
+            process = subprocess.Popen(
+                placed, env=environment, stdout=subprocess.PIPE, process_group=0
+            )
             stack.enter_context(process)
-            stack.callback(process.kill)
+            stack.callback(_kill_group, process.pid)
             processes.append(process)
         outputs = [process.communicate(timeout=3600)[0] for process in processes]
         if any(process.returncode for process in processes):

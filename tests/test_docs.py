@@ -24,7 +24,8 @@ from looseknit import cli
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need other machines, so they are only parsed. Other tests run their like on loopback.
 ELSEWHERE = re.compile(
-    r"node1|://|0\.0\.0\.0|fed token|benchmarks/|looseknit resume|federated\.join"
+    r"node1|://|0\.0\.0\.0|fed token|benchmarks/|looseknit (resume|status|doctor$)|federated\.join"
+    r"|invite|--hosts|--join"
 )
 # A worker takes seconds to start, so only the README's lines get their workers and steps.
 WORKERS = re.compile(r" --(workers|max-restarts|steps) \d+")
@@ -95,7 +96,7 @@ def provide(text):
 def run_line(line, as_typed):
     if not (found := re.match(r"(\w+=\S+ )?looseknit (.*)", line)):
         return
-    arguments = shlex.split(found[2], comments=True)
+    arguments = shlex.split(found[2].partition(" > ")[0], comments=True)
     cli._parse(arguments)
     if not ELSEWHERE.search(line):
         if re.search(r"(train|simulate) .* --out run\b", line):  # each such line stands alone

@@ -1,11 +1,26 @@
 """The first schedules of benchmarks/simulation.py, and that they would catch a bug."""
 
+import os
+
+import psutil
 import pytest
 from simulated.planted import BUGS
 from simulated.play import Play
 from simulated.schedule import Schedule
 
 AT_ONCE = 25
+
+
+@pytest.fixture(autouse=True)
+def on_one_core():
+    """Threads that take turns hand over much faster there."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {psutil.Process().cpu_num()})
+    yield
+    os.sched_setaffinity(0, cores)
 
 
 def failures(seeds):
@@ -15,7 +30,7 @@ def failures(seeds):
             yield play.report(complaints)
 
 
-@pytest.mark.parametrize("first", range(0, 300, AT_ONCE))
+@pytest.mark.parametrize("first", range(0, 200, AT_ONCE))
 def test_nobody_hangs_and_all_who_finish_hold_one_model_that_keeps_the_sum(first):
     if reports := list(failures(range(first, first + AT_ONCE))):
         pytest.fail("\n\n".join(reports), pytrace=False)

@@ -4,8 +4,8 @@ import shutil
 import signal
 
 import pytest
-from support.commands import ROOT, ending, in_background
-from support.forked import looseknit
+from support.commands import ROOT
+from support.forked import Command, looseknit
 from support.pictures import colour_folders
 from support.workers import wait_until
 
@@ -35,9 +35,9 @@ def slurm(tmp_path):
 
 def test_sigkill_then_resume_gives_the_same_file(tmp_path):
     options = [*TRAIN, "--workers=2", "--strategy=osgp", "--checkpoint-seconds=0.2"]
-    with in_background(*options, "--out", tmp_path / "a") as job:
+    with Command(*options, "--out", tmp_path / "a") as job:
         has_an_epoch(tmp_path / "a")
-        job.kill()
+        job.process.kill()
     resumed, whole = (
         looseknit("resume", tmp_path / "a", "--json"),
         looseknit(*options, "--out", tmp_path),
@@ -53,10 +53,10 @@ def test_sigkill_then_resume_gives_the_same_file(tmp_path):
 )
 def test_a_signal_saves_and_requeues_and_the_same_command_goes_on(tmp_path, slurm, workers, stop):
     command = [*TRAIN, "--out", run := tmp_path / "run"]
-    with in_background(*command, "--workers", workers, env=os.environ | slurm) as job:
+    with Command(*command, "--workers", workers, env=os.environ | slurm) as job:
         has_an_epoch(run)
         job.send_signal(stop)
-        assert f"looseknit resume {run}" in ending(job, code=128 + stop)[1]
+        assert f"looseknit resume {run}" in job.ending(128 + stop).stderr
     assert (tmp_path / "calls").read_text().count("requeue 42") == (stop != signal.SIGINT)
     assert main([*map(str, command), "--lr=0.1"]) == 2
     assert main([*map(str, command)]) == 0
@@ -75,12 +75,12 @@ def test_a_cancelled_job_is_not_requeued(tmp_path, slurm, monkeypatch, reason, r
 
 def test_a_second_job_on_the_same_folder_is_refused(tmp_path, capsys):
     command = ["train", "image", "digits", "--epochs=1000", "--out", str(tmp_path)]
-    with in_background(*command) as job:
+    with Command(*command) as job:
         wait_until((tmp_path / "metrics.jsonl").exists)
         for second in ([*command, "--overwrite"], ["resume", str(tmp_path)]):
             assert main(second) == 2
             assert "Another job is running" in capsys.readouterr().err
-        assert job.poll() is None
+        assert job.process.is_alive()
 
 
 def test_resume_finds_the_data_from_elsewhere_and_notices_a_change(tmp_path, monkeypatch, capsys):

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.fs
 import pytest
 import torch
-from support.commands import ending, in_background
+from support.forked import Command
 from support.pictures import colour_folders
 from support.sparse import clicks, command, model_bytes, predictions, train, write_libsvm
 from support.workers import wait_until
@@ -94,10 +94,10 @@ def test_a_checkpoint_on_s3_counts_once_it_has_a_manifest(tmp_path, bucket, data
         bucket / "run",
     )
     arguments = [bucket / "a.svm", *options, "--checkpoint-epochs=1", "--workers=2", "--out", run]
-    with in_background("train", "fm", *arguments) as job:
+    with Command("train", "fm", *arguments) as job:
         wait_until(lambda: any(run.glob("checkpoints/*epoch0002*/manifest.json")))
         job.send_signal(signal.SIGTERM)
-        ending(job, code=128 + signal.SIGTERM)
+        job.ending(128 + signal.SIGTERM)
     earlier, last = sorted(run.glob("checkpoints/*/manifest.json"), key=str)
     last.unlink()
     command("resume", run, "--workers=1", "--checkpoint-epochs=99")

@@ -200,6 +200,7 @@ def test_real_files_need_no_options(name, rows):
 
 def test_no_input_makes_a_kernel_leave_its_arrays(tmp_path):
     checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path / "compiled")}
+    checked["NUMBA_OPT"] = "0"  # optimizing took longer than the fuzzing
     fuzzing = [sys.executable, "-m", "support.fuzz", str(tmp_path)]
     result = subprocess.run(
         fuzzing, env=os.environ | checked, cwd=ROOT / "tests", capture_output=True, text=True

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from sklearn.metrics import log_loss, roc_auc_score
-from support.commands import ending, in_background
+from support.forked import Command
 from support.sparse import (
     clicks,
     command,
@@ -164,10 +164,10 @@ def test_a_run_that_is_cut_short_resumes_exactly(tmp_path, monkeypatch, data, op
 
 def test_a_signal_saves_and_the_same_command_goes_on(tmp_path, data):
     options = [data, "--epochs=600", *ALL_EPOCHS]
-    with in_background("train", "fm", *options, "--threads=1", "--out", tmp_path / "a") as job:
+    with Command("train", "fm", *options, "--threads=1", "--out", tmp_path / "a") as job:
         wait_until((tmp_path / "a" / "metrics.jsonl").exists)
         job.send_signal(signal.SIGTERM)
-        assert "looseknit resume" in ending(job, code=128 + signal.SIGTERM)[1]
+        assert "looseknit resume" in job.ending(128 + signal.SIGTERM).stderr
     runs = [train(tmp_path / name, *options, "--checkpoint-epochs=999") for name in "ab"]
     assert model_bytes(runs[0]) == model_bytes(runs[1])
 

@@ -4,10 +4,9 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from support.commands import ending, in_background, looseknit
+from support.forked import Command, looseknit
 from support.sparse import (
     assert_same_model,
     clicks,
@@ -20,12 +19,6 @@ from support.workers import free_port, wait_until
 
 IN_ORDER = ["--no-shuffle", "--val-share=0", "--epochs=2", "--max-delay=0", "--v-lr=0.05"]
 LONG = ["--batch-size=9999", "--max-delay=0", "--val-share=0", "--v-lr=0.01", "--epochs=150"]
-
-
-def worker_of(job, rank):
-    children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
-    environments = {int(pid): Path(f"/proc/{pid}/environ").read_bytes() for pid in children}
-    return next(pid for pid, names in environments.items() if b"\0RANK=%d\0" % rank in names)
 
 
 def has_checkpoint(run):
@@ -53,12 +46,12 @@ def test_they_equal_one_worker_with_unequal_and_empty_input(tmp_path, starter):
 def test_a_killed_worker_is_restarted_and_a_signal_saves(tmp_path):
     data, run = write_libsvm(tmp_path / "a.svm", *clicks(500)), tmp_path / "run"
     options = ["--workers=2", "--max-restarts=1", "--checkpoint-epochs=1", "--overwrite"]
-    with in_background("train", "fm", data, *LONG, *options, "--out", run) as job:
+    with Command("train", "fm", data, *LONG, *options, "--out", run) as job:
         has_checkpoint(run)
-        os.kill(worker_of(job, 1), signal.SIGKILL)
+        os.kill(job.worker(1), signal.SIGKILL)
         wait_until(lambda: any(run.glob("checkpoints/run002*/manifest.json")))
         job.send_signal(signal.SIGTERM)
-        said = ending(job, code=128 + signal.SIGTERM)[1]
+        said = job.ending(128 + signal.SIGTERM).stderr
     assert "Resuming in epoch" in said
     assert "Traceback" not in said
     looseknit("resume", run, "--checkpoint-epochs=99")
@@ -69,10 +62,10 @@ def test_a_killed_worker_is_restarted_and_a_signal_saves(tmp_path):
 def test_a_frozen_worker_stops_the_job_with_advice(tmp_path):
     data, run = write_libsvm(tmp_path / "a.svm", *clicks(500)), tmp_path / "run"
     options = ["--workers=2", "--timeout=3", "--checkpoint-epochs=1", "--epochs=99999"]
-    with in_background("train", "fm", data, *LONG[:-1], *options, "--out", run) as job:
+    with Command("train", "fm", data, *LONG[:-1], *options, "--out", run) as job:
         has_checkpoint(run)
-        os.kill(worker_of(job, 0), signal.SIGSTOP)
-        said = ending(job, code=1)[1]
+        os.kill(job.worker(0), signal.SIGSTOP)
+        said = job.ending(1).stderr
     assert f"looseknit resume {run}" in said.splitlines()[-1]
     assert "Traceback" not in said
 

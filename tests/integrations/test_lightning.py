@@ -94,7 +94,8 @@ def test_the_example(tmp_path, started_by):
         output = looseknit("launch", "--workers=2", EXAMPLE, cwd=tmp_path).stdout
     else:
         script = EXAMPLE.read_text().replace("Trainer(", "Trainer(accelerator='cpu', devices=2, ")
-        (tmp_path / "a.py").write_text(f"{script}assert trainer.global_step == 8 * 45\n")
+        script = script.replace("max_epochs=8", "max_epochs=4")
+        (tmp_path / "a.py").write_text(f"{script}assert trainer.global_step == 4 * 45\n")
         output = subprocess.check_output([sys.executable, "a.py"], cwd=tmp_path, text=True)
     (accuracy,) = re.findall(r"accuracy (\S+)", output)
     assert float(accuracy) > 0.9

@@ -47,6 +47,21 @@ def longest_step(workers):
     return max(each.diff().max() for each in times)
 
 
+@pytest.mark.parametrize(("seconds", "is_left_out"), [(25, False), (50, True)])
+def test_a_majority_leaves_nobody_out_while_it_has_briefly_lost_the_hub(seconds, is_left_out):
+    with training(4, 75) as (team, workers):
+        repair, transports = team.hosts.partition([workers[3].host]), team.hosts.network.transports
+        for transport in transports.values():
+            transport.is_online = False
+        team.pass_time(seconds)
+        for transport in transports.values():
+            transport.is_online = True
+        repair()
+        model = one_model(workers)
+    assert (model[3] < 0.9 * model[0]) == is_left_out
+    assert longest_step(workers[:3]) < 1
+
+
 @pytest.mark.parametrize("strategy", ["gossip", "adpsgd", "local", "sgp"])
 @pytest.mark.parametrize("fault", ["reset", "cut pair", "no coordinator", "cut off briefly"])
 def test_nothing_at_all_is_lost(strategy, fault):
@@ -150,7 +165,7 @@ def test_founders_that_cannot_reach_each_other_do_not_train_apart():
 
 def test_a_worker_of_another_version_is_refused():
     with VirtualTeam(2) as team:
-        team.hosts._coordinator.claim("0/founders", "2")
+        team.hosts._coordinator.claim("0/0/founders", "2")
         assert "another version" in str(team.start(1, train).outcome())
 
 
@@ -169,4 +184,4 @@ def test_the_coordinator_gets_no_tensor_and_no_more_calls_from_more_links(monkey
         team.pass_time(10)
         assert len(calls) <= 6
         one_model(workers)
-    assert max(len("".join(call)) for call in calls) < 100 * size + 100
+    assert max(len("".join(call)) for call in calls) < 200 * size + 100

@@ -31,10 +31,3 @@ def in_background(*arguments, **options):
             yield process
         finally:
             process.kill()
-
-
-def ending(process, code=0):
-    """Its standard output and error."""
-    output, errors = process.communicate(timeout=120)
-    assert process.returncode == code, errors
-    return output, errors

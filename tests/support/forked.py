@@ -6,6 +6,7 @@ A new interpreter takes seconds to import torch. `commands` starts those, where 
 import contextlib
 import logging
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -14,6 +15,8 @@ import tempfile
 import traceback
 from pathlib import Path
 from unittest import mock
+
+import psutil
 
 from looseknit.cli import main
 from support.workers import context, wait_until
@@ -24,12 +27,12 @@ _Popen = subprocess.Popen
 class Command:
     """Runs in the background until the block ends."""
 
-    def __init__(self, *arguments, cwd="."):
+    def __init__(self, *arguments, cwd=".", env=os.environ):
         self._folder = tempfile.TemporaryDirectory()
         self._files = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
         for file in self._files:
             file.touch()
-        place = dict(os.environ), Path(cwd).resolve(), self._files
+        place = dict(env), Path(cwd).resolve(), self._files
         self.process = context.Process(target=_command, args=(list(map(str, arguments)), *place))
         self.process.start()
 
@@ -40,6 +43,15 @@ class Command:
     @property
     def stderr(self):
         return self._files[1].read_text()
+
+    def send_signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def worker(self, rank):
+        """The process id, from the lock that it holds in the run folder."""
+        children = psutil.Process(self.process.pid).children()
+        locks = ((child.pid, file.path) for child in children for file in child.open_files())
+        return next(pid for pid, path in locks if re.search(rf"/\.lock\.\w+\.{rank}\.", path))
 
     def ending(self, code=0):
         self.process.join(240)
@@ -90,13 +102,13 @@ class _Script:
     """As much of `Popen` as the launcher uses."""
 
     def __init__(self, argv, env, stdin, stderr, pass_fds, process_group):
-        assert (stdin, stderr) == (subprocess.DEVNULL, subprocess.PIPE)
+        assert stdin == subprocess.DEVNULL
         logs, theirs = os.pipe()
         self.pid, self.returncode = os.fork(), None
         with contextlib.suppress(ProcessLookupError):  # on both sides, so that neither is early
             os.setpgid(self.pid, process_group)
         if not self.pid:
-            os._exit(_run_script(argv, env, theirs, *pass_fds))
+            os._exit(_run_script(argv, env, theirs if stderr else 2, *pass_fds))
         os.close(theirs)
         self.stderr = os.fdopen(logs, "rb")
 

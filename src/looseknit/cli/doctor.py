@@ -2,13 +2,13 @@
 
 import json as json_module
 import logging
-import sys
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
 
 from looseknit.cli.options.shared import LaunchOptions
-from looseknit.cli.workers import needs_launcher
+from looseknit.cli.workers import needs_launcher, own_placement, worker_command
 from looseknit.cluster.addresses import coordinator_address
 from looseknit.cluster.placement import find_placement
 from looseknit.doctor.coordinator import (
@@ -22,6 +22,7 @@ from looseknit.launching.settings import LaunchSettings
 
 log = logging.getLogger(__name__)
 
+Findings = dict[str, list[Any]]
 Seconds = Annotated[float, Parameter(validator=validators.Number(gte=1, lte=86_400))]
 
 
@@ -35,6 +36,8 @@ def doctor(
 ) -> None:
     """Check that workers reach each other, and measure the links. Start it as you would a job.
 
+    With --invite and no --hosts, it checks only this machine's way to the hub.
+
     Args:
         json: Print the findings as one JSON object.
         timeout: Seconds after which a silent link counts as down.
@@ -43,18 +46,30 @@ def doctor(
     for name in launching.model_fields_set & {"join", "max_restarts", "min_workers"}:
         raise UsageError(f"{option(name)} has no effect on doctor, which starts a job of its own.")
     require_known_interfaces()
+    launching.check()
+    invitation, is_one = launching.invitation(), launching.hosts == (launching.workers or 1) == 1
+    if invitation and is_one and not own_placement(launching):
+        from looseknit.doctor.hub import examine_hubs
+
+        return _conclude(examine_hubs(invitation), _hubs_in_words, json)
     if needs_launcher(launching):
         _launch(arguments, launching, patience)
         return
     placement = find_placement()
-    if placement and not placement.hosts_store:
+    if placement and not placement.hosts_store and not invitation:
         await_coordinator(placement.store_address(), placement.port, patience)
     from looseknit.doctor.examination import examine
 
     logging.getLogger("looseknit.cluster").setLevel(logging.ERROR)  # the findings say it better
     findings = examine(timeout, patience)
-    if not placement or placement.local_rank == 0:
-        print(json_module.dumps(findings) if json else _in_words(findings), flush=True)
+    _conclude(findings, _in_words, json, prints=not placement or placement.local_rank == 0)
+
+
+def _conclude(
+    findings: Findings, in_words: Callable[[Findings], str], json: bool, prints: bool = True
+) -> None:
+    if prints and (text := json_module.dumps(findings) if json else in_words(findings)):
+        print(text, flush=True)
     if findings["problems"]:
         raise LooseknitError("\n".join(findings["problems"]))
 
@@ -64,12 +79,18 @@ def _launch(arguments: list[str], launching: LaunchSettings, patience: float) ->
     if host:
         await_coordinator(coordinator_address(host), port, patience)
     try:
-        launch([sys.executable, "-m", "looseknit", *arguments], launching, False, patience)
+        launch(worker_command(arguments), launching, False, patience)
     except WorkerLostError as error:
         raise WorkerLostError(f"{error}{loopback_advice(host) if host else ''}") from None
 
 
-def _in_words(findings: dict[str, list[Any]]) -> str:
+def _hubs_in_words(findings: Findings) -> str:
+    hub = "The hub at {address} has the right certificate, and accepts this key: "
+    hub += "{mbit_s:,.1f} Mbit/s, {round_trip_ms:.2f} ms there and back"
+    return "\n".join(map(hub.format_map, findings["hubs"]))
+
+
+def _in_words(findings: Findings) -> str:
     worker = "worker {rank}: {host}, {address}, {gpus} GPUs; "
     worker += "looseknit {looseknit}, torch {torch}, Python {python}"
     link = "{from} to {to}: {mbit_s:,.0f} Mbit/s, {round_trip_ms:.2f} ms there and back"

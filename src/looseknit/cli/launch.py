@@ -37,6 +37,11 @@ def launch(
         raise UsageError(f"{script} is not a file. Name a Python script.")
     if launching.workers is None and any(argument.startswith("--workers") for argument in args):
         log.warning("Starting one worker: a --workers after %s is the script's own.", script)
+    if any("looseknit://" in argument for argument in args):
+        raise UsageError(
+            f"An invitation after {script} would be on every worker's command line. Give --invite "
+            "before the script."
+        )
     launcher.launch([sys.executable, str(script), *args], launching)
 
 

@@ -13,9 +13,8 @@ from looseknit.cli.fm import run_fm
 from looseknit.cli.options.dense import MachineOptions
 from looseknit.cli.options.fm import ResourceOptions
 from looseknit.cli.options.shared import FaultOptions, LaunchOptions, OutputOptions, Outputs, refuse
-from looseknit.cli.workers import run_training, show_result
+from looseknit.cli.workers import own_placement, run_training, show_result
 from looseknit.cluster.fault_settings import FaultSettings
-from looseknit.cluster.placement import find_placement
 from looseknit.cluster.reports import briefing
 from looseknit.errors import UsageError
 from looseknit.federated.options import values_of
@@ -69,7 +68,7 @@ def resume(
             over(before, machine),
             over(before, resources),
         )
-        if launching.workers is None and (launching.coordinator or not find_placement()):
+        if launching.workers is None and not own_placement(launching):
             launching = over({"workers": before.get("workers")}, launching)
         for kind in () if is_fm(config) else (TaskSettings(), LoopSettings(), StrategySettings()):
             over(config["command"], kind)

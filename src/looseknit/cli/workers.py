@@ -1,11 +1,14 @@
 """Being a worker of a command, or running that same command in several."""
 
+import itertools
 import json as json_module
 import logging
+import os
 import sys
 from collections.abc import Callable
 
-from looseknit.cluster.placement import find_placement, was_restarted
+from looseknit.cluster.hub.invitation import INVITE_VARIABLE, refusal_of
+from looseknit.cluster.placement import Placement, find_placement, was_restarted
 from looseknit.cluster.reports import briefing
 from looseknit.errors import UsageError
 from looseknit.launching.settings import LaunchSettings
@@ -30,6 +33,11 @@ def run_training(
         work(session)
         return
     launches = needs_launcher(launching)
+    if launching.invitation():
+        for user_of_gloo in {"fm", "allreduce"} & {
+            session.command.get(k) for k in ("task", "strategy")
+        }:
+            raise refusal_of(user_of_gloo)
     if not launching.join and (launches or not find_placement()):
         require_idle(session.out.path)
     session.find_run()  # to refuse before the data is read
@@ -43,9 +51,12 @@ def needs_launcher(launching: LaunchSettings) -> bool:
     if briefing():
         return False
     launching.check()
-    placement = find_placement()
-    if launching.coordinator or placement is None:
-        return bool(launching.coordinator or launching.max_restarts or (launching.workers or 1) > 1)
+    invitation = launching.invitation()
+    if not (placement := own_placement(launching)):
+        spans_hosts = launching.coordinator or invitation
+        return bool(spans_hosts or launching.max_restarts or (launching.workers or 1) > 1)
+    if invitation:
+        os.environ[INVITE_VARIABLE] = invitation.encode()
     if launching.max_restarts or launching.workers not in (None, placement.size):
         option = "--max-restarts" if launching.max_restarts else "--workers"
         raise UsageError(
@@ -55,12 +66,28 @@ def needs_launcher(launching: LaunchSettings) -> bool:
     return False
 
 
+def own_placement(launching: LaunchSettings) -> Placement | None:
+    """Where torchrun, SLURM or RANK put this process, unless it is to be a host's launcher."""
+    if launching.coordinator or launching.join or launching.hosts > 1:
+        return None
+    invitation = launching.invitation()
+    return find_placement(
+        {**os.environ, INVITE_VARIABLE: invitation.encode() if invitation else ""}
+    )
+
+
 def launch_again(arguments: list[str], launching: LaunchSettings, prefix_logs: bool = True) -> None:
     from looseknit.launching.launcher import launch
 
     # On a terminal the leader draws a bar, for which it needs the terminal itself.
-    command = [sys.executable, "-m", "looseknit", *arguments]
-    launch(command, launching, prefix_logs=prefix_logs and not sys.stderr.isatty())
+    launch(worker_command(arguments), launching, prefix_logs and not sys.stderr.isatty())
+
+
+def worker_command(arguments: list[str]) -> list[str]:
+    """This same command, without its invitation: any user can read a command line."""
+    pairs = itertools.pairwise(["", *arguments])
+    kept = [word for before, word in pairs if "--invite" not in (before, word.partition("=")[0])]
+    return [sys.executable, "-m", "looseknit", *kept]
 
 
 def show_result(folder: RunFolder, json: bool) -> None:

@@ -9,12 +9,25 @@ import ipaddress
 import os
 import socket
 from collections.abc import Iterator, Sequence
+from urllib.parse import urlsplit
 
-from looseknit.errors import UsageError
+from looseknit.errors import UsageError, quoted
 
 LOOPBACK = "127.0.0.1"
 _TRUSTED_VARIABLE = "LOOSEKNIT_TRUSTED_NETWORKS"
 _OF_CONTAINERS = ("docker", "br-", "virbr", "lxcbr", "lxdbr", "podman", "cni")
+
+
+def split_address(address: str, name: str) -> tuple[str, int]:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and parts.netloc == address and "@" not in address:
+            return parts.hostname, parts.port
+    raise UsageError(f"{name} is {quoted(address)}. Give HOST:PORT, such as node1:29500.")
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def coordinator_address(host: str) -> str:
@@ -87,6 +100,12 @@ def interface_of(address: str) -> str:
     return next((name for name, there in _interfaces().items() if address in there), "")
 
 
+def own_addresses() -> list[str]:
+    """At which other machines might reach this one."""
+    real = (there for each, there in _interfaces().items() if not each.startswith(_OF_CONTAINERS))
+    return [address for there in real for address in there if not is_loopback(address)]
+
+
 def is_loopback(address: str) -> bool:
     try:
         return ipaddress.ip_address(address).is_loopback
@@ -104,8 +123,7 @@ def _resolved(host: str) -> str:
 
 def _as_others_know(name: str, loopback: str) -> str:
     """Debian maps a machine's own name to 127.0.1.1, where no other machine could call it."""
-    real = (there for each, there in _interfaces().items() if not each.startswith(_OF_CONTAINERS))
-    own = [x for there in real for x in there if not is_loopback(x) and not _is_public(x)]
+    own = [address for address in own_addresses() if not _is_public(address)]
     own = [address for address in own if ":" not in address] or own
     if len(own) > 1:
         raise UsageError(

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from looseknit.cluster.addresses import LOOPBACK, listen, reachable_address, route_to
 from looseknit.cluster.control.coordinator import Coordinator
+from looseknit.cluster.control.enrolment import Seat, enrol_worker
 from looseknit.cluster.control.memory import MemoryCoordinator
 from looseknit.cluster.control.torch_store import (
     TorchStoreCoordinator,
@@ -19,15 +20,18 @@ from looseknit.cluster.control.torch_store import (
     reach,
     serve,
 )
-from looseknit.cluster.limits import START_SECONDS
+from looseknit.cluster.hub.invitation import INVITE_VARIABLE, Invitation, find_invitation
+from looseknit.cluster.limits import JOINING_SECONDS, START_SECONDS
 from looseknit.cluster.placement import Placement, find_placement, is_torchrun_on_one_machine
-from looseknit.cluster.reports import briefing
+from looseknit.cluster.reports import briefing, scope_of
 from looseknit.cluster.runtime import Runtime, ThreadRuntime
 from looseknit.cluster.transport.memory import MemoryNetwork, MemoryTransport
 from looseknit.cluster.transport.tcp import TcpTransport
 from looseknit.cluster.transport.transport import Transport
+from looseknit.errors import UsageError
 
 _job_numbers = itertools.count()
+_seats: dict[Invitation, Seat] = {}
 
 
 @dataclass(frozen=True)
@@ -38,19 +42,25 @@ class Environment:
     coordinator: Coordinator
     open_transport: Callable[[str], Transport]
     """At one of this machine's addresses."""
-    open_store: Callable[[str], dist.Store] = lambda prefix: dist.HashStore()
-    """For a process group of torch's."""
+    open_store: Callable[[str], dist.Store] | None = lambda prefix: dist.HashStore()
+    """For a process group of torch's, where there can be one."""
     route: str = LOOPBACK
-    """The address from which it reaches the coordinator."""
-    job: int = 0
-    """A script may run several, one after another."""
+    """The address from which it reaches the coordinator. Empty if no other host is to call it."""
+    scope: str = "0"
+    number: int = 0
+    """Of the job within its scope: a script may run several, one after another."""
     holds_coordinator: bool = False
     alone: bool = False
     """Nobody else can reach the coordinator, so nobody will ever join."""
 
+    @property
+    def job(self) -> str:
+        """Begins its keys at the coordinator."""
+        return f"{self.scope}/{self.number}"
+
     def host(self, routes: Sequence[str]) -> str:
         """Where to listen, given every founder's `route`."""
-        return reachable_address(self.route, routes)
+        return reachable_address(self.route, routes) if self.route else LOOPBACK
 
     def close(self) -> None:
         self.coordinator.close()
@@ -61,11 +71,13 @@ given_environment: ContextVar[Environment | None] = ContextVar("environment", de
 """A simulation sets it on each worker's thread."""
 
 
-def find_environment() -> Environment:
-    """Use the process group that exists, else the variables, else be the only worker."""
+def find_environment(invitation: Invitation | None = None) -> Environment:
+    """Use a hub, else the process group that exists, else the variables, else be alone."""
     store: dist.Store
     if given := given_environment.get():
         return given
+    if invitation := invitation or find_invitation(None):
+        return _through_hub(invitation)
     if dist.is_initialized() and dist.get_world_size() > 1:
         store, rank, size = default_group_store(), dist.get_rank(), dist.get_world_size()
         host = store.host if isinstance(store, dist.TCPStore) else socket.gethostname()
@@ -75,7 +87,7 @@ def find_environment() -> Environment:
     else:
         return _alone()
     route, runtime = route_to(LOOPBACK if is_torchrun_on_one_machine() else host), ThreadRuntime()
-    coordinator = TorchStoreCoordinator(store, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    coordinator = TorchStoreCoordinator(store)
     return Environment(
         rank,
         found.founders if (found := briefing()) else size,  # WORLD_SIZE counts newcomers too
@@ -84,9 +96,41 @@ def find_environment() -> Environment:
         lambda address: TcpTransport(address, runtime.loop),
         coordinator.new_client,
         route,
+        _scope(found.job if found else 0),
         next(_job_numbers),
         holds_coordinator=rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
     )
+
+
+def _through_hub(invitation: Invitation) -> Environment:
+    from looseknit.cluster.control.nats import NatsCoordinator
+    from looseknit.cluster.transport.nats import NatsTransport
+
+    placement = find_placement({**os.environ, INVITE_VARIABLE: invitation.encode()})
+    if (found := briefing()) and invitation != find_invitation(None):
+        raise UsageError("The launcher must go through the same hub. Give it that --invite.")
+    hub = NatsCoordinator(invitation, JOINING_SECONDS)
+    try:
+        if found and placement:
+            rank, founders, scope = placement.rank, found.founders, _scope(found.job)
+        else:
+            seat = _seats.get(invitation) or enrol_worker(hub, invitation.where, placement)
+            _seats[invitation] = seat
+            rank, founders, scope = seat.ranks[0], sum(seat.plan), scope_of(seat.job, 0)
+    except BaseException:
+        hub.close()
+        raise
+    return Environment(
+        *(rank, founders, hub.runtime, hub, lambda _: NatsTransport(hub)),
+        open_store=None,
+        route="",
+        scope=scope,
+        number=next(_job_numbers),
+    )
+
+
+def _scope(job: int) -> str:
+    return scope_of(job, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
 
 
 def _alone() -> Environment:

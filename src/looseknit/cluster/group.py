@@ -21,9 +21,11 @@ from looseknit.cluster.control.node import Node
 from looseknit.cluster.control.rendezvous import Rendezvous
 from looseknit.cluster.control.status import Status
 from looseknit.cluster.environment import Environment, find_environment
+from looseknit.cluster.hub.invitation import Invitation
 from looseknit.cluster.limits import Limits
-from looseknit.cluster.links import Links, allocator
+from looseknit.cluster.links import Links, RoutedLink, allocator
 from looseknit.cluster.meter import Meter
+from looseknit.cluster.readings import Readings
 from looseknit.cluster.reports import LeftOutError, report
 from looseknit.cluster.transport.link import Link
 from looseknit.errors import WorkerLostError
@@ -71,8 +73,10 @@ class Group:
         self.agent = Agent(node, transport, bulletin, self.runtime, limits, allocator(device))
         self.agent.on_change, self.agent.on_tick = self._note_change, self._note_tick
         self._links = Links(self.agent, self.runtime, self.meter, self.await_mail)
+        self.readings = Readings(self.agent, self._links, self.meter, self.runtime)
         self._known, self._requests, self._working = self.agent.known, 0, 0
-        self._has_changed_sides = False
+        self._has_changed_sides = self._is_leaving = False
+        report(address=self.address)
         self.runtime.call(self.agent.start)
 
     # Who is here
@@ -131,6 +135,8 @@ class Group:
                 self.barriers = self.membership.admissions[self.id].barriers
         if not self.is_member:
             self.on_exclusion()
+        if self._known.refusal and not self._is_leaving:
+            raise LeftOutError(self._known.refusal)
 
     def check(self) -> None:
         self.refresh()
@@ -262,11 +268,12 @@ class Group:
 
     def await_mail(self, link: Link, also: Condition = lambda: False) -> None:
         """Or a fault, or `also`. Bytes that keep coming count as work, however slowly."""
-        began, received, has_hurried = self.now(), self._links.bytes_from(link), False
+        assert isinstance(link, RoutedLink)
+        began, received, has_hurried = self.now(), self._links.bytes_from(link.address), False
 
         def note_progress() -> None:
             nonlocal received, has_hurried
-            self.own.work += received != (received := self._links.bytes_from(link))
+            self.own.work += received != (received := self._links.bytes_from(link.address))
             if not has_hurried and self.now() - began > _BRIEF_SECONDS:
                 has_hurried = True
                 self.hurry()  # the other end may be at a barrier, and not know that it is needed
@@ -307,13 +314,14 @@ class Group:
         farewell = self.farewell or farewell_after(error, orderly)
         if farewell.startswith(CRASHED):
             report(crashed=[(self.rank, f"Worker {self.rank} {farewell}.")])
-        self.on_exclusion, agent = lambda: None, self.agent
+        self.on_exclusion, self._is_leaving, agent = lambda: None, True, self.agent
 
         def has_left() -> bool:
             # Others may still be calling the coordinator, and torch is loud when it goes.
             awaited = self.membership.present if self.environment.holds_coordinator else [self.id]
             is_out = self.is_stranded or not set(awaited) & set(self.membership.present)
-            return self._is_served() and is_out and agent.has_told_all()
+            has_told = self._is_served() and is_out and agent.has_told_all()
+            return has_told or bool(self._known.refusal)
 
         self._ask(lambda: agent.node.leave(farewell))
         try:
@@ -350,14 +358,16 @@ class Group:
                 callback()
 
     def _note_tick(self) -> None:
-        self.own.meter = self.meter.reading()
+        self.readings.tick()
         self.own.work += bool(self._working) and not self.own.waiting
         self.on_tick()
 
 
 @contextmanager
-def join_group(device: torch.device, limits: Limits) -> Iterator[Group]:
-    with closing(find_environment()) as environment:
+def join_group(
+    device: torch.device, limits: Limits, invitation: Invitation | None = None
+) -> Iterator[Group]:
+    with closing(find_environment(invitation)) as environment:
         group = Group(environment, device, limits)
         try:
             yield group

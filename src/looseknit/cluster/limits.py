@@ -5,6 +5,9 @@ from dataclasses import dataclass
 START_SECONDS = 600.0
 """For the coordinator and the other hosts to appear."""
 
+JOINING_SECONDS = 30.0
+"""For a job or a hub that ought to be running already."""
+
 SILENCE_SECONDS = 10.0
 PATIENCE_SECONDS = 600.0
 

@@ -55,6 +55,7 @@ class Links:
         self._opened: dict[RoutedLink, tuple[int, int]] = {}
         """With the ids of this end and the other."""
         self._outbox: deque[tuple[RoutedLink, Message]] = deque()
+        self._heard_at: dict[str, float] = {}
         self._is_draining = False
         agent.on_link_message = self._deliver
 
@@ -75,10 +76,14 @@ class Links:
                 del self._opened[link]
                 self._discard_unsent(link)
 
-    def bytes_from(self, link: Link) -> int:
+    def by_peer(self) -> dict[str, tuple[int, float | None]]:
+        """For each process that a link is open to: its rank, and when a message last came."""
+        links = (link for link in list(self._opened) if not link.fault)
+        return {link.address: (link.peer, self._heard_at.get(link.address)) for link in links}
+
+    def bytes_from(self, address: str) -> int:
         """On all links from that process."""
-        assert isinstance(link, RoutedLink)
-        peer = self._agent.router.peers.get(link.address)
+        peer = self._agent.router.peers.get(address)
         return peer.channel.incoming[Lane.DATA].received if peer else 0
 
     def post(self, link: RoutedLink, message: Message) -> None:
@@ -97,7 +102,8 @@ class Links:
         self._runtime.call(lambda: self._agent.router.discard(link.address, {link.key}))
 
     def _deliver(self, sender: str, key: int, data: Bytes) -> None:
-        self._find(sender, key).deliver(Message(data), self._runtime.monotonic())
+        self._heard_at[sender] = now = self._runtime.monotonic()
+        self._find(sender, key).deliver(Message(data), now)
 
     def _drain(self) -> None:
         self._is_draining = False

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from looseknit.cluster.addresses import LOOPBACK, coordinator_address
+from looseknit.cluster.hub.invitation import INVITE_VARIABLE
 from looseknit.cluster.reports import LAUNCHER_VARIABLE
 from looseknit.errors import UsageError
 
@@ -53,7 +54,7 @@ def _from_rank(environ: Mapping[str, str]) -> Placement:
     if rank >= size:
         raise UsageError(f"RANK is {rank} but WORLD_SIZE is {size}. Number the workers from 0.")
     local_rank = _number(environ, "LOCAL_RANK") if "LOCAL_RANK" in environ else rank
-    if size == 1:
+    if size == 1 or environ.get(INVITE_VARIABLE):
         environ = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": "0", **environ}
     host, port = _text(environ, "MASTER_ADDR"), _number(environ, "MASTER_PORT")
     if LAUNCHER_VARIABLE in environ:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from looseknit.cluster.addresses import interface_of
 from looseknit.cluster.group import Group
+from looseknit.cluster.hub.invitation import refusal_of
 from looseknit.cluster.transport.gloo import gloo_group, sever, with_collectives
 from looseknit.errors import WorkerLostError
 
@@ -21,7 +22,9 @@ _BROKEN_GROUP = re.compile("gloo/transport|caused pair closure")
 
 def new_process_group(group: Group) -> dist.ProcessGroup:
     """Of all the founders. Its operations fail once one of them is lost."""
-    gpu, limits = None, group.limits
+    gpu, limits, open_store = None, group.limits, group.environment.open_store
+    if open_store is None:
+        raise refusal_of("A process group of torch's")
     if group.device.type == "cuda" and dist.is_nccl_available():
         gpu = str(torch.cuda.get_device_properties(group.device).uuid)
     gpus = group.barrier(gpu)
@@ -33,7 +36,7 @@ def new_process_group(group: Group) -> dist.ProcessGroup:
 
     def connect() -> None:
         try:
-            store = group.environment.open_store(f"{group.environment.job}/group{group.barriers}")
+            store = open_store(f"{group.environment.job}/group{group.barriers}")
             gloo = gloo_group(store, group.id, len(gpus), group.host, limits.lease, _THREADS)
             connected.set_result((store, gloo))
         except (OSError, RuntimeError) as error:

@@ -8,9 +8,6 @@ from typing import Any, NamedTuple
 from looseknit.errors import LooseknitError, WorkerLostError
 
 LAUNCHER_VARIABLE = "LOOSEKNIT_LAUNCHER"
-DEATHS_KEY = "deaths"
-PULSE_KEY = "pulse"
-"""At the coordinator. Its text changes every few seconds, for as long as the job has a leader."""
 _LONGEST_ERROR = 8000
 
 
@@ -22,11 +19,13 @@ class Briefing(NamedTuple):
     founders: int
     life: int
     min_workers: int | None
+    job: int
+    """Its number at the coordinator."""
     pipe: int = -1
 
 
 class Death(NamedTuple):
-    """A line under `DEATHS_KEY`: that rank will not come to found a job."""
+    """A line under `deaths_key`: that rank will not come to found a job."""
 
     rank: int
     cause: str
@@ -34,6 +33,18 @@ class Death(NamedTuple):
 
 class LeftOutError(WorkerLostError):
     """The job has finished, or may go on elsewhere: this worker's failure is not the job's."""
+
+
+def scope_of(job: int, attempt: object) -> str:
+    """Begins the keys of its workers, which a launcher may start again in another `attempt`.
+
+    Workers that no launcher has numbered use the same in every version, and so notice a mixture.
+    """
+    return f"job/{job}/{attempt}" if job else str(attempt)
+
+
+def deaths_key(scope: str) -> str:
+    return f"{scope}/deaths"
 
 
 def briefing() -> Briefing | None:

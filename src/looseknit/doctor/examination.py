@@ -12,6 +12,7 @@ import torch
 from looseknit.cluster.addresses import is_loopback, named_interface
 from looseknit.cluster.control.rendezvous import PROTOCOL
 from looseknit.cluster.group import Group, join_group
+from looseknit.cluster.hub import subjects
 from looseknit.cluster.limits import Limits
 from looseknit.cluster.transport.link import Link
 from looseknit.cluster.transport.message import Message
@@ -39,7 +40,8 @@ def examine(timeout: float, patience: float) -> Findings:
                 broken += [tuple(found)] if isinstance(found, list) else []
         gather("end", None)
     problems += [f"Worker {rank} {why}." for rank, why in group.rendezvous.absent.items()]
-    problems += [_unreachable(workers, a, b) for a, b in sorted(set(broken))]
+    explain = _unreachable if group.environment.route else _silent_through_hub
+    problems += [explain(workers, a, b) for a, b in sorted(set(broken))]
     links.sort(key=lambda link: (link["from"], link["to"]))
     return {"workers": list(workers.values()), "links": links, "problems": problems}
 
@@ -48,8 +50,8 @@ def _about(group: Group) -> dict[str, Any]:
     return {
         "rank": group.rank,
         "host": socket.gethostname(),
-        "address": group.host,
-        "interface": named_interface() if group.host != group.environment.route else "",
+        "address": group.host if group.environment.route else subjects.member_of(group.address),
+        "interface": named_interface() if group.environment.route not in ("", group.host) else "",
         "gpus": torch.cuda.device_count(),
         "looseknit": version("looseknit"),
         "protocol": PROTOCOL,
@@ -94,7 +96,7 @@ def _probe(group: Group, pairs: list[Pair]) -> dict[str, Any] | Pair | None:
                     probe.echo(link, receive)
         except WorkerLostError:
             return pair
-        if group.agent.router.is_relayed(group.membership.addresses[peer]):
+        if group.agent.router.route_to(group.membership.addresses[peer]):
             return pair
         return {"from": group.rank, "to": peer} | speed._asdict()
     return None
@@ -104,6 +106,13 @@ def _receive(group: Group, link: Link) -> Message:
     if not group.wait(lambda: link.has_mail() or link.fault, seconds=group.limits.timeout):
         link.cut("sent nothing")
     return link.receive()
+
+
+def _silent_through_hub(workers: dict[int, dict[str, Any]], a: int, b: int) -> str:
+    return (
+        f"Workers {a} of {workers[a]['address']} and {b} of {workers[b]['address']} heard nothing "
+        "from each other through the hub. Run `looseknit doctor --invite` by itself on each."
+    )
 
 
 def _unreachable(workers: dict[int, dict[str, Any]], a: int, b: int) -> str:

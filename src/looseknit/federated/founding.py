@@ -122,7 +122,7 @@ class Founding:
     def _privacy(self, population: int) -> Privacy | None:
         settings, rounds = self.options[PrivacySettings], self.options[RoundSettings]
         if settings.secure or settings.is_differential:
-            require_extra("federated", "cryptography", "Crypto", "opacus")
+            require_extra("federated", "Crypto", "opacus")
         if settings.secure:
             from looseknit.federated.privacy.masks import MOST_CLIENTS, MOST_EXPECTED
 

@@ -1,18 +1,18 @@
 """`activity.jsonl`: what each worker has been doing, and who came and went.
 
-Workers tell each other in their heartbeats, so each disk's keeper can write for them all.
+The leader passes everyone's readings on, so each disk's keeper can write for them all.
 """
 
 import time
-from collections.abc import Mapping
+import zlib
 from typing import Any
 
 from looseknit.cluster.control.events import FINISHED, STOPPED
-from looseknit.cluster.control.status import Status
 from looseknit.files.remote import is_remote
 from looseknit.job.run import Run
 from looseknit.job.worker import Worker
 
+_KEPT = ("step", "computing", "waiting", "sent", "distance", "loss")
 _LEAST_SECONDS, _LEAST_REMOTE_SECONDS = 1.0, 60.0
 _SHARE_OF_THE_RUN = 0.01  # between entries, so that the file grows with the logarithm of time
 
@@ -28,23 +28,21 @@ class ActivityLog:
         if self._group.now() >= self._due:
             self.write()
 
-    def write(self, statuses: Mapping[int, Status] | None = None) -> None:
+    def write(self) -> None:
         now, changes = self._group.now(), self._group.changes[self._seen :]
         self._due = now + max(self._least, (now - self._began) * _SHARE_OF_THE_RUN)
         self._seen += len(changes)
         if self._run.is_keeper():
             events = [c._asdict() for c in changes if c.event not in (FINISHED, STOPPED)]
-            self._run.folder.note(*events, self._entry(statuses or self._group.statuses))
+            self._run.folder.note(*events, self._entry())
 
-    def _entry(self, statuses: Mapping[int, Status]) -> dict[str, Any]:
+    def _entry(self) -> dict[str, Any]:
         group, membership, workers = self._group, self._group.membership, {}
-        group.own.meter = group.meter.reading()
-        for worker, status in sorted({**statuses, group.id: group.own}.items()):
-            if (
-                status.meter
-                and worker in membership.ranks
-                and worker in (*membership.present, *group.members)
-            ):
-                about = {"process": membership.addresses[worker][:8], "step": status.steps}
-                workers[membership.ranks[worker]] = about | status.meter
+        for worker, reading in sorted(
+            {**group.readings.table(), group.id: group.readings.own()}.items()
+        ):
+            if worker in membership.ranks and worker in (*membership.present, *group.members):
+                kept = {n: value for n in _KEPT if (value := getattr(reading, n)) is not None}
+                process = f"{zlib.crc32(membership.addresses[worker].encode()):08x}"
+                workers[membership.ranks[worker]] = {"process": process} | kept
         return {"time": round(time.time(), 3), "job": self._worker.token[:8], "workers": workers}

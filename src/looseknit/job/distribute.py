@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from looseknit.cluster.group import join_group
+from looseknit.cluster.hub.invitation import find_invitation, refusal_of
 from looseknit.cluster.limits import CHECKPOINT_SECONDS, PATIENCE_SECONDS, SILENCE_SECONDS, Limits
 from looseknit.cluster.reports import briefing
 from looseknit.errors import UsageError
@@ -44,6 +45,7 @@ def distribute(
     settings: Mapping[str, Any] | None = None,
     timeout: float = SILENCE_SECONDS,
     patience: float = PATIENCE_SECONDS,
+    invite: str | os.PathLike[str] | None = None,
 ) -> Iterator["Job"]:
     """Train `model` together with the job's other workers, for the length of the block.
 
@@ -68,16 +70,19 @@ def distribute(
         settings: anything else that must be the same on every worker and at every resume, as text.
         timeout: seconds without an answer after which a worker counts as lost.
         patience: seconds that all the others wait for one that is alive but does nothing.
+        invite: an invitation to a hub, or a file that holds one. Default: LOOSEKNIT_INVITE.
     """
     if isinstance(strategy, str):
         strategy = create_strategy(strategy)
     _check_arguments(model, optimizer, strategy, timeout=timeout, patience=patience)
+    if (invitation := find_invitation(invite)) and strategy._sends_by_gloo:
+        raise refusal_of(strategy.name)
     state, intervals = _checked(state or {}), _intervals(run, checkpoint_seconds, checkpoint_epochs)
     if run is not None and not isinstance(run, Run):
         run = Run(Session(RunFolder.at(run), command={}))
     replica, least = Replica(model, optimizer), _min_workers(min_workers, strategy)
 
-    with join_group(replica.weights.device, Limits(timeout, patience)) as group:
+    with join_group(replica.weights.device, Limits(timeout, patience), invitation) as group:
         facts = {}
         if run or not group.alone:
             facts = describe(replica, strategy, settings or {}, state)

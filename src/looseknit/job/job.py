@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
 from looseknit.errors import UsageError
@@ -31,6 +32,7 @@ class Job:
         self.rank = worker.group.rank
         self._worker, self._group = worker, worker.group
         self._barriers, self._loop, self._run = barriers, loop, run
+        self._shows_loss = False
 
     @property
     def world_size(self) -> int:
@@ -136,6 +138,13 @@ class Job:
         self._require_running()
         return combine(self._barriers.gather((to_plain(values), 1.0)), like=values, divide=False)
 
+    def show_loss(self, loss: Tensor | float) -> None:
+        """Have `looseknit status` show this worker's recent mean. It does not wait for a GPU."""
+        if not isinstance(loss, int | float) and not (torch.is_tensor(loss) and loss.numel() == 1):
+            raise UsageError("job.show_loss takes one number, or a tensor with one.")
+        self._shows_loss = True
+        self._group.meter.add_loss(loss.detach().float() if isinstance(loss, Tensor) else loss)
+
     def record(self, figures: Mapping[str, Any]) -> None:
         """Add numbers by name to the run's metrics, for `looseknit report`. It waits for nobody.
 
@@ -148,6 +157,8 @@ class Job:
             numbers = {str(k): v if type(v) is int else float(v) for k, v in figures.items()}
         except (AttributeError, TypeError, ValueError, RuntimeError):
             raise UsageError('job.record takes numbers by name, as in {"loss": 0.3}.') from None
+        if "loss" in numbers and not self._shows_loss:
+            self._group.meter.add_loss(numbers["loss"])
         position = self._worker.position
         place = {"epoch": position.epoch + position.in_epochs, "step": self.step}
         if self._run.is_keeper():

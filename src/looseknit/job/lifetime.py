@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from looseknit.cluster import slurm
-from looseknit.cluster.control.status import Status
+from looseknit.cluster.control.pulse import Reading
 from looseknit.cluster.group import NotAMemberError
 from looseknit.cluster.process_groups import explain
 from looseknit.cluster.reports import LeftOutError, is_orphan, own_life, report, report_error
@@ -25,6 +25,7 @@ from looseknit.job.recovery.checkpoint import Checkpointer, Intervals
 from looseknit.job.recovery.resume import Resumption
 from looseknit.job.run import Run
 from looseknit.job.states import Occurrence
+from looseknit.job.status_file import showing_status
 from looseknit.job.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -45,10 +46,11 @@ class Lifetime:
         self._loop = LoopTracker(worker, self._barriers, self._checkpointer)
         self._occupied = self._training = False
         self._activity: ActivityLog | None = None
+        self._showing = ExitStack()
 
     @contextmanager
     def job(self) -> Iterator[Job]:
-        with self._held:
+        with self._held, self._showing:
             self._held.callback(self._consensus.close)
             try:
                 self._enter()
@@ -61,6 +63,7 @@ class Lifetime:
                     self._activity = ActivityLog(self._worker, self._run)
                     self._activity.write()
                     self._held.callback(self._activity.write)
+                    self._showing.enter_context(showing_status(self._group, self._run))
                 self._training = True
                 yield job
                 self._finish()
@@ -203,11 +206,13 @@ class Lifetime:
         group = self._group
         if self._checkpointer:
             self._checkpointer.flush()
-        group.own.meter = group.meter.reading()
-        said = group.barrier([self._barriers.steps > 0, group.own.encode()])
+        group.meter.read_losses()
+        said = group.barrier([self._barriers.steps > 0, group.readings.own()])
+        group.readings.conclude({w: Reading.decode(plain) for w, (_, plain) in said.items()})
         group.require_quorum(self._without_quorum())
         if self._activity:
-            self._activity.write({w: Status(**status) for w, (_, status) in said.items()})
+            self._activity.write()
+        self._showing.close()  # the folder may move
         if self._run:
             self._run.finish(trained=any(trained for trained, _ in said.values()))
 

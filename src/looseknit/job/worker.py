@@ -125,11 +125,22 @@ class Worker:
         rates = (each.get("lr") for each in replica.optimizer.param_groups)
         growth.after_step([rate if isinstance(rate, int | float) else 0.0 for rate in rates])
         self.group.own.norm = float(f"{growth.usual:.2g}")
+        if self.group.meter.wants_sample:
+            self._feed_meter()
         if growth.may_jump:
             excess = growth.excess()
             self.group.own.norm = float(f"{growth.norm:.2g}")
             if not self._stands_out(excess, EXPLODED):
                 growth.accept()
+
+    def _feed_meter(self) -> None:
+        meter, weights = self.group.meter, self.replica.weights
+        meter.wants_sample = False
+        meter.read_losses()
+        if not self.group.alone:
+            meter.sample = weights.sample().half().cpu().numpy()
+            share, norm = len(meter.sample) / weights.count, self.replica.growth.norm
+            meter.sample_scale = 1 / (math.sqrt(share) * norm) if 0 < norm < math.inf else 0.0
 
     def _stands_out(self, excess: float, limit: float) -> bool:
         """Not if the data's scale or mixing is the cause: then another's weights are as large."""

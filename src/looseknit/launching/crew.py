@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from looseknit.cluster.reports import LAUNCHER_VARIABLE, Briefing
-from looseknit.launching import guard
+from looseknit.launching.guard import Guard
 
 _LONGEST_LINE = 1 << 16
 _ENDING_SECONDS = 5.0
@@ -27,6 +27,8 @@ class Process:
     reports: IO[bytes]
     said: dict[str, Any] = field(default_factory=dict)
     """Its reports so far, the later over the earlier."""
+    address: str = ""
+    """In its last job."""
     frozen_at: float | None = None
     _unread: bytes = b""
 
@@ -59,6 +61,7 @@ class Process:
         *lines, self._unread = (self._unread + (self.reports.read() or b"")).split(b"\n")
         reports = [json.loads(line) for line in lines]
         for report in reports:
+            self.address = report.get("address", self.address)
             self.said = report if "began" in report else self.said | report
         return reports
 
@@ -68,13 +71,7 @@ class Crew:
         self.running: list[Process] = []
         self._command, self._prefix_logs = command, prefix_logs
         self._pumps: list[threading.Thread] = []
-        self._guard = subprocess.Popen(
-            [sys.executable, "-I", "-S", guard.__file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,
-        )
+        self._guard = Guard()
 
     def start(self, rank: int, environment: Mapping[str, str], briefing: Briefing) -> None:
         ours, theirs = os.pipe()
@@ -88,7 +85,7 @@ class Crew:
             pass_fds=[theirs],
             process_group=0,
         )
-        self._tell_guard(popen.pid)
+        self._guard.watch(popen.pid)
         os.close(theirs)
         self.running.append(Process(rank, briefing.life, popen, os.fdopen(ours, "rb", 0)))
         if popen.stderr:
@@ -98,7 +95,7 @@ class Crew:
 
     def bury(self, process: Process) -> None:
         process.send(signal.SIGKILL)
-        self._tell_guard(-process.popen.pid)
+        self._guard.forget(process.popen.pid)
         process.reports.close()
         self.running.remove(process)
 
@@ -112,12 +109,7 @@ class Crew:
         deadline = time.monotonic() + _ENDING_SECONDS
         for pump in self._pumps:
             pump.join(max(deadline - time.monotonic(), 0))
-        self._guard.communicate(timeout=_ENDING_SECONDS)
-
-    def _tell_guard(self, group: int) -> None:
-        assert self._guard.stdin is not None
-        with contextlib.suppress(BrokenPipeError):
-            self._guard.stdin.write(b"%d\n" % group)
+        self._guard.close()
 
 
 def _prefix(logs: IO[bytes], rank: int) -> None:

@@ -1,4 +1,4 @@
-"""A program that outlives its launcher just long enough to kill the workers that it left.
+"""A program that outlives its parent just long enough to kill the processes that it left.
 
 It reads process groups to watch (`12`) and to forget (`-12`), until its input closes.
 """
@@ -6,7 +6,32 @@ It reads process groups to watch (`12`) and to forget (`-12`), until its input c
 import contextlib
 import os
 import signal
+import subprocess
 import sys
+
+_ENDING_SECONDS = 5.0
+
+
+class Guard:
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+    def watch(self, group: int) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(b"%d\n" % group)
+
+    def forget(self, group: int) -> None:
+        self.watch(-group)
+
+    def close(self) -> None:
+        self._process.communicate(timeout=_ENDING_SECONDS)
 
 
 def main() -> None:

@@ -1,20 +1,20 @@
-"""How the launchers of one job find each other, share out ranks, and tell each other their news."""
+"""What the launchers of one job tell each other, by way of its coordinator."""
 
-import errno
+import contextlib
 import json
 import logging
-import queue
-import socket
+import math
 import threading
 import time
-import uuid
+from collections import deque
 from dataclasses import dataclass, replace
 
-from looseknit.cluster.addresses import LOOPBACK, coordinator_address, is_own_address, listen
+from looseknit.cluster.control import pulse
 from looseknit.cluster.control.coordinator import Coordinator, CoordinatorError
-from looseknit.cluster.limits import Limits
-from looseknit.cluster.reports import DEATHS_KEY, PULSE_KEY, Death
-from looseknit.errors import UsageError, WorkerLostError
+from looseknit.cluster.control.enrolment import Enrolment, Seat
+from looseknit.cluster.limits import JOINING_SECONDS, Limits
+from looseknit.cluster.reports import Death, deaths_key, scope_of
+from looseknit.launching.coordinators import coordinator_finder
 from looseknit.launching.settings import LaunchSettings
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _POLL = 0.1
 _QUIET_POLL = 1.0
 """While all goes well. Ten looks a second from each host would fill a thin link."""
-_JOINING_SECONDS = 30.0
+_CLOSING_SECONDS = 2.0
 
 
 @dataclass
@@ -51,28 +51,28 @@ class Hosts:
         self.own, self._said = HostStatus(), HostStatus(attempt=-1)
         self.pulse_at = self._answered_at = time.monotonic()
         """When the job last showed that it has a leader."""
-        self._settings, self._workers = settings, settings.workers or 1
-        self._start_seconds, self._pulse, self._refused = start_seconds, "", False
+        self.is_starting = False
+        """Until the job has a leader, its launchers give its pulse."""
+        self.finder, self._settings = coordinator_finder(settings), settings
+        self.coordinates, workers = self.finder.holds_it, settings.workers or 1
+        self._seconds = JOINING_SECONDS if settings.join else start_seconds
+        self._pulse, self._pulsed_at, self._refused = "", -math.inf, False
         self._others: dict[int, HostStatus] = {}
-        self._deaths: queue.SimpleQueue[tuple[int, Death]] = queue.SimpleQueue()
-        self._coordinators: dict[object, Coordinator] = {}
-        self._closing = threading.Event()
+        self._deaths: deque[tuple[int, Death]] = deque()
+        self._closing, self._connected = threading.Event(), contextlib.ExitStack()
         self._thread = threading.Thread(target=self._run, daemon=True)
-        host, self.port = settings.address() if settings.coordinator else (LOOPBACK, 0)
-        self.host = coordinator_address(host)
-        self._listener = None if settings.join else self._listen()
-        self.coordinates = self._listener is not None
-        self._index, self._founding_hosts = 0, settings.hosts
-        self.founders, self.ranks = self._workers, range(self._workers)
-        if self._listener:
-            self.port = self._listener.getsockname()[1]
-        if settings.hosts > 1 or not self.coordinates:
-            self._gather()
+        self._enrols_late = self.coordinates and settings.hosts == 1
+        self.seat = Seat(1, [workers], 0, range(workers))
+        if not self._enrols_late:
+            awaited = "the job" if settings.join else f"{settings.hosts} hosts"
+            if settings.join or settings.hosts > 1:
+                log.info("Waiting for %s at %s.", awaited, self.finder.where)
+            self._enrol()
 
     def open(self) -> None:
         """On a single host, torch thus loads while the workers start."""
-        if not self._coordinators:
-            self._connect().put("plan", json.dumps([self._workers]))
+        if self._enrols_late:
+            self._enrol()
         self._answered_at = time.monotonic()
         self._thread.start()
 
@@ -92,95 +92,36 @@ class Hosts:
 
     def all_founders_are_ready(self) -> bool:
         """For another attempt."""
-        others = [self._others.get(h) for h in range(self._founding_hosts) if h != self._index]
+        founders, index = range(len(self.seat.plan)), self.seat.host
+        others = [self._others.get(host) for host in founders if host != index]
         ready = (o and not o.gone and (not o.busy or o.attempt > self.own.attempt) for o in others)
-        return not self.is_cut_off and self._index < self._founding_hosts and all(ready)
+        return not self.is_cut_off and index in founders and all(ready)
 
     def announce(self, death: Death) -> None:
-        self._deaths.put((self.own.attempt, death))
+        self._deaths.append((self.own.attempt, death))
 
     def close(self) -> None:
         self.own.busy, self.own.gone = False, True
         self._closing.set()
         if self._thread.is_alive():
-            self._thread.join(1)
-        for coordinator in list(self._coordinators.values()):
-            coordinator.close()
+            self._thread.join(_CLOSING_SECONDS)
+        self._connected.close()
 
-    def _listen(self) -> socket.socket | None:
-        """The first launcher on the coordinator's machine is the coordinator."""
-        if not is_own_address(self.host):
-            if self._settings.hosts == 1:
-                raise UsageError(
-                    f"{self._settings.address()[0]} is not this machine. Add --hosts, or --join."
+    def _enrol(self) -> None:
+        settings, finder = self._settings, self.finder
+        with contextlib.ExitStack() as stack:
+            self._coordinator: Coordinator = finder.connect(self._seconds)
+            stack.callback(self._coordinator.close)
+            enrolment = Enrolment(self._coordinator, finder.where, settings.workers or 1)
+            if settings.join:
+                self.seat = enrolment.join(self._seconds)
+                self._listen_to_others()
+                self.own.attempt = max(
+                    (other.attempt for other in self._others.values()), default=0
                 )
-            return None
-        try:
-            return listen(self.host, self.port)
-        except UsageError as error:
-            taken = getattr(error.__context__, "errno", None) == errno.EADDRINUSE
-            if taken and self._settings.hosts > 1:
-                return None
-            raise
-
-    def _connect(self) -> Coordinator:
-        from looseknit.cluster.control import torch_store
-
-        seconds = _JOINING_SECONDS if self._settings.join else self._start_seconds
-        served = torch_store.serve(self._listener) if self._listener else None
-        self._store = served or torch_store.reach(self.host, self.port, seconds)
-        return self._coordinator("launchers")
-
-    def _coordinator(self, attempt: object) -> Coordinator:
-        from looseknit.cluster.control.torch_store import TorchStoreCoordinator
-
-        if attempt not in self._coordinators:
-            self._coordinators[attempt] = TorchStoreCoordinator(self._store, attempt)
-        return self._coordinators[attempt]
-
-    def _gather(self) -> None:
-        settings = self._settings
-        awaited = "the job" if settings.join else f"{settings.hosts} hosts"
-        log.info("Waiting for %s at %s.", awaited, settings.coordinator)
-        coordinator = self._connect()
-        try:
-            earlier = [] if self.coordinates else self._queue_up(coordinator)
-            self._index = len(earlier) + (not self.coordinates)
-            if not settings.join and self._index >= settings.hosts:
-                raise UsageError(f"All {settings.hosts} hosts have come already. Add --join.")
-            if self.coordinates:
-                others = self._await(coordinator, "founders", lines=settings.hosts - 1)
-                coordinator.put("plan", json.dumps([self._workers, *(n for _, n in others)]))
-            (plan,) = self._await(coordinator, "plan", lines=1)
-            self._index += (len(plan) - 1) * settings.join
-            self._listen_to_others()
-        except CoordinatorError:
-            raise WorkerLostError(f"The coordinator at {settings.coordinator} is gone.") from None
-        if not settings.join and len(plan) != settings.hosts:
-            raise UsageError(f"--hosts is {settings.hosts} here, and {len(plan)} there.")
-        self._founding_hosts, self.founders = len(plan), sum(plan)
-        first = sum(plan) + sum(earlier) if settings.join else sum(plan[: self._index])
-        self.ranks = range(first, first + self._workers)
-        if settings.join:
-            self.own.attempt = max((other.attempt for other in self._others.values()), default=0)
-
-    def _queue_up(self, coordinator: Coordinator) -> list[int]:
-        """Returns how many workers each host has that came earlier in the same way."""
-        key, name = "newcomers" if self._settings.join else "founders", uuid.uuid4().hex
-        coordinator.append(key, json.dumps([name, self._workers]) + "\n")
-        hosts = dict(map(json.loads, coordinator.read(key).splitlines()))
-        return list(hosts.values())[: list(hosts).index(name)]
-
-    def _await(self, coordinator: Coordinator, key: str, lines: int) -> list[list[int]]:
-        deadline = time.monotonic() + (seconds := self._start_seconds)
-        while len(found := coordinator.read(key).splitlines()) < lines:
-            if time.monotonic() > deadline:
-                raise WorkerLostError(
-                    f"Not all hosts came to {self._settings.coordinator} in {seconds:g} s. "
-                    "Run the command on each, and check that HOST is one of them."
-                )
-            time.sleep(_POLL)
-        return list(map(json.loads, found[:lines]))
+            else:
+                self.seat = enrolment.found(settings.hosts, finder.order, self._seconds)
+            self._connected = stack.pop_all()
 
     def _run(self) -> None:
         is_last_time = False
@@ -197,22 +138,31 @@ class Hosts:
     def _await_news(self) -> None:
         own, deadline = self.own, time.monotonic() + _QUIET_POLL
         while not self._closing.wait(_POLL) and time.monotonic() < deadline:
-            has_news = own != self._said or not self._deaths.empty()
+            has_news = own != self._said or bool(self._deaths)
             if not self._refused and (has_news or not own.busy or own.stop or own.failed):
                 return
 
     def _speak(self) -> None:
-        while not self._deaths.empty():
-            attempt, death = self._deaths.get()
-            self._coordinator(attempt).append(DEATHS_KEY, json.dumps(death) + "\n")
+        coordinator, job = self._coordinator, self.seat.job
+        while self._deaths:
+            attempt, death = self._deaths[0]
+            coordinator.append(deaths_key(scope_of(job, attempt)), json.dumps(death) + "\n")
+            self._deaths.popleft()
+        is_due = time.monotonic() - self._pulsed_at > pulse.PULSE_SECONDS / 2
+        if self.is_starting and (self.own.gone or (self.own.busy and is_due)):
+            state, self._pulsed_at = (
+                pulse.STOPPED if self.own.gone else pulse.STARTING,
+                time.monotonic(),
+            )
+            coordinator.put(pulse.PULSE_KEY, pulse.Pulse(state).encode())
         if (own := replace(self.own)) != self._said:
-            line = json.dumps([self._index, *vars(own).values()], separators=(",", ":"))
-            self._coordinator("launchers").append("statuses", line + "\n")
+            line = json.dumps([self.seat.host, *vars(own).values()], separators=(",", ":"))
+            coordinator.append(f"job/{job}/hosts", line + "\n")
             self._said = own
 
     def _listen_to_others(self) -> None:
-        lines = map(json.loads, self._coordinator("launchers").read("statuses").splitlines())
-        self._others = {host: HostStatus(*said) for host, *said in lines if host != self._index}
+        lines = map(json.loads, self._coordinator.read(f"job/{self.seat.job}/hosts").splitlines())
+        self._others = {host: HostStatus(*said) for host, *said in lines if host != self.seat.host}
         if not self.own.busy:
-            before, self._pulse = self._pulse, self._coordinator(self.own.attempt).read(PULSE_KEY)
+            before, self._pulse = self._pulse, self._coordinator.read(pulse.PULSE_KEY)
             self.pulse_at = time.monotonic() if self._pulse != before else self.pulse_at

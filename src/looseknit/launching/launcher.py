@@ -119,12 +119,15 @@ class _Launcher:
                 if "began" in report:
                     self._owed.discard(process.rank)
                     self._own.began, self._own.finished = True, None
+                    self._hosts.is_starting = False
                     self._lock_step, self._advice = report["lock_step"], report["advice"]
                     self._patience = report["patience"]
                 self._own.finished = report.get("finished", self._own.finished)
         for process in [process for process in self._crew.running if process.code is not None]:
             self._crew.bury(process)
             self._ended.append(process)
+            if process.address and process.code:
+                self._hosts.finder.announce_end(process.address)
             if process.code:
                 self._on_failure(process)
         for process in self._crew.running:
@@ -221,9 +224,13 @@ class _Launcher:
         return [other for other in self._hosts.others() if other.attempt == self._own.attempt]
 
     def _start_all(self) -> None:
-        for rank in self._hosts.ranks:
+        self._hosts.is_starting = not self._settings.join
+        for rank in self._hosts.seat.ranks:
             self._start(rank, life=0)
 
     def _start(self, rank: int, life: int) -> None:
-        briefing = Briefing(os.getpid(), self._hosts.founders, life, self._settings.min_workers)
-        self._crew.start(rank, environment_of(rank, self._hosts), briefing)
+        hosts = self._hosts
+        briefing = Briefing(
+            os.getpid(), sum(hosts.seat.plan), life, self._settings.min_workers, hosts.seat.job
+        )
+        self._crew.start(rank, environment_of(rank, hosts), briefing)

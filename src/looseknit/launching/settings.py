@@ -1,9 +1,9 @@
 """The options that say which workers to start. Imports no torch."""
 
-from urllib.parse import urlsplit
-
 from pydantic import Field
 
+from looseknit.cluster.addresses import split_address
+from looseknit.cluster.hub.invitation import Invitation, find_invitation
 from looseknit.errors import UsageError
 from looseknit.settings import Settings
 
@@ -13,6 +13,9 @@ class LaunchSettings(Settings):
     """How many to start on this machine. Default: 1, or for `resume` as many as before."""
     coordinator: str | None = None
     """HOST:PORT of one of the machines, the same on all. That one holds the job together."""
+    invite: str | None = Field(None, repr=False)
+    """An invitation to a hub, or a file that holds one: the way for machines that cannot reach
+    each other. Default: the variable LOOSEKNIT_INVITE, unless --coordinator is given."""
     hosts: int = Field(1, ge=1, le=4096)
     """How many machines start the job. One that comes with --join is not among them."""
     join: bool = False
@@ -23,19 +26,16 @@ class LaunchSettings(Settings):
     """Save and stop when fewer than this are left, over all machines. Default: 1."""
 
     def check(self) -> None:
+        if self.coordinator is not None and self.invite is not None:
+            raise UsageError("Give --coordinator or --invite, not both: a hub is a coordinator.")
         if self.coordinator is not None:
             self.address()
-        elif self.join or self.hosts > 1:
+        elif not self.invitation() and (self.join or self.hosts > 1):
             option = "--join" if self.join else "--hosts"
-            raise UsageError(f"{option} needs --coordinator HOST:PORT.")
+            raise UsageError(f"{option} needs --coordinator HOST:PORT, or --invite.")
 
     def address(self) -> tuple[str, int]:
-        try:
-            parts = urlsplit(f"//{self.coordinator}")
-            if parts.hostname and parts.port and parts.netloc == self.coordinator:
-                return parts.hostname, parts.port
-        except ValueError:
-            pass
-        raise UsageError(
-            f'--coordinator is "{self.coordinator}". Give HOST:PORT, such as node1:29500.'
-        )
+        return split_address(self.coordinator or "", "--coordinator")
+
+    def invitation(self) -> Invitation | None:
+        return None if self.coordinator is not None else find_invitation(self.invite)

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import random
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from looseknit.replica.fragments import as_real, dense_strides, fragments_of, views_of
 
 _PADDING = 256
+_SAMPLED = 64
 
 
 class Weights:
@@ -87,6 +89,11 @@ class Weights:
         norms = torch._foreach_norm(self.tensors(), 2, dtype=self.dtype)
         norm: Tensor = torch.linalg.vector_norm(torch.stack([n.to(self.device) for n in norms]))
         return norm
+
+    def sample(self) -> Tensor:
+        """A few weights, from the same places in any model of this size."""
+        places = random.Random(0).sample(range(self.count), min(self.count, _SAMPLED))
+        return torch.cat([self.read(slice(place, place + 1)) for place in places])
 
     def tensor(self, index: int) -> Tensor:
         # Some optimizers and loops assign to `.data`, which moves a parameter's storage.

@@ -100,7 +100,9 @@ def _read_activity(history: History, lines: list[dict[str, Any]]) -> _Clock:
             counted = {name: entry[name] + processes[rank][1].get(name, 0) for name in _COUNTERS}
             if readings and any(counted[name] < readings[-1][name] for name in _COUNTERS):
                 continue  # a new keeper's last news of the old one is older than what that wrote
-            others = {name: float(entry[name]) for name in ("step", "distance") if name in entry}
+            others = {
+                name: float(entry[name]) for name in ("step", "distance", "loss") if name in entry
+            }
             readings.append({"seconds": latest} | others | counted)
     return clock
 

@@ -79,6 +79,10 @@ class RunFolder:
         return self.path / "activity.jsonl"
 
     @property
+    def status(self) -> Path:
+        return self.path / ".status.json"
+
+    @property
     def events(self) -> Path:
         return self.path / "tensorboard" / "events.out.tfevents.0.looseknit"
 

@@ -61,6 +61,11 @@ def occupying(folder: Path, job: str, rank: int) -> Iterator[None]:
         yield
 
 
+def is_occupied(folder: Path) -> bool:
+    """Not for a worker to ask: testing a lock would release its own."""
+    return any(map(_is_locked, folder.glob(f"{_PREFIX}*")))
+
+
 def ranks_in(folder: Path, job: str) -> Container[int]:
     """The job's workers that share this folder."""
     if is_remote(folder):

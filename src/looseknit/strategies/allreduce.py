@@ -31,6 +31,7 @@ class AllReduce(Strategy):
 
     name = "allreduce"
     _policy = LOCK_STEP
+    _sends_by_gloo = True
     compression: Literal["none", "fp16", "powersgd"] = "none"
     powersgd_rank: int | None = None
 

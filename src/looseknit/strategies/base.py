@@ -67,6 +67,7 @@ class Strategy(ABC):
     name: ClassVar[str]
 
     _policy: ClassVar[Policy]
+    _sends_by_gloo: ClassVar[bool] = False
 
     @abstractmethod
     def _start(self, replica: Replica, group: Group) -> Mixer:

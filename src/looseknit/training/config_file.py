@@ -20,7 +20,7 @@ Kind = TypeVar("Kind", bound=BaseModel)
 _MOST_BYTES = 1 << 20
 _COMMAND_LINE_ONLY = (
     *("out", "val", "init_from", "overwrite", "json", "tensorboard"),
-    *("workers", "coordinator", "hosts", "join", "max_restarts", "min_workers"),
+    *("workers", "coordinator", "invite", "hosts", "join", "max_restarts", "min_workers"),
 )
 
 

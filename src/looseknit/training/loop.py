@@ -113,6 +113,7 @@ class Loop:
             if not self.stepper.scaler.is_enabled() or loss.isfinite():  # or it was skipped
                 tally.loss = tally.loss + loss * len(targets)
                 tally.examples += len(targets)
+                self.job.show_loss(loss)
             show(self._progress(), self._words(epoch))
         mean = self.job.mean(tally.loss.item() / max(tally.examples, 1), weight=tally.examples)
         tally.loss, tally.examples = torch.zeros(()), 0

@@ -23,7 +23,7 @@ from looseknit.cluster.transport.transport import Transport
 
 log = logging.getLogger(__name__)
 
-_HEARTBEATS, _TICKETS = range(2)
+_HEARTBEATS, _TICKETS, _READINGS = range(3)
 """Keys that no link has."""
 _LONGEST_PERIOD = 1.25  # any longer might pass for a freeze
 _ISOLATED = (
@@ -43,6 +43,7 @@ class Known(NamedTuple):
     requests: int = 0
     """The number of the last that it had served."""
     is_stranded: bool = False
+    refusal: str = ""
 
 
 class Agent:
@@ -64,12 +65,13 @@ class Agent:
         """Rises whenever something happens that another thread may be waiting for."""
         self.tickets: deque[Ticket] = deque()
         self.on_link_message: Callable[[str, int, Bytes], None] = lambda *_: None
+        self.on_readings: Callable[[str, bytes], None] = lambda *_: None
         self.on_change: Callable[[Known, Known], None] = lambda *_: None
         self.on_tick: Callable[[], None] = lambda: None
         self._transport, self._runtime, self._limits = transport, runtime, limits
         self._counter, self._has_led, self._is_isolated = TicketCounter(), False, False
         self._resignation = Resignation(node, limits)
-        self._requests, self._stopped = 0, False
+        self._requests, self._stopped, self._online_at = 0, False, runtime.monotonic()
 
     def ask(self, request: Callable[[], object], number: int) -> None:
         """From another thread: have the agent do something."""
@@ -104,6 +106,10 @@ class Agent:
         elif leader := membership.addresses.get(membership.leader):
             self.router.send(leader, Lane.CONTROL, _TICKETS, memoryview(request.encode()))
 
+    def send_readings(self, address: str, message: bytes) -> None:
+        if not self._is_blocked(address):
+            self.router.send(address, Lane.CONTROL, _READINGS, memoryview(message))
+
     def notify(self) -> None:
         self.news += 1
         self._runtime.notify()
@@ -114,6 +120,8 @@ class Agent:
         if key == _HEARTBEATS:
             self.node.receive(sender, Heartbeat.decode(message.data), self._now())
             return self._advance()
+        if key == _READINGS:
+            return self.on_readings(sender, message.tobytes())
         if key != _TICKETS:
             self.on_link_message(sender, key, message)
         elif (ticket := Ticket.decode(message.data)).is_answer:
@@ -151,7 +159,10 @@ class Agent:
         trips = (peers[address].channel.window.round_trip for address in watched & peers.keys())
         node.detector.lag = max(trips, default=0.0)
         self.on_tick()
-        if resignation := self._resignation.if_due(self._is_blocked, now):
+        if self._is_briefly_offline(now):
+            node.detector.expect(node.membership.present_addresses, now)
+            self._resignation.forgive()
+        elif resignation := self._resignation.if_due(self._is_blocked, now):
             node.propose(resignation)
         was_isolated, self._is_isolated = self._is_isolated, is_isolated(node, self._limits, now)
         if self._is_isolated and not was_isolated and node.id in node.membership.members:
@@ -169,20 +180,21 @@ class Agent:
                 self.router.send(address, Lane.CONTROL, _HEARTBEATS, memoryview(beat.encode()))
         barrier, before = node.barrier, self.known
         self.known = Known(
-            *(
-                node.log,
-                node.replication.forks,
-                barrier.last,
-                barrier.passed,
-                tuple(node.proposals),
-            ),
-            *(self._requests, node.is_stranded(now)),
+            *(node.log, node.replication.forks, barrier.last, barrier.passed),
+            *(tuple(node.proposals), self._requests, node.is_stranded(now)),
+            refusal=self._transport.refusal,
         )
         if before.log is not node.log:
             self._has_led = led or node.leads
             self.on_change(before, self.known)
         self.bulletin.serve(node, self._has_led or node.leads, self._is_isolated, self._advance)
         self.notify()
+
+    def _is_briefly_offline(self, now: float) -> bool:
+        """If the hub is down, nobody is to be left out for it. If not, the others will act."""
+        if self._transport.is_online:
+            self._online_at = now
+        return 0 < now - self._online_at < self._limits.lease
 
     def _is_blocked(self, address: str) -> bool:
         return self.router.is_stalled(address) and not self.router.peers[address].channel.is_empty

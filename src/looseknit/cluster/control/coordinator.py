@@ -6,11 +6,11 @@ a tied vote. No step, barrier or link needs it.
 
 from typing import Protocol
 
-from looseknit.errors import WorkerLostError
+from looseknit.cluster.reports import LeftOutError
 
 
-class CoordinatorError(WorkerLostError):
-    """It cannot be reached now. A later call may succeed."""
+class CoordinatorError(LeftOutError):
+    """It cannot be reached now. A later call may succeed, and a running job does not need it."""
 
 
 class Coordinator(Protocol):

@@ -13,9 +13,10 @@ from looseknit.cluster.control.membership_log import Head, LogEntry
 from looseknit.cluster.control.status import Status
 
 # On the thinnest links, heartbeats take a noticeable share. These words then cost a byte or two.
-_NAMES = [*vars(Status()), "computing", "sent", "distance"]
+_NAMES = vars(Status())
 _WORDS = ("".join(f',"{name}":' for name in _NAMES) + "false,false,null,[],null,null,[]]").encode()
 _WINDOW_BITS = -13
+_LONGEST = 1 << 30
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Heartbeat:
     @classmethod
     def decode(cls, data: memoryview) -> "Heartbeat":
         head, precedence, *plain, statuses, unheard, entries, release, arrival, proposals = (
-            json.loads(zlib.decompressobj(_WINDOW_BITS, _WORDS).decompress(data))
+            json.loads(zlib.decompressobj(_WINDOW_BITS, _WORDS).decompress(data, _LONGEST))
         )
         passed, follows, is_reply, is_urgent = plain
         return cls(

@@ -38,6 +38,9 @@ class Resignation:
             return Lose(node.id, reason, abstains=True)
         return None
 
+    def forgive(self) -> None:
+        self._blocked_since = {}
+
     def _long_unreachable(self, is_blocked: Callable[[str], bool], now: float) -> list[int]:
         """Only those that the leader hears: any other is the leader's to leave out."""
         node, (leader, *others) = self._node, self._node.membership.members

@@ -145,6 +145,11 @@ class Node:
         absent_voters = (voter for each in membership.electorates for voter in each.voters)
         return {*membership.present_addresses, *absent_voters} - {self.address}
 
+    def speaks_for_job(self, now: float) -> bool:
+        """The leader does, and the next in line as soon as it doubts all its seniors."""
+        heard = (w for w in self.membership.members if w == self.id or not self._doubts(w, now))
+        return next(heard, None) == self.id
+
     def is_stranded(self, now: float) -> bool:
         """Whether no member is left that could let this process in."""
         detector, membership = self.detector, self.membership

@@ -9,13 +9,13 @@ from looseknit.cluster.control.events import Lose
 from looseknit.cluster.control.membership_log import LogEntry, MembershipLog
 from looseknit.cluster.environment import Environment
 from looseknit.cluster.limits import Limits
-from looseknit.cluster.reports import DEATHS_KEY, Death
+from looseknit.cluster.reports import Death, deaths_key
 from looseknit.cluster.transport.transport import Transport
 from looseknit.errors import UsageError
 
 Result = TypeVar("Result")
 
-PROTOCOL = 5  # raise it when messages change
+PROTOCOL = 6  # raise it when messages change
 _FASTEST_POLL, _SLOWEST_POLL = 0.002, 0.5
 
 
@@ -26,6 +26,7 @@ class Rendezvous:
         self._coordinator, self._runtime = environment.coordinator, environment.runtime
         self._environment, self._limits = environment, limits
         self._job, self._rank = environment.job, environment.rank
+        self._deaths = deaths_key(environment.scope)
         # As the first to come said: a newcomer's own count includes itself.
         key, ours = f"{self._job}/founders", f"{environment.size} {PROTOCOL}"
         size, _, protocol = self.ask(lambda: self._coordinator.claim(key, ours)).partition(" ")
@@ -39,7 +40,8 @@ class Rendezvous:
 
     def found(self) -> tuple[str, Transport, MembershipLog]:
         """Returns where this worker listens, its transport, and the log as the job began."""
-        routes = self.gather("routes", self._environment.route)
+        route = self._environment.route
+        routes = self.gather("routes", route) if route else {}
         try:
             host = self._environment.host(list(routes.values()))
             transport = self._environment.open_transport(host)
@@ -63,7 +65,7 @@ class Rendezvous:
                 return decided
             values, absent = dict(map(json.loads, coordinator.read(key).splitlines())), {}
             if len(values) < founders:
-                deaths = map(json.loads, coordinator.read(DEATHS_KEY).splitlines())
+                deaths = map(json.loads, coordinator.read(self._deaths).splitlines())
                 absent = dict(map(Death._make, deaths)) | self.absent
                 if self._now() - began > (patience := self._limits.patience):
                     late = f"did not start within {patience:g} s"
@@ -103,13 +105,13 @@ class Rendezvous:
             runtime.sleep(_SLOWEST_POLL)
         raise CoordinatorError(
             f"The coordinator has not answered for {self._limits.lease:g} s, and a worker cannot "
-            "start or join without it. It is held by the first launcher, or by worker 0."
+            "start or join without it. It is the hub, or the first launcher or worker 0 holds it."
         )
 
     def _withdraw(self, cause: str) -> None:
         """So that the other founders need not wait for this one."""
         line = json.dumps(Death(self._rank, cause)) + "\n"
-        self.ask(lambda: self._coordinator.append(DEATHS_KEY, line))
+        self.ask(lambda: self._coordinator.append(self._deaths, line))
 
     def _now(self) -> float:
         return self._runtime.monotonic()

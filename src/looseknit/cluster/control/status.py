@@ -1,7 +1,7 @@
 """What each worker tells the leader in its heartbeats, and the leader tells them all."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -31,7 +31,6 @@ class Status:
     """How many `Save` events it has served."""
     saved: Sequence[int] = ()
     """The last checkpoint that it wrote."""
-    meter: dict[str, float] = field(default_factory=dict)
 
     def encode(self) -> dict[str, Any]:
         """In brief, as every status reaches every worker through the leader's link."""

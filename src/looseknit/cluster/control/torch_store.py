@@ -16,6 +16,7 @@ from looseknit.cluster.control.coordinator import CoordinatorError
 from looseknit.cluster.limits import START_SECONDS
 from looseknit.cluster.transport.forks import open_sockets
 
+_PREFIX = "looseknit"
 _CALLING_SECONDS = 6.0
 _FRESH_SECONDS = 1.5
 
@@ -23,9 +24,8 @@ _FRESH_SECONDS = 1.5
 class TorchStoreCoordinator:
     """It has one connection of its own, which it makes anew after a failure."""
 
-    def __init__(self, store: dist.Store, attempt: object) -> None:
-        """A launcher's store outlives its workers, which it may start in another `attempt`."""
-        self._store, self._prefix = store, f"looseknit/{attempt}"
+    def __init__(self, store: dist.Store) -> None:
+        self._store = store
         self._client: dist.Store | None = None
         self._sockets: dict[int, int] = {}
         self._lock, self._closed, self._called_at = threading.Lock(), False, 0.0
@@ -51,7 +51,7 @@ class TorchStoreCoordinator:
     def new_client(self, prefix: str) -> dist.Store:
         """For one of torch's process groups, which meet through it."""
         self._try_calling()
-        return dist.PrefixStore(f"{self._prefix}/{prefix}", _clone(self._store))
+        return dist.PrefixStore(f"{_PREFIX}/{prefix}", _clone(self._store))
 
     def close(self) -> None:
         """A thread that woke inside torch while Python exits would abort the process."""
@@ -75,7 +75,7 @@ class TorchStoreCoordinator:
                     self._try_calling()
                 if self._client is None or any(map(_is_broken, self._connections())):
                     before = set(self._calls_to_store().values())
-                    self._client = dist.PrefixStore(self._prefix, _clone(self._store))
+                    self._client = dist.PrefixStore(_PREFIX, _clone(self._store))
                     self._sockets = {
                         fd: i for fd, i in self._calls_to_store().items() if i not in before
                     }

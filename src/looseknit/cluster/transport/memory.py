@@ -22,6 +22,8 @@ class MemoryNetwork:
 
 
 class MemoryTransport:
+    may_relay, is_online, refusal = True, True, ""
+
     def __init__(self, network: MemoryNetwork, runtime: Runtime) -> None:
         self.address, self.runtime, self.is_closed = f"p{len(network.transports)}", runtime, False
         self._network = network

@@ -4,6 +4,8 @@ A path that stops answering is dialed anew. Meanwhile its traffic goes through a
 """
 
 import math
+import struct
+import zlib
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,13 +13,14 @@ from typing import Protocol
 from looseknit.cluster.runtime import Clock
 from looseknit.cluster.transport.channel import ANSWER, PROBE, Channel, Lane, Packet
 from looseknit.cluster.transport.stream import Allocate, Bytes
-from looseknit.cluster.transport.transport import Pieces, Transport
+from looseknit.cluster.transport.transport import MalformedError, Pieces, Transport
 from looseknit.cluster.transport.window import Window
 
 DIRECT = ""
 _STRAIGHT, _TO_RELAY, _FROM_RELAY = range(3)
 _RELAYS_TRIED = 2  # at each tick
 _RECENT = 4  # ticks
+_OF_DECODING = (ValueError, LookupError, TypeError, MemoryError, struct.error, zlib.error)
 
 
 class Listener(Protocol):
@@ -68,8 +71,12 @@ class Router:
         if address in self.peers:
             self.peers[address].channel.outgoing[Lane.DATA].discard(keys)
 
-    def is_relayed(self, address: str) -> bool:
-        return address in self.peers and self.peers[address].route != DIRECT
+    def route_to(self, address: str) -> str:
+        return self.peers[address].route if address in self.peers else DIRECT
+
+    def stalled_for(self, address: str) -> float:
+        peer = self.peers.get(address)
+        return self._now() - peer.unanswered_since if peer and self.is_stalled(address) else 0
 
     def is_stalled(self, address: str) -> bool:
         if (peer := self.peers.get(address)) is None:
@@ -101,8 +108,16 @@ class Router:
                 self._send(address, route, peer.channel.probe(now, behind_data=False))
 
     def on_packet(self, sender: str, packet: memoryview) -> None:
+        try:
+            self._unwrap(sender, packet)
+        except _OF_DECODING as error:
+            raise MalformedError(error) from error
+
+    def _unwrap(self, sender: str, packet: memoryview) -> None:
         if packet[0] == _STRAIGHT:
             return self._receive(sender, DIRECT, Packet.parse(packet[1:]))
+        if not self._transport.may_relay:
+            raise MalformedError("It claims to be another's.")
         other, packet_itself = str(packet[2 : 2 + packet[1]], "ascii"), packet[2 + packet[1] :]
         if packet[0] == _FROM_RELAY:
             self._receive(other, sender, Packet.parse(packet_itself))
@@ -150,7 +165,7 @@ class Router:
 
     def _relays(self) -> list[str]:
         """A few of those that answer directly, and others at the next tick."""
-        since = self._now() - _RECENT * self._period
+        since = self._now() - _RECENT * self._period if self._transport.may_relay else math.inf
         good = [a for a, p in self.peers.items() if not p.route and p.answered_at > since]
         self._turn += _RELAYS_TRIED
         return [good[(self._turn + i) % len(good)] for i in range(_RELAYS_TRIED) if good]

@@ -7,6 +7,8 @@ from collections.abc import Callable, Container
 import numpy as np
 from numpy.typing import NDArray
 
+from looseknit.cluster.transport.transport import MalformedError
+
 Bytes = NDArray[np.uint8]
 Allocate = Callable[[int], Bytes]
 
@@ -20,6 +22,7 @@ class OutStream:
     def __init__(self) -> None:
         self.acknowledged = self.sent = 0
         """Positions in the stream. `sent` goes back for a replay."""
+        self._furthest = 0
         self._queued: deque[tuple[int, memoryview]] = deque()
         self._unacknowledged: deque[memoryview] = deque()
         self._unsent: deque[memoryview] = deque()
@@ -50,10 +53,13 @@ class OutStream:
             pieces.append(piece := _pop_front(self._unsent, most))
             most, self.sent = most - len(piece), self.sent + len(piece)
         self._unacknowledged.extend(pieces)
+        self._furthest = max(self._furthest, self.sent)
         return pieces
 
     def acknowledge(self, position: int) -> int:
         """Returns how many bytes are news."""
+        if position > self._furthest:
+            raise MalformedError("It acknowledges bytes that were never sent.")
         if position > self.sent:  # they had arrived after all
             self.take(position - self.sent)
         before = self.acknowledged

@@ -38,6 +38,8 @@ class _Outgoing:
 
 
 class TcpTransport:
+    may_relay, is_online, refusal = True, True, ""
+
     def __init__(self, host: str, loop: asyncio.AbstractEventLoop) -> None:
         self._listener, self._host, self._loop = listen(host, 0), host, loop
         hide_from_forks(self._listener)

@@ -7,9 +7,13 @@ Pieces = Sequence[bytes | memoryview]
 """Of one packet. They are joined only once, as it leaves."""
 
 
+class MalformedError(ValueError):
+    """What came is not a packet, or a message, of ours."""
+
+
 class Receiver(Protocol):
     def on_packet(self, sender: str, packet: memoryview) -> None:
-        """The memory is used again once this returns."""
+        """The memory is used again once this returns. It may raise `MalformedError`."""
 
     def on_reset(self, address: str) -> None:
         """A connection broke, so packets may be lost. That says nothing of the other end."""
@@ -26,6 +30,16 @@ class Transport(Protocol):
 
     address: str
     """Of this process. No other ever has it."""
+    may_relay: bool
+    """Whether one worker may carry packets between two others."""
+
+    @property
+    def is_online(self) -> bool:
+        """False while it knows that it can reach no other host."""
+
+    @property
+    def refusal(self) -> str:
+        """Why this process is shut out for good, if it is."""
 
     def start(self, receiver: Receiver) -> None: ...
 

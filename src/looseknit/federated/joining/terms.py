@@ -22,7 +22,7 @@ def agreed_plan(told: dict[str, Any], terms: SiteSettings) -> Plan:
             "Install its version of looseknit."
         ) from None
     if plan.secure or terms.max_epsilon:
-        require_extra("federated", "cryptography", "Crypto", "opacus")
+        require_extra("federated", "Crypto", "opacus")
     if terms.require_secure and not plan.secure:
         raise UsageError("The server does not use secure aggregation, so nothing was sent.")
     if terms.max_epsilon and (spent := _most_epsilon(plan)) > terms.max_epsilon:

@@ -1,0 +1,1 @@
+"""`looseknit status`: how a job's workers and links are doing now."""
