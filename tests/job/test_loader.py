@@ -32,6 +32,9 @@ class Seat:
     def __init__(self, seat, seats):
         self.share = lambda: Share(seat, seats)
 
+    def compare_stream(self, beginning):
+        pass
+
     def lead(self, loader):
         return (batch for _, batch in loader.read(Pass(loader.passes, self.share())))
 

@@ -106,6 +106,8 @@ class _Ring:
         self._right = group.link(self._members[(self._seat + 1) % self._seats], name)
 
     def add_up(self, vectors: Sequence[Tensor]) -> bool:
+        # A message's body is not aligned for pairs of doubles.
+        vectors = [v.view(v.real.dtype) if v.is_complex() else v for v in vectors]
         counts = (min(math.ceil(v.nbytes / _LEAST_PIECE), self._seats) for v in vectors)
         split = [v.tensor_split(count) for v, count in zip(vectors, counts, strict=True) if count]
         for pieces in split:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from torch import nn
 from torch.optim import Optimizer
 
-from looseknit.cluster.reports import own_life
+from looseknit.cluster.placement import find_placement
+from looseknit.cluster.reports import briefing, own_life
 from looseknit.errors import UsageError
 from looseknit.job import Job, distribute
 from looseknit.strategies.base import Strategy
@@ -29,6 +30,13 @@ class JobOptions:
                 "A restarted worker cannot find its place in this library's loop. "
                 "Leave --max-restarts out: the other workers go on without it."
             )
+        if (found := briefing()) and (place := find_placement()) and place.rank >= found.founders:
+            raise UsageError(
+                "A worker cannot join this library's loop, which would begin its schedule at step "
+                "0. Stop the job, and resume it with more workers."
+            )
 
-    def job(self, model: nn.Module, optimizer: Optimizer) -> AbstractContextManager[Job]:
-        return distribute(model, optimizer, **vars(self))
+    def job(self, model: nn.Module, optimizer: Optimizer, step: int) -> AbstractContextManager[Job]:
+        """All begin with worker 0's weights, so all must have resumed from the same `step`."""
+        settings = {"for the step of the checkpoint that it resumes from": step}
+        return distribute(model, optimizer, settings=settings, **vars(self))

@@ -129,7 +129,9 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
 
     def on_train_start(self) -> None:
         self._waiting.close()
-        job = self._terms.job(self.lightning_module, self.optimizers[0])
+        job = self._terms.job(
+            self.lightning_module, self.optimizers[0], self.lightning_module.global_step
+        )
         self._job, self._before, self._has_trained = self._training.enter_context(job), None, True
 
     def on_train_end(self) -> None:

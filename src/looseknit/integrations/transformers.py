@@ -114,10 +114,11 @@ class _Gossip(TrainerCallback):  # type: ignore[misc]
         self.job: Job | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        optimizer = getattr(parts["optimizer"], "optimizer", parts["optimizer"])
         self.stack.callback(setattr, self, "job", None)
         self.stack.callback(self.on_step_end, args, state, control)
-        self.job = self.stack.enter_context(self._terms.job(parts["model"], optimizer))
+        self.job = self.stack.enter_context(
+            self._terms.job(parts["model"], parts["optimizer"], state.global_step)
+        )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         """The leader prints and saves. Loggers and the bar stay where they were set up."""

@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from looseknit.cluster.group import Group
 from looseknit.errors import UsageError
 from looseknit.replica import Replica
-from looseknit.replica.checks import checksum
 from looseknit.replica.fragments import dense_strides
+from looseknit.replica.optimizers import Optimizers
 from looseknit.strategies.base import Strategy
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,8 @@ _LONGEST_SHOWN = 200
 
 
 def describe_tensor(tensor: Tensor) -> str:
-    layout = "" if tensor.is_contiguous() else f" with strides {dense_strides(tensor)}"
+    is_plain = tensor.layout != torch.strided or tensor.is_contiguous()
+    layout = "" if is_plain else f" with strides {dense_strides(tensor)}"
     return f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}{layout}"
 
 
@@ -37,16 +38,17 @@ def describe(
     facts |= {f"setting {name}": str(value) for name, value in settings.items()}
     facts |= {f"state {name}": "present" for name in state}
     for name, tensor in replica.parameters.items():
-        frozen = "" if tensor.requires_grad else f", frozen with checksum {checksum([tensor]):08x}"
+        mark = replica.buffers.frozen_checksums.get(name)
+        frozen = "" if mark is None else f", frozen with checksum {mark:08x}"
         facts[f"parameter {name}"] = describe_tensor(tensor) + frozen
-    facts |= {f"buffer {name}": describe_tensor(b) for name, b in replica.buffers().items()}
+    facts |= {f"buffer {name}": describe_tensor(b) for name, b in replica.buffers.current().items()}
     facts["the order of parameters"] = f"{zlib.crc32(' '.join(replica.parameters).encode()):08x}"
     return facts
 
 
-def describe_optimizer(optimizer: Optimizer) -> dict[str, str]:
-    facts = {"the optimizer": type(optimizer).__name__}
-    for index, group in enumerate(optimizer.param_groups):
+def describe_optimizers(optimizers: Optimizers) -> dict[str, str]:
+    facts = {"the optimizer": optimizers.kind}
+    for index, group in enumerate(optimizers.groups()):
         for key, value in group.items():
             value = value.tolist() if isinstance(value, Tensor) and not value.dim() else value
             if isinstance(value, int | float | tuple) and key not in _IMPLEMENTATION:

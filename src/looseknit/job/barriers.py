@@ -13,11 +13,13 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from looseknit.errors import UsageError
-from looseknit.job.consensus import Buffers, Consensus
-from looseknit.job.datasets import Datasets
+from looseknit.job.consensus import Consensus
+from looseknit.job.data.fingerprint import Fingerprint
+from looseknit.job.datasets import Datasets, require_same_stream
 from looseknit.job.recovery.transfer import turn_away_newcomers
 from looseknit.job.worker import Worker
 from looseknit.replica import Weights
+from looseknit.replica.buffers import Tensors
 from looseknit.replica.heap import release_fragments
 
 
@@ -34,7 +36,7 @@ class Purpose(IntEnum):
 
 class _Mean(NamedTuple):
     weights: Weights
-    buffers: Buffers
+    buffers: Tensors
 
 
 class Barriers:
@@ -52,7 +54,7 @@ class Barriers:
         """Taken in this process."""
         self.holding_mean = False
         """Inside `averaged`, when this worker's own weights are set aside."""
-        self._asked_to_compare = False
+        self._asked_to_compare = self._has_compared_a_stream = False
 
     def request(self, request: Any) -> None:
         if request is not None:
@@ -63,6 +65,13 @@ class Barriers:
         if self.datasets.uncompared and not self.steps and not self._asked_to_compare:
             self._asked_to_compare = True
             self._attend(Purpose.DATA, None)
+
+    def compare_stream(self, beginning: Fingerprint) -> None:
+        """Of the first that is read, unless there has been a step."""
+        if self._worker.is_founder and not (self.steps or self._has_compared_a_stream):
+            self._has_compared_a_stream = True
+            streams = self._attend(Purpose.DATA, beginning) or ()
+            require_same_stream([each for each in streams if each is not None])
 
     def gather(self, value: Any) -> list[Any]:
         """The values of the workers that came with one."""
@@ -82,19 +91,19 @@ class Barriers:
     def finish(self) -> bool:
         """Make the model the members' mean, unless this worker was left out."""
         if (mean := self._attend(Purpose.FINISH, None)) is not None:
-            self._replica.swap_buffers(mean.buffers)
+            self._replica.buffers.swap(mean.buffers)
             if len(self._group.members) > 1:  # each was checked before it went into the mean
                 self._replica.growth.accept()
         return mean is not None
 
-    def average_statistics(self, batches: int) -> Buffers:
+    def average_statistics(self, batches: int) -> Tensors:
         return dict(self._attend(Purpose.STATISTICS, batches) or {})
 
     @contextmanager
     def _holding(self, mean: _Mean) -> Iterator[None]:
         """The storage of `mean` holds the worker's own weights meanwhile."""
         replica, weights = self._replica, self._replica.weights
-        own_buffers = replica.swap_buffers(mean.buffers)
+        own_buffers = replica.buffers.swap(mean.buffers)
         weights.swap(mean.weights)
         self.holding_mean = True
         try:
@@ -102,7 +111,7 @@ class Barriers:
         finally:
             self.holding_mean = False
             weights.swap(mean.weights)
-            replica.swap_buffers(own_buffers)
+            replica.buffers.swap(own_buffers)
 
     def _attend(self, purpose: Purpose, value: Any) -> Any:
         """None for a worker that is apart."""
@@ -137,13 +146,17 @@ class Barriers:
         if purpose == Purpose.STATISTICS:
             return self._consensus.mean_buffers(weight=ours or 0)
         self._require_own_weights()
-        if purpose == Purpose.STRATEGY:
-            return self._worker.mixer.answer(values[0])
+        with self._replica.copies.following():
+            if purpose == Purpose.STRATEGY:
+                return self._worker.mixer.answer(values[0])
+            return self._average(workers, for_good=purpose == Purpose.FINISH)
+
+    def _average(self, workers: list[dict[str, Any]], for_good: bool) -> _Mean:
         with self._group.working():
             self._worker.mixer.settle([worker["steps"] for worker in workers])
             read, w = self._worker.mixer.contribution()
         own = self._replica.weights
-        weights = own if purpose == Purpose.FINISH else own.blank()
+        weights = own if for_good else own.blank()
         release_fragments(own)
         self._consensus.mean_weights(read, w, out=weights)
         release_fragments(own)
@@ -159,7 +172,8 @@ class Barriers:
         if rounds > self._worker.mixer.rounds:
             self._require_own_weights()
         if not self.holding_mean:
-            self._worker.mixer.idle(rounds)
+            with self._replica.copies.following():
+                self._worker.mixer.idle(rounds)
 
     def _require_own_weights(self) -> None:
         if self.holding_mean:

@@ -5,15 +5,13 @@ import hashlib
 import torch
 from torch import Tensor
 
-from looseknit.cluster.collectives import Read, all_mean, all_sum, broadcast
+from looseknit.cluster.collectives import Read, all_mean, broadcast
 from looseknit.cluster.group import Group
-from looseknit.errors import UsageError
-from looseknit.job.agreement import describe_tensor, differences
+from looseknit.job.buffer_means import mean_buffers
 from looseknit.job.last_mean import LastMean
 from looseknit.replica import Replica, Weights
+from looseknit.replica.buffers import Tensors
 from looseknit.replica.checks import checksum
-
-Buffers = dict[str, Tensor]
 
 _FAST = 20e6
 """Bytes a second. A mean that came faster is not worth a trip to the disk."""
@@ -32,9 +30,10 @@ class Consensus:
     def start_from_first_worker(self) -> None:
         weights = self._weights
         if self._compare(weights.read, 1.0)[0]:
-            broadcast(self._group, weights.fragments, weights.read, weights.write)
+            with self._replica.copies.following(from_start=True):
+                broadcast(self._group, weights.fragments, weights.read, weights.write)
         first = self._group.id == self._group.members[0]
-        self._replica.swap_buffers(self.mean_buffers(float(first)))
+        self._replica.buffers.swap(self.mean_buffers(float(first)))
 
     def mean_weights(self, read: Read, w: float, out: Weights) -> None:
         """sum(x) / sum(w) of the members' (x, w). `out` may be the model's own weights."""
@@ -53,30 +52,8 @@ class Consensus:
             if slow and out is not weights:
                 self._last.keep(out, source)
 
-    def mean_buffers(self, weight: float = 1.0) -> Buffers:
-        """For those that differ: the weighted mean, or for integers the first worker's value."""
-        if self._group.alone:
-            return {}
-        buffers = self._replica.buffers()
-        if not self._replica.has_sound_buffers():
-            weight = 0.0
-        workers = self._group.barrier(
-            {
-                "weight": weight,
-                "kinds": {name: describe_tensor(buffer) for name, buffer in buffers.items()},
-                "checksums": {name: checksum([buffer]) for name, buffer in buffers.items()},
-            }
-        )
-        if listed := differences({rank: worker["kinds"] for rank, worker in workers.items()}):
-            raise UsageError(
-                f"The workers' buffers cannot be averaged:{listed}\n"
-                "Register such buffers with persistent=False."
-            )
-        names = [n for n in buffers if len({w["checksums"][n] for w in workers.values()}) > 1]
-        weights = {rank: worker["weight"] for rank, worker in workers.items()}
-        if not names or not any(weights.values()):
-            return {}
-        return self._combine({name: buffers[name] for name in names}, weights)
+    def mean_buffers(self, weight: float = 1.0) -> Tensors:
+        return mean_buffers(self._replica, self._group, weight)
 
     def _send_for_mean(self, read: Read, w: float, out: Weights) -> None:
         weights = self._weights
@@ -103,32 +80,3 @@ class Consensus:
             return "", False
         source = hashlib.sha256(str(marks).encode()).hexdigest()[:16]
         return source, all(kept == source for _, kept in said.values())
-
-    def _combine(self, buffers: Buffers, weights: dict[int, float]) -> Buffers:
-        by_dtype: dict[torch.dtype, Buffers] = {}
-        for name, buffer in buffers.items():
-            by_dtype.setdefault(_wide_dtype(buffer), {})[name] = buffer
-
-        def contribute() -> list[Tensor]:
-            members, own = self._group.members, self._group.id
-            counted = {w: weights[w] for w in members if weights[w]} or dict.fromkeys(members, 1.0)
-            first, part = own == next(iter(counted)), counted.get(own, 0) / sum(counted.values())
-            vectors = []
-            for dtype, alike in by_dtype.items():
-                vector = torch.cat([b.detach().flatten().to("cpu", dtype) for b in alike.values()])
-                share = int(first) if dtype == torch.int64 else part
-                vectors.append(vector.mul_(share) if share else vector.zero_())
-            return vectors
-
-        combined = {}
-        for alike, vector in zip(by_dtype.values(), all_sum(self._group, contribute), strict=True):
-            pieces = vector.split([buffer.numel() for buffer in alike.values()])
-            for (name, buffer), piece in zip(alike.items(), pieces, strict=True):
-                combined[name] = piece.view(buffer.shape)
-        return combined
-
-
-def _wide_dtype(buffer: Tensor) -> torch.dtype:
-    if buffer.is_complex():
-        return torch.complex128
-    return torch.float64 if buffer.is_floating_point() else torch.int64

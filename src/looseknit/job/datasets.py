@@ -58,3 +58,11 @@ class Datasets:
                 f"The data is not what {began} began with. These differ: {listed}. Restore the "
                 "data and seed any random split, or begin a new run in another folder."
             )
+
+
+def require_same_stream(beginnings: list[Fingerprint]) -> None:
+    if any(mismatches(beginnings[0], other) for other in beginnings):
+        raise UsageError(
+            "The workers' streams begin with different examples, so job.loader would drop most of "
+            "each. If the IterableDataset shares itself out by rank, give it to a plain DataLoader."
+        )

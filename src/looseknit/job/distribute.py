@@ -2,11 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -15,7 +14,7 @@ from looseknit.cluster.hub.invitation import find_invitation, refusal_of
 from looseknit.cluster.limits import CHECKPOINT_SECONDS, PATIENCE_SECONDS, SILENCE_SECONDS, Limits
 from looseknit.cluster.reports import briefing
 from looseknit.errors import UsageError
-from looseknit.job.agreement import describe, describe_optimizer
+from looseknit.job.agreement import describe, describe_optimizers
 from looseknit.job.evaluation_watch import EvaluationWatch
 from looseknit.job.job import Job
 from looseknit.job.lifetime import Lifetime
@@ -25,6 +24,7 @@ from looseknit.job.setup import Setup, describe_code, describe_schedules
 from looseknit.job.worker import Stateful, Worker
 from looseknit.replica import Replica
 from looseknit.replica.packing import pack
+from looseknit.replica.step_hooks import step_hooks
 from looseknit.runs.folder import RunFolder
 from looseknit.runs.session import Session
 from looseknit.strategies.base import Strategy, require_at_least
@@ -34,7 +34,7 @@ from looseknit.strategies.registry import create_strategy
 @contextmanager
 def distribute(
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     strategy: str | Strategy = "gossip",
     *,
     run: str | os.PathLike[str] | Run | None = None,
@@ -60,7 +60,7 @@ def distribute(
 
     Args:
         model: already on its device, with whatever is to stay frozen already frozen.
-        optimizer: the workers mix after each of its steps.
+        optimizer: or a list of them. The workers mix after each step.
         strategy: a name, or an object from `looseknit.strategies`.
         run: the folder to checkpoint in, to resume from, and to write the model to.
         state: whatever else has a `state_dict` to save and to hand on, such as a scheduler.
@@ -74,30 +74,28 @@ def distribute(
     """
     if isinstance(strategy, str):
         strategy = create_strategy(strategy)
-    _check_arguments(model, optimizer, strategy, timeout=timeout, patience=patience)
+    optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+    _check_arguments(model, optimizers, strategy, timeout=timeout, patience=patience)
     if (invitation := find_invitation(invite)) and strategy._sends_by_gloo:
         raise refusal_of(strategy.name)
     state, intervals = _checked(state or {}), _intervals(run, checkpoint_seconds, checkpoint_epochs)
     if run is not None and not isinstance(run, Run):
         run = Run(Session(RunFolder.at(run), command={}))
-    replica, least = Replica(model, optimizer), _min_workers(min_workers, strategy)
+    replica, least = Replica(model, *optimizers), _min_workers(min_workers, strategy)
+    if run:
+        pack({"the extra state of module": replica.buffers.extra_states()})
 
     with join_group(replica.weights.device, Limits(timeout, patience), invitation) as group:
         facts = {}
         if run or not group.alone:
             facts = describe(replica, strategy, settings or {}, state)
             facts |= {"the run folder": f"saved to every {intervals.epochs} epochs"} if run else {}
-        rates = describe_optimizer(optimizer) | describe_schedules(state)
+        rates = describe_optimizers(replica.optimizers) | describe_schedules(state)
         setup = Setup(workers=group.founders, rates=rates, code=describe_code(model, state))
         worker = Worker(replica, state, strategy, facts, group, least, setup)
         lifetime = Lifetime(worker, run, intervals)
 
-        @torch.compiler.disable
-        def before_step(*_: object) -> None:
-            lifetime.before_step()
-
-        @torch.compiler.disable
-        def after_step(*_: object) -> None:
+        def after_step() -> None:
             if not group.alone:
                 replica.require_same_parameters()
             lifetime.after_step()
@@ -106,15 +104,19 @@ def distribute(
             EvaluationWatch(group),
             lifetime.job() as job,
             strategy._adjust(replica, lambda: len(group.membership.members)),
-            optimizer.register_step_pre_hook(before_step),
-            optimizer.register_step_post_hook(after_step),
+            step_hooks(replica.optimizers, lifetime.before_step, after_step),
         ):
             yield job
 
 
-def _check_arguments(model: object, optimizer: object, strategy: object, **waits: float) -> None:
-    if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
-        raise UsageError("distribute takes a torch.nn.Module, then one torch.optim.Optimizer.")
+def _check_arguments(
+    model: object, optimizers: Sequence[object], strategy: object, **waits: float
+) -> None:
+    are_optimizers = optimizers and all(isinstance(each, Optimizer) for each in optimizers)
+    if not isinstance(model, nn.Module) or not are_optimizers:
+        raise UsageError(
+            "distribute takes a torch.nn.Module, then a torch.optim.Optimizer or a list of them."
+        )
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise UsageError("distribute replaces DistributedDataParallel. Pass the bare model.")
     if any(nn.parameter.is_lazy(p) for p in model.parameters()):

@@ -16,7 +16,7 @@ from looseknit.job.data.loader import Loader
 from looseknit.job.loop import LoopTracker
 from looseknit.job.metrics import combine, to_plain
 from looseknit.job.run import Run
-from looseknit.job.states import Standing
+from looseknit.job.states import Occurrence, Standing
 from looseknit.job.worker import Worker
 from looseknit.strategies.base import require_at_least
 
@@ -57,6 +57,7 @@ class Job:
     def step(self) -> int:
         """This worker's optimizer steps. The count goes on after a resume or a join."""
         self._worker.reads_steps = True
+        self._worker.note(Occurrence.COUNTED_STEPS)
         return self._worker.position.steps
 
     @property
@@ -116,10 +117,10 @@ class Job:
         replica = self._worker.replica
         with self._barriers.averaged(), ExitStack() as stack:
             if batches is not None:
-                before = {name: buffer.clone() for name, buffer in replica.buffers().items()}
-                stack.callback(replica.swap_buffers, before)
+                before = {name: b.clone() for name, b in replica.buffers.current().items()}
+                stack.callback(replica.buffers.swap, before)
                 count = _recompute_statistics(replica.model, batches)
-                replica.swap_buffers(self._barriers.average_statistics(count))
+                replica.buffers.swap(self._barriers.average_statistics(count))
             yield
 
     def mean(self, values: Any, weight: float = 1.0) -> Any:

@@ -14,7 +14,7 @@ from looseknit.cluster.reports import LeftOutError, is_orphan, own_life, report,
 from looseknit.cluster.signals import Stopped
 from looseknit.errors import InputLostError, LooseknitError, UsageError, WorkerLostError
 from looseknit.job.activity import ActivityLog
-from looseknit.job.agreement import describe_optimizer, require_agreement, warn_of
+from looseknit.job.agreement import describe_optimizers, require_agreement, warn_of
 from looseknit.job.barriers import Barriers
 from looseknit.job.consensus import Consensus
 from looseknit.job.datasets import Datasets
@@ -123,7 +123,7 @@ class Lifetime:
         group.require_quorum(_UNREACHABLE)
         if not self._group.alone:
             require_agreement(group, worker.facts)
-            if warn_of(group, describe_optimizer(worker.replica.optimizer)):
+            if warn_of(group, describe_optimizers(worker.replica.optimizers)):
                 worker.setup.rates = {}
         worker.token = next(iter(self._group.barrier(uuid.uuid4().hex).values()))
         self._consensus.start_from_first_worker()

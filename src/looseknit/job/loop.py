@@ -12,6 +12,7 @@ import torch
 
 from looseknit.job.barriers import Barriers
 from looseknit.job.data import sharding
+from looseknit.job.data.fingerprint import Fingerprint
 from looseknit.job.data.loader import Loader, Pass
 from looseknit.job.data.sharding import Share
 from looseknit.job.recovery import transfer
@@ -101,6 +102,9 @@ class LoopTracker:
             if self._epochs is not None and self._worker.apart:
                 return
 
+    def compare_stream(self, beginning: Fingerprint) -> None:
+        self._barriers.compare_stream(beginning)
+
     def after_step(self) -> None:
         worker = self._worker
         worker.position.steps += 1
@@ -108,6 +112,7 @@ class LoopTracker:
         self._group.own.work += 1
         self._barriers.steps += 1
         worker.note_step()
+        worker.note(Occurrence.COUNTED_STEPS)
         self._mix()
         if self._epochs is None:
             worker.position.in_epochs &= worker.is_behind_its_state
@@ -150,7 +155,9 @@ class LoopTracker:
             worker.verify()
             if worker.policy.mixes_every_step:
                 worker.verify_weights(wait=False)  # the others mix only at barriers
-            self._barriers.request(worker.mixer.step())
+            with worker.replica.copies.following():
+                request = worker.mixer.step()
+            self._barriers.request(request)
 
     def _begin_epoch(self, epochs: range) -> bool:
         self.rejoin_if_left_out()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.job.worker import Worker
+from looseknit.replica.fragments import dense_parts
 from looseknit.replica.tensor_file import serialize
 from looseknit.runs.checkpoints import Checkpoints
 from looseknit.runs.folder import RunFolder
@@ -121,7 +122,7 @@ class Run:
         state = worker.replica.model.state_dict()
         summary = {"workers": len(worker.group.members), "strategy": worker.strategy.name}
         summary = {"step": worker.position.steps} | self.summary() | summary
-        data = serialize({name: t for name, t in state.items() if isinstance(t, Tensor)})
+        data = serialize(_as_stored(state))
         worker.group.check()  # one that was frozen meanwhile must not write
         self.session.finish(data, summary)
 
@@ -145,3 +146,13 @@ class Run:
             if code:
                 raise (UsageError if code == UsageError.exit_code else LooseknitError)(message)
         return {worker: result for worker, (_, result) in outcomes.items()}
+
+
+def _as_stored(state: dict[str, Any]) -> dict[str, Tensor]:
+    """Under the names of the model as it was before `torch.compile`."""
+    stored: dict[str, Tensor] = {}
+    for key, tensor in (item for item in state.items() if isinstance(item[1], Tensor)):
+        name, parts = key.replace("_orig_mod.", ""), dense_parts(tensor)
+        names = [name] if len(parts) == 1 else [f"{name}.indices", f"{name}.values"]
+        stored |= dict(zip(names, parts, strict=True))
+    return stored

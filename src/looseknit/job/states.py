@@ -37,6 +37,8 @@ class Occurrence(Enum):
     """It has its state, which is from outside `job.epochs`, or is the first."""
     LOADED_IN_EPOCHS = auto()
     REACHED_POSITION = auto()
+    COUNTED_STEPS = auto()
+    """The loop has asked for `job.step`, or taken a step, so its set-up is over."""
     EXCLUDED = auto()
     MAY_REJOIN = auto()
     """The loop is where it can take another's state."""
@@ -68,17 +70,19 @@ BEHIND_ITS_STATE = frozenset({Standing.RESUMING, Standing.CATCHING_UP})
 _S, _P, _O, _A = Standing, Place, Occurrence, Action
 
 STANDINGS: dict[tuple[Standing, Occurrence], tuple[Standing, Actions]] = {
-    (_S.STARTING, _O.LOADED): (_S.MEMBER, (_A.SET_RANDOM_STATES,)),
+    (_S.STARTING, _O.LOADED): (_S.MEMBER, ()),
     (_S.STARTING, _O.LOADED_IN_EPOCHS): (_S.RESUMING, ()),
     (_S.STARTING, _O.EXCLUDED): (_S.LEFT_OUT, ()),
     (_S.RESUMING, _O.REACHED_POSITION): (_S.MEMBER, (_A.SET_RANDOM_STATES,)),
     (_S.RESUMING, _O.EXCLUDED): (_S.LEFT_OUT, ()),
+    (_S.MEMBER, _O.REACHED_POSITION): (_S.MEMBER, (_A.SET_RANDOM_STATES,)),
+    (_S.MEMBER, _O.COUNTED_STEPS): (_S.MEMBER, (_A.SET_RANDOM_STATES,)),
     (_S.MEMBER, _O.EXCLUDED): (_S.LEFT_OUT, ()),
     (_S.MEMBER, _O.AVERAGED_FOR_GOOD): (_S.FINISHED, ()),
     (_S.LEFT_OUT, _O.MAY_REJOIN): (_S.JOINING, (_A.FETCH_STATE,)),
     (_S.JOINING, _O.LOADED): (_S.MEMBER, ()),
     (_S.JOINING, _O.LOADED_IN_EPOCHS): (_S.CATCHING_UP, ()),
-    (_S.CATCHING_UP, _O.REACHED_POSITION): (_S.MEMBER, ()),
+    (_S.CATCHING_UP, _O.REACHED_POSITION): (_S.MEMBER, (_A.SET_RANDOM_STATES,)),
     (_S.CATCHING_UP, _O.EXCLUDED): (_S.LEFT_OUT, ()),
 }
 

@@ -66,7 +66,7 @@ class Worker:
     """The epoch in which the job began, and how many of its examples were then done."""
     random_states: dict[str, Any] | None = None
     """To be set when the loop comes to the position that was restored."""
-    after_batches: tuple[Any, dict[str, Any]] | None = None
+    after_batches: tuple[list[Any], dict[str, Any]] | None = None
     """The schedules as they were when this epoch's batches ran out: a resume repeats the rest."""
     offers: list[Admit] = field(default_factory=list)
     """To candidates that have not been given its state yet."""
@@ -93,6 +93,7 @@ class Worker:
         self.standing, actions = next_standing(self.standing, event)
         if Action.SET_RANDOM_STATES in actions and self.random_states:
             set_random_states(self.random_states, self.replica.weights.device)
+            self.random_states = None
         return actions
 
     def note_state_loaded(self) -> None:
@@ -120,10 +121,8 @@ class Worker:
         self.require_enough(self.group.membership)
 
     def note_step(self) -> None:
-        replica, growth = self.replica, self.replica.growth
-        replica.statistics.after_step()
-        rates = (each.get("lr") for each in replica.optimizer.param_groups)
-        growth.after_step([rate if isinstance(rate, int | float) else 0.0 for rate in rates])
+        self.replica.after_step()
+        growth = self.replica.growth
         self.group.own.norm = float(f"{growth.usual:.2g}")
         if self.group.meter.wants_sample:
             self._feed_meter()

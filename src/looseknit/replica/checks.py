@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-from looseknit.replica.fragments import as_real, bytes_of
+from looseknit.replica.fragments import as_real, bytes_of, dense_parts
 
 
 def checksum(tensors: Iterable[Tensor]) -> int:
@@ -28,7 +28,7 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
 def _extremes(tensors: Iterable[Tensor]) -> Iterator[float]:
     """They pass a NaN on, and need no mask as `isnan` does. 8-bit floats have no such kernels."""
     for tensor in tensors:
-        numbers = as_real(tensor.detach()._values() if tensor.is_sparse else tensor.detach())
+        numbers = as_real(dense_parts(tensor)[-1])
         if numbers.is_floating_point() and numbers.numel():
             numbers = numbers if numbers.itemsize > 1 else numbers.half()
             yield from (float(numbers.amin()), float(numbers.amax()))

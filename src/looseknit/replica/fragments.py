@@ -56,3 +56,11 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
 
 def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensor itself, or if it is sparse its indices and its values."""
+    if tensor.layout == torch.strided:
+        return [tensor.detach()]
+    entries = tensor.detach().to_sparse().coalesce()
+    return [entries.indices(), entries.values()]

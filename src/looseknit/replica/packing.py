@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from looseknit.errors import UsageError
-from looseknit.replica.fragments import as_real, dense_strides
+from looseknit.replica.fragments import as_real, dense_parts, dense_strides
 from looseknit.replica.tensor_file import Stored, read_header, serialize
 
 _TREE = "tree"
@@ -27,7 +27,7 @@ class Packed:
     is_complex: bool = False
 
     def fits(self, tensor: Any) -> bool:
-        if not isinstance(tensor, Tensor) or tensor.is_sparse or tensor.is_conj():
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_conj():
             return False
         real, stored = as_real(tensor), self.stored
         theirs = (stored.dtype, stored.shape, self.strides, self.is_complex)
@@ -86,8 +86,8 @@ def _encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Tensor):
-        if value.is_sparse:
-            return ["sparse", value.sparse_dim(), _encode(value.to_dense(), tensors, where)]
+        if value.layout != torch.strided:
+            return ["entries", list(value.shape), _encode(dense_parts(value), tensors, where)]
         if value.is_complex():
             return ["complex", _encode(as_real(value), tensors, where)]
         key = str(len(tensors))
@@ -121,6 +121,9 @@ def _decode(node: Any, tensors: dict[str, Stored]) -> Any:
             return _decode(tensor, tensors).load().numpy()[()]
         case ["sparse", dimensions, tensor]:
             return _decode(tensor, tensors).load().to_sparse(dimensions)
+        case ["entries", shape, parts]:
+            indices, values = load(_decode(parts, tensors))
+            return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
         case ["complex", tensor]:
             return replace(_decode(tensor, tensors), is_complex=True)
         case [("dict" | "counter") as kind, pairs]:

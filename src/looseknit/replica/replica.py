@@ -1,61 +1,55 @@
 """One worker's copy of what is being trained."""
 
-import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from looseknit.errors import UsageError
+from looseknit.replica.buffers import Buffers
 from looseknit.replica.checks import all_finite, has_nan
 from looseknit.replica.fragments import as_real
 from looseknit.replica.growth import EXPLODED, Growth
-from looseknit.replica.packing import Packed, load
+from looseknit.replica.optimizers import Optimizers
+from looseknit.replica.packing import Packed
 from looseknit.replica.running_statistics import RunningStatistics
+from looseknit.replica.weight_copies import WeightCopies
 from looseknit.replica.weights import Weights
 
 
 class Replica:
-    """What is frozen when it is made stays out of `weights`, so it is never sent or saved."""
+    """What is frozen when it is made stays out of `weights`, so it is never mixed."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
-        self.model, self.optimizer = model, optimizer
+    def __init__(self, model: nn.Module, *optimizers: Optimizer) -> None:
+        self.model, self.optimizers = model, Optimizers(optimizers)
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        """The model's, with tied ones once, and any more that the optimizer has: a loss's, say."""
+        """The model's, with tied ones once, and any more that an optimizer has: a loss's, say."""
         self._known = set(map(id, self.parameters.values()))
-        others = [p for p in self.optimized() if id(p) not in self._known]
-        self.parameters |= {f"{index} of the optimizer": p for index, p in enumerate(others)}
-        self._known |= set(map(id, others))
+        others = {id(p): p for p in self.optimizers.parameters() if id(p) not in self._known}
+        self.parameters |= {f"{n} of the optimizer": p for n, p in enumerate(others.values())}
+        self._known |= set(others)
         self._frozen = {name: p for name, p in self.parameters.items() if not p.requires_grad}
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
         if not self.trainable:
             raise UsageError("The model has nothing to train: no parameter requires a gradient.")
-        self.weights = Weights(self.trainable.values())
+        self.weights, self.buffers = Weights(self.trainable.values()), Buffers(model, self._frozen)
         self.growth, self.statistics = Growth(self.weights), RunningStatistics(model)
-        self._bounded = {name: b.shape for name, b in self.buffers().items() if all_finite([b])}
-        self.pending_moves: Mapping[Tensor, Tensor] | None = {}
-        """How far momentum has yet to carry each parameter, where a strategy keeps that for the
-        optimizer. None from a call of the optimizer's `state_dict` until its next step."""
+        self.copies = WeightCopies(self.optimizers)
+        self._bounded = {n: b.shape for n, b in self.buffers.current().items() if all_finite([b])}
+        self.pending: dict[Tensor, Tensor] = {}
+        """How far momentum has yet to carry each parameter, where a strategy keeps that."""
+        self.holds_moments = False
+        """From a call of an optimizer's `state_dict` until the next step."""
 
-    def optimized(self) -> Iterator[Tensor]:
-        """The optimizer's parameters, in the order in which its `state_dict` numbers them."""
-        return itertools.chain.from_iterable(g["params"] for g in self.optimizer.param_groups)
+    def pending_moves(self) -> Mapping[Tensor, Tensor] | None:
+        return None if self.holds_moments else self.pending
 
-    def buffers(self) -> dict[str, Tensor]:
-        """Buffers outside the state dict are caches, which each worker rebuilds for itself."""
-        state = self.model.state_dict(keep_vars=True)
-        saved = set(map(id, state.values()))  # some wrappers rename their keys
-        return {n: b for n, b in self.model.named_buffers() if n in state or id(b) in saved}
-
-    def swap_buffers(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Put these values in the model, and return the ones that they replace."""
-        replaced = {}
-        for name, value in values.items():
-            buffer = self.model.get_buffer(name).detach()
-            replaced[name] = buffer.clone()
-            buffer.copy_(value)
-        return replaced
+    def after_step(self) -> None:
+        self.holds_moments = False
+        self.statistics.after_step()
+        self.copies.after_step()
+        rates = (group.get("lr") for group in self.optimizers.groups())
+        self.growth.after_step([rate if isinstance(rate, int | float) else 0.0 for rate in rates])
 
     def load_parameters(self, saved: Mapping[str, Packed], share: float = 1.0) -> None:
         """Move that share of the way to them. Shares of 1, 1/2, 1/3, ... leave the mean of all."""
@@ -66,37 +60,22 @@ class Replica:
                 else:
                     ours.lerp_(theirs.to(ours.device), share)
 
-    def load_buffers(self, saved: Mapping[str, Any]) -> None:
-        for name, buffer in self.buffers().items():
-            buffer.detach().copy_(load(saved[name], into=buffer))
-
-    def load_optimizer(self, saved: Mapping[str, Any]) -> None:
-        """Each tensor is read to where it will stay, so `load_state_dict` has nothing to copy."""
-        keys = (key for group in saved["param_groups"] for key in group["params"])
-        devices = {key: p.device for key, p in zip(keys, self.optimized(), strict=False)}
-        own = self.optimizer.state_dict()["state"]
-        state = {k: load(item, own.get(k), devices.get(k)) for k, item in saved["state"].items()}
-        self.optimizer.load_state_dict(load({**saved, "state": None}) | {"state": state})
-
     def has_sound_buffers(self) -> bool:
         """Infinities are allowed where the model began with any: in masks and running minima."""
-        buffers = self.buffers()
+        buffers = self.buffers.current()
         bounded = (b for name, b in buffers.items() if self._bounded.get(name) == b.shape)
-        return not (self.statistics.are_stale() or has_nan(buffers.values())) and all_finite(
-            bounded
-        )
+        is_spoilt = self.statistics.are_stale() or has_nan(buffers.values())
+        return not is_spoilt and all_finite(bounded)
 
     def has_diverged(self) -> bool:
         return self.growth.excess() > EXPLODED or not self.has_sound_buffers()
 
     def is_sound(self) -> bool:
         """Whether it is fit to train on from, or to hand on."""
-        states = (s.values() if isinstance(s, dict) else [s] for s in self.optimizer.state.values())
-        moments = [value for state in states for value in state if isinstance(value, Tensor)]
-        return not self.has_diverged() and not has_nan(moments)
+        return not self.has_diverged() and not has_nan(self.optimizers.state_tensors())
 
     def require_same_parameters(self) -> None:
-        if not self._known.issuperset(map(id, self.optimized())):
+        if not self._known.issuperset(map(id, self.optimizers.parameters())):
             raise UsageError(
                 "The optimizer has a parameter that is newer than the job, so it is not mixed. "
                 "Add it between two `distribute` blocks."

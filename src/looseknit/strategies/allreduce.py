@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.futures import Future
-from torch.nn.parallel import DistributedDataParallel
 
 from looseknit.cluster.group import Group
 from looseknit.cluster.process_groups import new_process_group
 from looseknit.errors import UsageError, unknown_name
 from looseknit.replica import Replica, Weights
 from looseknit.strategies.base import Mixer, Strategy, require_at_least
+from looseknit.strategies.ddp import AdaptiveDDP
 from looseknit.strategies.policies import LOCK_STEP
 
 log = logging.getLogger(__name__)
@@ -62,15 +62,7 @@ class AllReduceMixer(Mixer):
                 "allreduce cannot average parameters that the optimizer has and the model has not. "
                 "Register them on the model, or choose another strategy."
             )
-        wrapped = DistributedDataParallel(
-            model,
-            process_group=self._process_group,
-            init_sync=False,  # it would send frozen weights
-            forward_sync_buffers=False,  # it would hang a worker that validates for longer
-            find_unused_parameters=True,
-        )
-        wrapped.register_comm_hook(None, self._reduce)
-        return wrapped
+        return AdaptiveDDP(model, self._process_group, self._reduce)
 
     def idle(self, rounds: int) -> None:
         if rounds > self.rounds:
@@ -109,6 +101,9 @@ class AllReduceMixer(Mixer):
         if bucket.index() == 0:
             self.rounds += 1
             self._group.report_rounds(self.rounds)
+        if (gradient := bucket.buffer()).is_sparse:  # it is small already, and is not compressed
+            self._group.meter.add_sum(gradient._values().nbytes, self._group.founders)
+            return default_hooks.allreduce_hook(self._process_group, bucket)
         meter, size, hook = self._group.meter, bucket.buffer().nbytes, default_hooks.allreduce_hook
         if self._compression == "powersgd":
             with meter.waiting():

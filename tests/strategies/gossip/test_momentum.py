@@ -94,12 +94,14 @@ def test_mixing_keeps_every_step_and_brings_the_weights_together():
         wires, (one, first), (other, second) = Wires(2), start(), start()
         with adjusted(first, 2) as a, adjusted(second, 2) as b:
             mixers = [
-                GossipMixer(r.weights, network, lambda r=r: r.pending_moves, SimulatedClock())
+                GossipMixer(r.weights, network, r.pending_moves, SimulatedClock())
                 for r, network in zip((a, b), wires.networks, strict=True)
             ]
             for pair in gradients:
                 for replica, mixer, gradient in zip((a, b), mixers, pair, strict=True):
-                    train(replica.weights.parameters[0], replica.optimizer, gradient[None])
+                    train(
+                        replica.weights.parameters[0], replica.optimizers.given[0], gradient[None]
+                    )
                     if mixing:
                         mixer.step()
             wires.settle(mixers)

@@ -83,7 +83,8 @@ class Rendezvous:
         return dict(values)
 
     def ask(self, call: Callable[[], Result]) -> Result:
-        """On another thread, as a silent coordinator blocks it. It is tried again for a while."""
+        """On another thread, as a silent coordinator blocks it. One that is there but frozen
+        gets as long as a worker that has yet to start, and any other a short while."""
         runtime, results, errors = self._runtime, list[Result](), list[BaseException]()
         deadline = self._now() + self._limits.lease
 
@@ -97,7 +98,7 @@ class Rendezvous:
         while (left := deadline - self._now()) > 0:
             errors.clear()
             runtime.spawn(run)
-            runtime.wait(lambda: results or errors, left)
+            runtime.wait(lambda: results or errors, max(left, self._limits.patience))
             if results:
                 return results[0]
             if errors and not isinstance(errors[0], CoordinatorError):

@@ -1,6 +1,7 @@
 """Reading batches through torch's DataLoader, with random numbers that any worker would draw."""
 
 import hashlib
+import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from looseknit.job.data.steps import Steps
 Collate = Callable[[list[Any]], Any]
 Batch = tuple[int, Any]
 """With the number of examples that come before its step."""
+
+_DESCRIBED = 32
 
 
 class WholeBatches:
@@ -46,18 +49,28 @@ class IndexedBatches:
 
 class StreamedBatches:
     def __init__(
-        self, dataset: Any, seed: int, collate_fn: Collate | None = None, **options: Any
+        self,
+        dataset: Any,
+        seed: int,
+        describe: Collate,
+        on_beginning: Callable[[Any], None],
+        collate_fn: Collate | None = None,
+        **options: Any,
     ) -> None:
+        """`on_beginning` is given what `describe` makes of a pass's first examples."""
+        self._on_beginning = on_beginning
         if options.get("persistent_workers"):
             raise UsageError("An IterableDataset takes no persistent_workers.")
-        self._reading = _Streamed(dataset, collate_fn or default_collate, seed)
+        self._reading = _Streamed(dataset, collate_fn or default_collate, describe, seed)
         self._loader = _data_loader(self._reading, **options)
 
     def read(self, epoch: int, steps: Steps, seat: int, start: int) -> Iterator[Batch]:
         """A stream cannot seek, so what comes before `start` is read and dropped."""
         self._reading.epoch, self._reading.steps, self._reading.seat = epoch, steps, seat
         last = None
-        for count, batch in enumerate(self._loader):
+        for count, (beginning, batch) in enumerate(self._loader):
+            if not count:
+                self._on_beginning(beginning)
             last = (count * steps.size, batch)
             if (count + 1) * steps.size > start:
                 yield last
@@ -110,21 +123,21 @@ class _Streamed(IterableDataset[Any]):
 
     dataset: Any
     collate: Collate
+    describe: Collate
     seed: int
     epoch: int = 0
     steps: Steps = field(default_factory=lambda: Steps(1, 1))
     seat: int = 0
 
     def __iter__(self) -> Iterator[Any]:
-        shares = (step[self.seat :: self.steps.seats] for step in self.steps.of(self._examples()))
-        batches = filter(None, shares)
-        while True:
+        steps = (step for step in self.steps.of(self._examples()) if len(step) > self.seat)
+        for count in itertools.count():
             with _own_random_states():
-                examples = next(batches, None)
-                if examples is None:
+                if (step := next(steps, None)) is None:
                     return
-                batch = self.collate(examples)
-            yield batch
+                beginning = None if count else self.describe(step[:_DESCRIBED])
+                batch = self.collate(step[self.seat :: self.steps.seats])
+            yield beginning, batch
 
     def _examples(self) -> Iterator[Any]:
         process = get_worker_info()

@@ -48,6 +48,14 @@ def fingerprint(dataset: Any, options: Mapping[str, Any]) -> Fingerprint:
     return found
 
 
+def of_beginning(examples: list[Any]) -> Fingerprint:
+    """A stream's first examples, as they are read for training."""
+    found: Fingerprint = {"the examples at hand": str(len(examples))}
+    with contextlib.suppress(Exception):
+        found |= _of_examples(examples)
+    return found
+
+
 def mismatches(ours: Fingerprint, theirs: Fingerprint) -> list[str]:
     """In words, and only of what both know."""
     words = []

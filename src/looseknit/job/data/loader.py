@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from looseknit.errors import UsageError
 from looseknit.job.data.batches import Batch, IndexedBatches, StreamedBatches, hash_of
-from looseknit.job.data.fingerprint import Fingerprint, fingerprint
+from looseknit.job.data.fingerprint import Fingerprint, fingerprint, of_beginning
 from looseknit.job.data.sharding import Share
 from looseknit.job.data.steps import Steps
 
@@ -34,6 +34,9 @@ class Guide(Protocol):
 
     def lead(self, loader: "Loader") -> Iterator[Any]:
         """Plan a pass, and deliver its batches."""
+
+    def compare_stream(self, beginning: Fingerprint) -> None:
+        """With the other workers'."""
 
 
 class Loader:
@@ -60,7 +63,11 @@ class Loader:
         """A stream of unknown length is taken to be as long as it was last time."""
         self._guide, self._seed, self._drop_last = guide, seed, drop_last
         self._shuffle, self._options = shuffle is not False, options
-        self._batches = (StreamedBatches if streamed else IndexedBatches)(dataset, seed, **options)
+        self._batches = (
+            StreamedBatches(dataset, seed, of_beginning, guide.compare_stream, **options)
+            if streamed
+            else IndexedBatches(dataset, seed, **options)
+        )
 
     def __len__(self) -> int:
         seat, seats, _ = self._guide.share()

@@ -21,3 +21,20 @@ def set_random_states(states: dict[str, Any], device: torch.device = CPU) -> Non
     torch.set_rng_state(states["torch"])
     if device.type == "cuda" and "cuda" in states:
         torch.cuda.set_rng_state(states["cuda"], device)
+
+
+def fresh_random_states(steps: int, device: torch.device = CPU) -> dict[str, Any]:
+    """For a loop that goes on without states of its own, whose seeds would repeat its first draws.
+
+    They follow from those seeds, so workers that were seeded alike stay alike.
+    """
+    before = random_states(device)
+    random.seed(f"{random.random()} {steps}")
+    np.random.seed([np.random.randint(1 << 31), steps])
+    seed = int(torch.randint(1 << 31, ())) + steps
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    fresh = random_states(device)
+    set_random_states(before, device)
+    return fresh

@@ -12,6 +12,7 @@ from looseknit.cluster.collectives import all_mean
 from looseknit.cluster.file_transfer import receive_file, send_file
 from looseknit.errors import UsageError, WorkerLostError
 from looseknit.job.agreement import changes
+from looseknit.job.data.random_states import fresh_random_states
 from looseknit.job.recovery.snapshot import Snapshot, load_training_state, open_snapshot
 from looseknit.job.run import Run
 from looseknit.job.setup import Setup
@@ -95,13 +96,14 @@ class Resumption:
         if found is None:
             return None
         worker = self._worker
-        snapshot = self._own_shard(found)
+        own = snapshot = self._own_shard(found)
         exact = snapshot is not None
         if snapshot is None:
-            snapshot = self._mean_of_shards(found)
+            snapshot, own = self._mean_of_shards(found)
         self._adopt_setup(snapshot)
-        load_training_state(worker, snapshot)
-        worker.random_states = load(snapshot["random"]) if exact else None
+        load_training_state(worker, snapshot, own)
+        steps, device = worker.position.steps, worker.replica.weights.device
+        worker.random_states = load(own["random"]) if own else fresh_random_states(steps, device)
         self._group.own.saved = list(found.name)
         if self._group.is_leader:
             log.warning("Resuming from %s.", self._checkpoints.path / str(found.name))
@@ -145,8 +147,9 @@ class Resumption:
         self._worker.replica.load_parameters(snapshot["parameters"])
         return snapshot
 
-    def _mean_of_shards(self, found: _Found) -> Snapshot:
-        """Sets the mean of the saved weights, and returns the shard that had come furthest."""
+    def _mean_of_shards(self, found: _Found) -> tuple[Snapshot, Snapshot | None]:
+        """Sets the mean of the saved weights. Returns the shard that had come furthest, and the
+        one of this worker's rank, if there is one."""
         replica, shards = self._worker.replica, found.shards
         reached: list[list[int]] = []
         damaged: list[Shard] = []
@@ -163,6 +166,8 @@ class Resumption:
         places = [place for own in self._confer(found, damaged, reached) for place in own]
         furthest = shards[-max(places)[-1]]
         snapshot = self._fetch(found, dict.fromkeys(self._group.members, furthest))
+        by_rank, ranks = {shard.rank: shard for shard in shards}, self._group.agreed.ranks
+        own = self._fetch(found, {w: by_rank.get(ranks[w], furthest) for w in self._group.members})
         if not reached:  # it counts a little, in case all that read a shard are lost
             replica.load_parameters(snapshot["parameters"])
         if len(shards) > 1:
@@ -174,7 +179,7 @@ class Resumption:
                 weights.write,
                 w,
             )
-        return snapshot
+        return snapshot, own if self._group.rank in by_rank else None
 
     def _fetch(self, found: _Found, wanted: Mapping[int, Shard]) -> Snapshot:
         """This worker's, from its own disk or from a worker that has it."""
@@ -228,7 +233,7 @@ class Resumption:
             for facts in (snapshot["facts"], worker.facts)
         )
         theirs["the optimizer"] = snapshot["optimizer_class"]
-        ours["the optimizer"] = type(worker.replica.optimizer).__name__
+        ours["the optimizer"] = worker.replica.optimizers.kind
         if listed := changes(theirs, ours, "in the checkpoint"):
             raise UsageError(f"{path} is of another model:{listed}\nChoose another run folder.")
         return snapshot

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import IO, Any
 
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from looseknit.errors import UsageError
 from looseknit.job.data.position import Position
@@ -26,6 +27,7 @@ def take_snapshot(
     """
     replica = worker.replica
     groups, state = worker.after_batches or schedules(worker)
+    first, *others = map(_with_groups, replica.optimizers.state_dicts(), groups)
     return pack(
         {
             "format_version": FORMAT_VERSION,
@@ -33,9 +35,11 @@ def take_snapshot(
             "setup": asdict(worker.setup),
             "position": asdict(worker.position),
             "parameters": replica.trainable,
-            "buffers": replica.buffers(),
-            "optimizer": replica.optimizer.state_dict() | {"param_groups": groups},
-            "optimizer_class": type(replica.optimizer).__name__,
+            "buffers": replica.buffers.current(),
+            "extra_states": replica.buffers.extra_states(),
+            "optimizer": first,
+            "other_optimizers": others,
+            "optimizer_class": replica.optimizers.kind,
             "state": state,
             "random": random_states(replica.weights.device),
             "mixer": worker.mixer.state_dict() if with_mixer else None,
@@ -44,10 +48,10 @@ def take_snapshot(
     )
 
 
-def schedules(worker: Worker) -> tuple[Any, dict[str, Any]]:
-    """What the end of an epoch's body may advance: the optimizer's rates, and the user's state."""
+def schedules(worker: Worker) -> tuple[list[Any], dict[str, Any]]:
+    """What the end of an epoch's body may advance: the optimizers' rates, and the user's state."""
     state = {name: part.state_dict() for name, part in worker.state.items()}
-    return worker.replica.optimizer.state_dict()["param_groups"], state
+    return [each.get("param_groups") for each in worker.replica.optimizers.state_dicts()], state
 
 
 def open_snapshot(file: IO[bytes], source: str) -> Snapshot:
@@ -57,13 +61,28 @@ def open_snapshot(file: IO[bytes], source: str) -> Snapshot:
     return snapshot
 
 
-def load_training_state(worker: Worker, snapshot: Snapshot) -> None:
-    """All but the parameters, the random states and the mixer's."""
-    worker.replica.load_buffers(snapshot["buffers"])
+def load_training_state(worker: Worker, snapshot: Snapshot, own: Snapshot | None = None) -> None:
+    """All but the parameters, the random states and the mixer's.
+
+    Given this worker's `own`, only the place in the loop and the schedules are the other's.
+    """
+    replica, own = worker.replica, own or snapshot
+    replica.buffers.load(own["buffers"])
+    replica.buffers.load_extra_states(own.get("extra_states", {}))
     for name, part in worker.state.items():
         # Only a module's tensors are known to be its own, and so safe to overwrite.
-        own = part.state_dict() if isinstance(part, nn.Module) else None
-        part.load_state_dict(load(snapshot["state"][name], into=own))
-    worker.replica.load_optimizer(snapshot["optimizer"])
+        into = part.state_dict() if isinstance(part, nn.Module) else None
+        source = snapshot if isinstance(part, LRScheduler) else own
+        part.load_state_dict(load(source["state"][name], into=into))
+    groups = (each.get("param_groups") for each in _optimizers(snapshot))
+    replica.optimizers.load(list(map(_with_groups, _optimizers(own), groups)))
     worker.position = Position(**snapshot["position"])
     worker.group.own.steps = worker.position.steps
+
+
+def _optimizers(snapshot: Snapshot) -> list[dict[str, Any]]:
+    return [snapshot["optimizer"], *snapshot.get("other_optimizers", ())]
+
+
+def _with_groups(state: dict[str, Any], groups: Any) -> dict[str, Any]:
+    return state if groups is None else state | {"param_groups": groups}

@@ -17,6 +17,7 @@ from looseknit.cluster.transport.link import LinkDownError
 from looseknit.errors import UsageError, WorkerLostError
 from looseknit.files.spool import spooling
 from looseknit.job.agreement import changes
+from looseknit.job.data.random_states import fresh_random_states
 from looseknit.job.recovery.snapshot import (
     FORMAT_VERSION,
     load_training_state,
@@ -84,9 +85,13 @@ def join(worker: Worker, idle: Callable[[], None]) -> None:
             raise UsageError(snapshot["refusal"])
         if listed := changes(snapshot["facts"], worker.facts, "in the job"):
             raise UsageError(f"This worker differs:{listed}\nGive it the job's model and settings.")
-        worker.replica.optimizer.zero_grad()
+        for optimizer in worker.replica.optimizers.given:
+            optimizer.zero_grad()
         worker.replica.load_parameters(snapshot["parameters"])
         load_training_state(worker, snapshot)
+        if not worker.token:
+            steps, device = worker.position.steps, worker.replica.weights.device
+            worker.random_states = fresh_random_states(steps, device) if steps else None
         worker.token, worker.generation, own.saves, own.saved, worker.resumed_at = snapshot["job"]
         worker.setup = Setup(**load(snapshot["setup"]))
         worker.start_mixer(snapshot["mixer"])

@@ -30,7 +30,7 @@ class Gossip(Strategy):
     """Adjust the steps of Adam and its kin, so that they go as they would under all-reduce."""
 
     def _start(self, replica: Replica, group: Group) -> Mixer:
-        return GossipMixer(replica.weights, group, lambda: replica.pending_moves, group.runtime)
+        return GossipMixer(replica.weights, group, replica.pending_moves, group.runtime)
 
     def _adjust(self, replica: Replica, workers: Callable[[], int]) -> AbstractContextManager[None]:
         return matching_allreduce(replica, workers) if self.match_adam else nullcontext()

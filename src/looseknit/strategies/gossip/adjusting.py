@@ -1,10 +1,11 @@
 """What gossip does inside an optimizer's step. Schedulers and logs see the user's own settings."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from looseknit.replica import Replica
 from looseknit.strategies.gossip.adaptive_rate import Gain, is_adaptive, is_muon
@@ -15,11 +16,14 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 @contextmanager
 def matching_allreduce(replica: Replica, workers: Callable[[], int]) -> Iterator[None]:
-    optimizer = replica.optimizer
-    if not is_adaptive(optimizer):
+    with ExitStack() as stack:
+        for optimizer in filter(is_adaptive, replica.optimizers.innermost):
+            stack.enter_context(_adjusting(optimizer, _Step(replica, optimizer, workers)))
         yield
-        return
-    step = _Step(replica, workers)
+
+
+@contextmanager
+def _adjusting(optimizer: Optimizer, step: "_Step") -> Iterator[None]:
     with (
         optimizer.register_step_pre_hook(step.before),
         optimizer.register_step_post_hook(step.after) as hook,
@@ -35,9 +39,9 @@ def matching_allreduce(replica: Replica, workers: Callable[[], int]) -> Iterator
 
 
 class _Step:
-    def __init__(self, replica: Replica, workers: Callable[[], int]) -> None:
-        self._optimizer, self._workers = replica.optimizer, workers
-        self._gain, self._momentum = Gain(replica.optimizer), Momentum(replica)
+    def __init__(self, replica: Replica, optimizer: Optimizer, workers: Callable[[], int]) -> None:
+        self._optimizer, self._workers = optimizer, workers
+        self._gain, self._momentum = Gain(optimizer), Momentum(replica, optimizer)
         self._set_aside: list[tuple[Group, Group]] = []
 
     @torch.compiler.disable

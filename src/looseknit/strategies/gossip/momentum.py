@@ -34,9 +34,8 @@ class Momentum:
     `state_dict` is always one that plain Adam can go on from. The next step turns them back.
     """
 
-    def __init__(self, replica: Replica) -> None:
-        self._replica, self._optimizer = replica, replica.optimizer
-        self._pending: dict[Tensor, Tensor] = {}
+    def __init__(self, replica: Replica, optimizer: optim.Optimizer) -> None:
+        self._replica, self._optimizer, self._pending = replica, optimizer, replica.pending
         self._rates: dict[Tensor, float] = {}
         """By a group's first parameter, the mean rate of the steps whose moves are pending."""
         self._stepping: list[tuple[Group, list[Tensor], list[Tensor]]] = []
@@ -44,7 +43,7 @@ class Momentum:
     @torch.no_grad()
     def begin_step(self, group: Group) -> bool:
         """If so, the group must step with no momentum or decay, and at `AT_ONCE` of its rate."""
-        self._replica.pending_moves = self._pending
+        self._replica.holds_moments = False
         if type(self._optimizer) not in (optim.Adam, optim.AdamW):  # a subclass may step otherwise
             return False
         states = self._optimizer.state
@@ -83,7 +82,7 @@ class Momentum:
         if self._pending:
             for group in self._optimizer.param_groups:
                 self._restore(group)
-            self._pending, self._replica.pending_moves = {}, None
+            self._replica.holds_moments = True
 
     def _release(self, group: Group, parameters: list[Tensor], moves: list[Tensor]) -> None:
         rate, part = group["lr"], released(float(group["betas"][0]))
@@ -105,8 +104,8 @@ class Momentum:
 
     def _restore(self, group: Group) -> None:
         for parameter in group["params"] if self._pending else ():
-            state = self._optimizer.state.get(parameter)
-            if state and (move := self._pending.pop(parameter, None)) is state["exp_avg"]:
+            state, move = self._optimizer.state.get(parameter), self._pending.pop(parameter, None)
+            if state and move is not None and move is state["exp_avg"]:
                 move.div_(-self._reach(group)).clamp_(-_LARGEST_MOMENT, _LARGEST_MOMENT)
                 move.mul_(_size(state, group))
 

@@ -1,0 +1,97 @@
+"""What a model holds that its optimizers do not train, and that may change all the same."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from looseknit.replica.checks import checksum
+from looseknit.replica.packing import load
+
+Tensors = dict[str, Tensor]
+
+_SAMPLED = 256
+
+
+class Buffers:
+    """A frozen parameter counts as one once the loop has changed it, as it does a teacher's."""
+
+    def __init__(self, model: nn.Module, frozen: Mapping[str, Tensor]) -> None:
+        self._model, self._frozen = model, frozen
+        self._marks = {name: _mark(parameter) for name, parameter in frozen.items()}
+        self._changed: set[str] = set()
+
+    @functools.cached_property
+    def frozen_checksums(self) -> dict[str, int]:
+        return {name: checksum([parameter]) for name, parameter in self._frozen.items()}
+
+    def current(self) -> Tensors:
+        """Those outside the state dict are caches, which each worker rebuilds for itself."""
+        state = self._model.state_dict(keep_vars=True)
+        saved = set(map(id, state.values()))  # some wrappers rename their keys
+        buffers = {n: b for n, b in self._model.named_buffers() if n in state or id(b) in saved}
+        return buffers | {name: p for name, p in self._frozen.items() if self._has_changed(name)}
+
+    def swap(self, values: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:
+        """Put these values in the model, and return the ones that they replace."""
+        replaced: dict[str, Tensor | None] = {}
+        for name, value in values.items():
+            own = self._find(name)
+            if own is not None and value is not None and _fits(value, own):
+                replaced[name] = own.detach().clone()
+                own.detach().copy_(value)
+            else:
+                replaced[name] = own
+                self._replace(name, value, like=own)
+        return replaced
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        for name, stored in saved.items():
+            if (value := load(stored, into=self._find(name))) is not self._find(name):
+                self.swap({name: value})
+        self._changed |= saved.keys() & self._frozen.keys()
+
+    def extra_states(self) -> dict[str, Any]:
+        """Of modules that have `get_extra_state`."""
+        plain, modules = nn.Module.get_extra_state, self._model.named_modules()
+        return {n: m.get_extra_state() for n, m in modules if type(m).get_extra_state is not plain}
+
+    def load_extra_states(self, saved: Mapping[str, Any]) -> None:
+        for name, state in saved.items():
+            self._model.get_submodule(name).set_extra_state(load(state))
+
+    def _find(self, name: str) -> Tensor | None:
+        if name in self._frozen:
+            return self._frozen[name]
+        owner, _, key = name.rpartition(".")
+        return self._model.get_submodule(owner)._buffers.get(key)
+
+    def _replace(self, name: str, value: Tensor | None, like: Tensor | None) -> None:
+        if value is not None and like is not None and like.layout != torch.strided:
+            value = value if value.layout == like.layout else value.to_sparse(layout=like.layout)
+        beside = like if like is not None else next(self._model.parameters(), value)
+        owner, _, key = name.rpartition(".")
+        moved = value if value is None or beside is None else value.to(beside.device)
+        self._model.get_submodule(owner).register_buffer(key, moved)
+
+    def _has_changed(self, name: str) -> bool:
+        """A large base model is read whole only if there is a sign that it has."""
+        parameter = self._frozen[name]
+        if name not in self._changed and self._marks[name] != (mark := _mark(parameter)):
+            self._marks[name] = mark
+            if checksum([parameter]) != self.frozen_checksums[name]:
+                self._changed.add(name)
+        return name in self._changed
+
+
+def _fits(value: Tensor, own: Tensor) -> bool:
+    return value.shape == own.shape and value.layout == own.layout == torch.strided
+
+
+def _mark(parameter: Tensor) -> tuple[int, int]:
+    """A change through `data` leaves the version as it was."""
+    flat = parameter.detach().reshape(-1)
+    version = 0 if parameter.is_inference() else parameter._version
+    return version, checksum([flat[:: len(flat) // _SAMPLED | 1]])
