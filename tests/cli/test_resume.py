@@ -73,6 +73,15 @@ def test_a_cancelled_job_is_not_requeued(tmp_path, slurm, monkeypatch, reason, r
     assert (tmp_path / "calls").read_text().count("requeue") == requeues
 
 
+def test_a_requeued_script_passes_over_the_command_that_had_finished(tmp_path, monkeypatch):
+    command = ["train", "image", "digits", "--epochs=1", "--out", str(tmp_path)]
+    assert (main(command), main(command)) == (0, 2)
+    written = (tmp_path / "model.safetensors").stat().st_mtime_ns
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert (main(command), main([*command, "--lr=0.01"])) == (0, 2)
+    assert (tmp_path / "model.safetensors").stat().st_mtime_ns == written
+
+
 def test_a_second_job_on_the_same_folder_is_refused(tmp_path, capsys):
     command = ["train", "image", "digits", "--epochs=1000", "--out", str(tmp_path)]
     with Command(*command) as job:

@@ -36,6 +36,7 @@ SRUN = {
         (SRUN | BY_HAND, Placement(0, 2, 0, "a", 9, hosts_store=True)),
         (SRUN | {"SLURM_STEP_NUM_TASKS": "1"}, None),
         (SRUN | {"SLURM_STEP_ID": "4294967290"}, None),  # salloc's shell
+        (SRUN | {"SLURM_PTY_PORT": "4000"}, None),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "ENVIRONMENT": "BATCH"}, None),
     ],
 )

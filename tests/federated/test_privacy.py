@@ -17,11 +17,11 @@ from looseknit.federated.layout import Layout
 from looseknit.federated.messages import Payload, RefusedError
 from looseknit.federated.plan import Plan, Privacy
 from looseknit.federated.privacy import masks
-from looseknit.federated.privacy.accounting import epsilon
+from looseknit.federated.privacy.accounting import choose_privacy, epsilon
 from looseknit.federated.privacy.randomness import gaussian, poisson_sample
 from looseknit.federated.privacy.secure_round import SecureRound
 from looseknit.federated.round import Round
-from looseknit.federated.settings import RoundSettings
+from looseknit.federated.settings import PrivacySettings, RoundSettings
 from looseknit.federated.site import Site
 from looseknit.federated.updates import Update, pack
 from looseknit.training.settings import StepSettings
@@ -134,6 +134,11 @@ def test_updates_are_clipped_whether_or_not_the_server_sees_them():
     for name, change in run.changes.items():  # as a client that does not clip would send it
         round.accept(name, Payload({"examples": 99}, pack(change, LAYOUT, None)))
     torch.testing.assert_close(round.total.sum, clipped, atol=1e-6, rtol=0)
+
+
+def test_a_small_epsilon_can_be_met():
+    terms = choose_privacy(PrivacySettings(dp_epsilon=0.1), RoundSettings(rounds=3), population=4)
+    assert 0.098 < epsilon(terms, 3) <= 0.1
 
 
 def test_epsilon_is_the_published_figure():

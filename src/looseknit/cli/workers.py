@@ -27,17 +27,19 @@ def run_training(
     json: bool,
 ) -> None:
     """`work` returns whether this worker ended as the leader."""
-    if was_restarted() and Session(session.out, session.command).unfinished():
+    out = session.out
+    if was_restarted() and Session(out, session.command).unfinished():
         session.overwrite = False
+    elif was_restarted() and not (briefing() or session.overwrite) and out.is_of(session.command):
+        log.info("This run has finished.")  # the script was requeued during a later command
+        return show_result(out, json)
     if briefing():
         work(session)
         return
     launches = needs_launcher(launching)
-    if launching.invitation():
-        for user_of_gloo in {"fm", "allreduce"} & {
-            session.command.get(k) for k in ("task", "strategy")
-        }:
-            raise refusal_of(user_of_gloo)
+    for name in map(session.command.get, ("task", "strategy")):
+        if name in ("fm", "allreduce") and launching.invitation():
+            raise refusal_of(name)
     if not launching.join and (launches or not find_placement()):
         require_idle(session.out.path)
     session.find_run()  # to refuse before the data is read

@@ -12,7 +12,7 @@ from looseknit.cluster.transport.link import Link
 from looseknit.cluster.transport.message import Message
 from looseknit.files.spool import spooling
 
-_PIECE = 1 << 20
+_PIECE = (1 << 20) - 64  # with its header: pinned memory is rounded up to a power of two
 _WINDOW = 8
 """Pieces that may be sent before the first is acknowledged. A link would queue any number."""
 

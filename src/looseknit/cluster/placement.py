@@ -67,7 +67,8 @@ def _from_rank(environ: Mapping[str, str]) -> Placement:
 
 def _is_slurm_task(environ: Mapping[str, str]) -> bool:
     # An sbatch script has SLURM_PROCID too, but it runs once: only srun starts the other tasks.
-    if "SLURM_PROCID" not in environ:
+    # And with --pty, only the first has a shell in which to start anything.
+    if "SLURM_PROCID" not in environ or "SLURM_PTY_PORT" in environ:
         return False
     if "SLURM_STEP_ID" in environ:
         return _number(environ, "SLURM_STEP_ID") < _FIRST_SPECIAL_SLURM_STEP and (

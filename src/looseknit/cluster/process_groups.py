@@ -30,6 +30,8 @@ def new_process_group(group: Group) -> dist.ProcessGroup:
     gpus = group.barrier(gpu)
     group.require_all()
     nccl = len(set(gpus.values()) - {None}) == len(gpus) > 1  # it shares no GPU
+    if nccl:  # its watchdog would end the survivors of a loss before they could save
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
     if nccl and (interface := interface_of(group.host)):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     connected: Future[tuple[dist.Store, Any]] = Future()
@@ -53,7 +55,7 @@ def new_process_group(group: Group) -> dist.ProcessGroup:
         while unbroken:
             sever(unbroken.pop())
             if nccl:
-                process_group.abort()
+                group.runtime.spawn(process_group.abort)  # it may block for minutes
 
     group.on_loss.append(break_up)
     group.refresh()

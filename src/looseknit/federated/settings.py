@@ -45,7 +45,7 @@ class PrivacySettings(Settings):
     """Secure aggregation: the server sees only the sum of the updates."""
     secure_threshold: float | None = Field(None, gt=0.5, le=1)
     """The share of a round's clients that must stay for the sum to open. Default: 0.6."""
-    dp_epsilon: float | None = Field(None, ge=0.2, le=1e6)
+    dp_epsilon: float | None = Field(None, ge=0.02, le=1e6)
     """Differential privacy with this budget. Training stops before it would be exceeded."""
     dp_noise: float | None = Field(None, ge=0.01, le=1e6)
     """Differential privacy with this noise multiplier. Default: what spends the budget exactly."""

@@ -14,6 +14,7 @@ from looseknit.cluster.control.rendezvous import Rendezvous
 from looseknit.cluster.environment import find_environment
 from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS, Limits
 from looseknit.cluster.placement import find_placement
+from looseknit.cluster.reports import briefing
 from looseknit.errors import UsageError, WorkerLostError, require_extra
 from looseknit.integrations.joining import JobOptions
 from looseknit.job import Job
@@ -60,6 +61,12 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
     def root_device(self) -> torch.device:
         devices = self.parallel_devices
         return devices[self.local_rank % len(devices)]
+
+    @property
+    def local_rank(self) -> int:
+        """Under srun, Lightning would give all of a launcher's workers that task's."""
+        placement = find_placement() if briefing() else None
+        return placement.local_rank if placement else super().local_rank
 
     @property
     def is_global_zero(self) -> bool:

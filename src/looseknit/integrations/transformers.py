@@ -45,7 +45,8 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         self._gossip = _Gossip(JobOptions(strategy, min_workers, timeout, patience))
         args, placement = args or TrainingArguments("tmp_trainer"), find_placement()
         self._rank, self._size = (placement.rank, placement.size) if placement else (0, 1)
-        if args.deepspeed or args.fsdp or args.train_sampling_strategy == "batch_rebalance":
+        sampling = getattr(args, "train_sampling_strategy", None)  # 5.0 has none
+        if args.deepspeed or args.fsdp or sampling == "batch_rebalance":
             raise UsageError(
                 "GossipTrainer works with none of deepspeed, fsdp and batch_rebalance."
             )

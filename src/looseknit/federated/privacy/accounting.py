@@ -14,7 +14,7 @@ from looseknit.federated.plan import Privacy
 from looseknit.federated.settings import PrivacySettings, RoundSettings
 
 DEFAULT_DELTA = 1e-5
-_ORDERS = RDPAccountant.DEFAULT_ALPHAS
+_ORDERS = [*RDPAccountant.DEFAULT_ALPHAS, 96, 128, 192, 256, 512, 1024]  # for a small ε
 
 
 def choose_privacy(settings: PrivacySettings, rounds: RoundSettings, population: int) -> Privacy:
@@ -63,6 +63,8 @@ def _noise_for(budget: float | None, delta: float, rate: float, rounds: int) -> 
                 sample_rate=rate,
                 steps=rounds,
                 accountant="rdp",
+                alphas=_ORDERS,
+                epsilon_tolerance=min(0.01, (budget or 1) / 100),
             )
     except ValueError:
         raise UsageError(
