@@ -40,6 +40,16 @@ with looseknit.distribute(model, optimizer, strategy, run=place / "run") as job:
             break
     print(f"{job.rank} {job.step}\\n", end="")
 """
+PAUSED = """
+import os, signal, subprocess, torch, looseknit
+model = torch.nn.Linear(2, 2)
+for block in range(2):
+    if block and os.environ["RANK"] == "0":
+        subprocess.Popen(["sh", "-c", f"sleep 11; kill -CONT {os.getpid()}"])
+        signal.raise_signal(signal.SIGSTOP)
+    with looseknit.distribute(model, torch.optim.SGD(model.parameters()), timeout=2) as job:
+        print(f"{job.sum(1):g}\\n", end="", flush=True)
+"""
 LISTENING = """
 import os, torch, looseknit
 from pathlib import Path
@@ -142,6 +152,10 @@ def test_a_restart_that_worked_is_spent(tmp_path):
     )
     assert result.stderr.count("Restarting") == 1
     assert "Starting the job again" not in result.stderr
+
+
+def test_a_worker_that_is_paused_between_two_jobs_is_waited_for(tmp_path):
+    assert looseknit("launch", "--workers=2", script(tmp_path, PAUSED)).stdout.split() == ["2"] * 4
 
 
 def test_hosts_start_a_job_together_and_another_joins(tmp_path):

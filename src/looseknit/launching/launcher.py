@@ -183,12 +183,15 @@ class _Launcher:
 
     def _is_in_the_way(self, process: Process) -> bool:
         finished, frozen = self._hosts.finishers(), process.frozen_for()
-        if finished is not None and (process.rank not in finished or frozen > SILENCE_SECONDS):
+        if finished is not None and process.rank not in finished:
             return True
         if self._failed_at and (frozen or time.monotonic() > self._failed_at + _FAILING_SECONDS):
             return True
-        all_frozen = min(other.frozen_for() for other in self._crew.running) > self._patience
-        return time.monotonic() > self._deadline or all_frozen
+        # While any other runs, it may be waiting for the frozen in its script's next job.
+        is_over = finished is not None and not any(other.busy for other in self._peers())
+        all_frozen_for = min(other.frozen_for() for other in self._crew.running)
+        longest = SILENCE_SECONDS if is_over else self._patience
+        return time.monotonic() > self._deadline or all_frozen_for > longest
 
     def _stop_workers(self, reason: int, number: int) -> None:
         self._stop = reason
