@@ -116,6 +116,12 @@ def test_what_needs_gloo_is_refused_by_name_before_the_hub_is_called(tmp_path, c
         pass
 
 
+def test_the_variable_alone_does_not_start_a_job_on_each_machine(monkeypatch, capsys):
+    monkeypatch.setenv("LOOSEKNIT_INVITE", TEXT)
+    command("launch", __file__, code=2)
+    assert "--hosts" in capsys.readouterr().err
+
+
 def test_a_missing_server_is_explained_and_torch_is_not_loaded(tmp_path):
     arguments = ["hub", tmp_path / "hub", "--listen=127.0.0.1:4443", "--server", tmp_path / "none"]
     errors = in_new_process(*arguments, code=2, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr

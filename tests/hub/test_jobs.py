@@ -102,7 +102,7 @@ def test_workers_of_one_host_do_not_talk_through_the_hub(tmp_path):
 
 def test_one_job_after_another_with_a_resume_and_no_secret_left_behind(tmp_path):
     def train(name, *arguments):
-        return Command(*arguments, "--invite", hub.invite(name), "--hosts=2", "--json")
+        return Command(*arguments, "--invite", hub.invite(name), "--json")
 
     def both(make):
         with make("a") as one, make("b") as other:
@@ -116,7 +116,9 @@ def test_one_job_after_another_with_a_resume_and_no_secret_left_behind(tmp_path)
         with Command("launch", "--invite", hub.invite("c"), "--hosts=2", __file__) as impatient:
             wait_until(lambda: "Waiting" in impatient.stderr)
             time.sleep(1)  # it has signed, and must not count in the job that follows
-        said = both(lambda name: train(name, "train", *options, "--out", tmp_path / name))
+        said = both(
+            lambda name: train(name, "train", *options, "--hosts=2", "--out", tmp_path / name)
+        )
         for name in "ab":
             (tmp_path / name / "model.safetensors").unlink()
         said += both(lambda name: train(name, "resume", tmp_path / name))

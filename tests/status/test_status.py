@@ -73,6 +73,7 @@ def test_a_relayed_link_a_stuck_one_and_a_lost_worker_show():
         team.pass_time(8)
         said = " ".join(problems(status()))
         assert "Worker 2 has not answered" in said
+        assert 5 < status()["workers"][2]["silent_seconds"] < 11
         assert "The link from 2 to 0 has been stuck" in said
         assert "from 1 to 0" not in said
         team.pass_time(6)

@@ -219,6 +219,8 @@ class DenseTraining:
         paths = {key: self._locate(command[key]) for key in command.keys() & _PATHS}
         remembered = faults.model_dump(exclude_unset=True) | machine.model_dump(exclude_unset=True)
         remembered["workers"] = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if (hosts := self.launching.hosts + self.launching.join) > 1:
+            remembered["hosts"] = hosts
         remembered["directory"] = str(self.directory.absolute())
         begun = folder.read_config()["task"] if (folder := session.unfinished()) else None
         prepared = prepare(

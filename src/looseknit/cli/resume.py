@@ -68,6 +68,8 @@ def resume(
             over(before, machine),
             over(before, resources),
         )
+        if "hosts" in before and launching.invitation() and not launching.join:
+            launching = over({"hosts": before["hosts"]}, launching)  # or each would go on alone
         if launching.workers is None and not own_placement(launching):
             launching = over({"workers": before.get("workers")}, launching)
         for kind in () if is_fm(config) else (TaskSettings(), LoopSettings(), StrategySettings()):

@@ -56,7 +56,7 @@ class Readings:
     def own(self) -> Reading:
         """Any thread may ask, so its speed and its links are as of the last round."""
         last = self._table.get(self._node.id, (0, Reading()))[1]
-        return last._replace(step=self._node.own.steps, **self._meter.reading())
+        return last._replace(step=self._node.own.steps, age=0.0, **self._meter.reading())
 
     def conclude(self, readings: Mapping[int, Reading]) -> None:
         """With those of the job's end, which no message that is still on its way may replace."""
@@ -67,6 +67,9 @@ class Readings:
         standing = {**membership.lost, **dict.fromkeys(membership.candidates, JOINING)}
         standing |= dict.fromkeys(membership.members, TRAINING)
         own, rows = membership.id_of(self._node.address), {}
+
+        if own in membership.members and not self._agent.is_online:
+            standing[own] = f"{TRAINING}, without the hub"
 
         def news_from(worker: int) -> list[str]:
             return [membership.addresses[w] for w in {worker, membership.leader} - {own}]

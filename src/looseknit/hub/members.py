@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from looseknit.cluster.hub.invitation import SEED_BYTES
+from looseknit.cluster.hub.subjects import name_of
 from looseknit.errors import UsageError, quoted, unknown_name
 from looseknit.files.paths import explained
 from looseknit.hub.private_files import write_private
@@ -51,7 +52,7 @@ class Members:
         return member, seed
 
     def revoke(self, name: str) -> None:
-        if name not in (names := sorted({_name_of(file) for file in self.files()})):
+        if name not in (names := sorted({name_of(file) for file in self.files()})):
             raise unknown_name("member", name, names or ["(nobody has been invited)"])
         self.merge({f"{member}.revoked": "" for member in self._called(name)})
 
@@ -67,8 +68,4 @@ class Members:
 
     def _called(self, name: str) -> dict[str, bytes]:
         """Two hubs may each have invited it."""
-        return {member: seed for member, seed in self.seeds().items() if _name_of(member) == name}
-
-
-def _name_of(member: str) -> str:
-    return member.rpartition("_")[0]
+        return {member: seed for member, seed in self.seeds().items() if name_of(member) == name}

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 
 from looseknit.cluster import slurm
+from looseknit.cluster.hub.invitation import INVITE_VARIABLE
 from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS, START_SECONDS
 from looseknit.cluster.reports import Briefing, Death
 from looseknit.errors import LooseknitError, UsageError
@@ -39,6 +40,12 @@ def launch(
 ) -> None:
     """Run `command` in each worker. Returns if the job finished, and otherwise raises why not."""
     settings.check()
+    is_silent = not settings.model_fields_set & {"invite", "hosts", "join"}
+    if is_silent and settings.invitation():
+        raise UsageError(
+            f"{INVITE_VARIABLE} is set, so say how many machines start the job with --hosts, or "
+            "give --join. To train without the hub, unset it."
+        )
     if (
         not settings.join
         and settings.hosts == 1
@@ -65,7 +72,7 @@ class _Launcher:
         self._deaths = 0
         self._signals: list[int] = []
         self._stop = 0
-        self._lock_step = self._aborted = False
+        self._lock_step = self._aborted = self._has_said = False
         self._advice: str | None = None
         self._patience = PATIENCE_SECONDS
         self._deadline = float("inf")
@@ -104,7 +111,10 @@ class _Launcher:
     def error(self) -> LooseknitError | None:
         stop = 0 if self._aborted else self._stopped_by()
         if (finishers := self._hosts.finishers()) is None:
-            return why_unfinished(self._ended, stop, self._advice)
+            seat, advice = self._hosts.seat, self._advice
+            if advice and stop and (seat.host or len(seat.plan) > 1):
+                advice += "\nDo so on every machine, or add --join if the others still train."
+            return why_unfinished(self._ended, stop, advice)
         return failure_after_finish(self._ended, stop) or crash_for_good(self._ended, finishers)
 
     def _stopped_by(self) -> int:
@@ -118,6 +128,7 @@ class _Launcher:
             for report in process.look():
                 if "began" in report:
                     self._owed.discard(process.rank)
+                    self._say_where_it_stands()
                     self._own.began, self._own.finished = True, None
                     self._hosts.is_starting = False
                     self._lock_step, self._advice = report["lock_step"], report["advice"]
@@ -133,6 +144,13 @@ class _Launcher:
         for process in self._crew.running:
             if self._is_in_the_way(process):
                 process.send(signal.SIGKILL)
+
+    def _say_where_it_stands(self) -> None:
+        """Only the leader logs the job's progress, so another host would look stuck."""
+        if (seat := self._hosts.seat).host and not self._has_said:
+            self._has_said, first, last = True, seat.ranks[0], seat.ranks[-1]
+            own = f"worker {first}" if first == last else f"workers {first} to {last}"
+            log.info("This machine trains as %s. `looseknit status` shows the progress.", own)
 
     def _hear_hosts(self) -> None:
         for other in self._peers():

@@ -27,6 +27,8 @@ def problems(status: Status) -> list[str]:
 
 def screen(status: Status) -> RenderableType:
     headline = _HEADLINES.get(status["state"], "").format_map(status)
+    if status["state"] == "stopped" and status["time"] is None:  # a folder knows only its own
+        headline = "The job has stopped without finishing, or goes on without this machine."
     parts: list[RenderableType] = [Text(headline)]
     parts += [Text(_printable(problem), "bold red") for problem in problems(status)]
     if status["workers"]:

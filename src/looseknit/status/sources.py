@@ -21,6 +21,7 @@ from looseknit.cluster.control.pulse import (
     Reading,
 )
 from looseknit.cluster.hub.invitation import Invitation
+from looseknit.errors import UsageError
 from looseknit.files.remote import is_remote
 from looseknit.report.history import read_history
 from looseknit.runs.folder import RunFolder
@@ -37,6 +38,8 @@ _SILENT_SECONDS, _SILENT_REMOTE_SECONDS = 15.0, 150.0
 def of_folder(run: str) -> Status:
     """A job writes its status there while it runs. At other times its logs have the last word."""
     out = RunFolder.at(run)
+    if (out.path / "keys" / "hub.json").exists():
+        raise UsageError(f"{run} is a hub's folder. Give --invite, with any of its invitations.")
     folder, remote = out.latest(), is_remote(out.path)
     is_running = not remote and is_occupied(out.path)
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
@@ -48,10 +51,11 @@ def of_folder(run: str) -> Status:
     last = {rank: readings[-1] for rank, readings in sorted(history.workers.items())}
     fates = {event.worker: event.what for event in history.events}
     fates = {} if is_running else {rank: how for rank, how in fates.items() if how != "joined"}
+    usual = {RUNNING: TRAINING, FINISHED: FINISHED, STOPPED: f"last seen {TRAINING}"}[state]
     workers = [
         (
             rank,
-            fates.get(rank, TRAINING if is_running else state),
+            fates.get(rank, usual),
             Reading(int(r.get("step", 0)), loss=r.get("loss"), spread=r.get("distance")),
         )
         for rank, r in last.items()
@@ -111,6 +115,6 @@ def _of_coordinator(coordinator: Coordinator) -> Status:
 
 def _with_age(status: Status, longest: float) -> Status:
     """By two machines' clocks, which are usually within a second of each other."""
-    age = max(round(time.time() - status["time"], 1), 0)
+    age = round(max(time.time() - status["time"], 0.0), 1)
     is_silent = age > longest and status["state"] not in (FINISHED, STOPPED)
     return status | {"age_seconds": age, "state": SILENT if is_silent else status["state"]}

@@ -47,7 +47,7 @@ class Known(NamedTuple):
 
 
 class Agent:
-    """But for `ask`, `notify` and `has_told_all`, its methods are for its own thread."""
+    """But for `ask`, `notify`, `is_online` and `has_told_all`, it is for its own thread alone."""
 
     def __init__(
         self,
@@ -91,6 +91,10 @@ class Agent:
     def stop(self) -> None:
         self._stopped = True
         self._transport.close()
+
+    @property
+    def is_online(self) -> bool:
+        return self._transport.is_online
 
     def has_told_all(self) -> bool:
         """Whether every process that answers has all that this one had to say."""

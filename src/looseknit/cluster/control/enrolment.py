@@ -5,6 +5,7 @@ which only the living sign, and the first roll to fill is the next job.
 """
 
 import json
+import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,8 @@ from looseknit.cluster.control.pulse import PULSE_KEY, STARTING, Pulse, PulseWat
 from looseknit.cluster.limits import JOINING_SECONDS, START_SECONDS, Limits
 from looseknit.cluster.placement import Placement
 from looseknit.errors import UsageError, WorkerLostError
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -85,7 +88,7 @@ class Enrolment:
                 return None
             raise JobRunningError(
                 f"A job is running at {self._where}, and all its hosts have come already. Add "
-                "--join, or wait for it to end."
+                "--join, or stop it and start all machines with the same --hosts."
             )
         roll = coordinator.read("roll") if self._roll else ""
         if not roll:
@@ -146,6 +149,7 @@ def enrol_worker(coordinator: Coordinator, where: str, placement: Placement | No
     """One that no launcher of ours started is a host by itself. Without a rank, it joins."""
     enrolment = Enrolment(coordinator, where, workers=1)
     if placement is None:
+        log.warning("This process has no RANK, so it joins the job at %s.", where)
         return enrolment.join(JOINING_SECONDS)
     rank = placement.rank
     try:

@@ -8,7 +8,7 @@ import base64
 import contextlib
 import json
 import uuid
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
@@ -112,7 +112,7 @@ class NatsCoordinator:
     def _write(self, subject: str, text: str, headers: dict[str, str] | None = None) -> Reply:
         return self._ask([(subject, framed(subject, [text.encode()]), headers)], _NOT_NEW)[0]
 
-    def _ask(self, requests: list[Request], allowed_error: int) -> list[Reply]:
+    def _ask(self, requests: Sequence[Request], allowed_error: int) -> list[Reply]:
         async def ask_all() -> list[bytes]:
             return await asyncio.gather(*(self.connection.request(*each) for each in requests))
 

@@ -47,8 +47,8 @@ class Invitation:
         body, checksum = data[:-4], data[-4:]
         if not found or checksum != _checksum(found[1], body):
             raise UsageError(
-                f"{source} holds no whole invitation. Copy all that `looseknit invite` printed, "
-                f"from {_SCHEME} to the port."
+                f"{source} holds no invitation, or a damaged one. Copy all that `looseknit "
+                f"invite` printed, from {_SCHEME} to the port."
             )
         addresses = tuple(found[3].split(","))
         for address in addresses:

@@ -33,6 +33,10 @@ def member_of(address: str) -> str:
     return address.rpartition(".")[2]
 
 
+def name_of(member: str) -> str:
+    return member.rpartition("_")[0]
+
+
 def permissions(member: str) -> dict[str, list[str]]:
     own = f"*.{member}"
     return {

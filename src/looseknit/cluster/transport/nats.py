@@ -100,7 +100,7 @@ class NatsTransport:
         member = bytes(message or b"").decode(errors="replace")
         gone = [address for address in self._peers if subjects.member_of(address) == member]
         if self._receiver and gone and not self._here.endswith(f".{member}"):
-            log.warning("The invitation of %s was revoked.", member)
+            log.warning("The invitation of %s was revoked.", subjects.name_of(member))
             self._peers.difference_update(gone)
             for address in gone:
                 self._receiver.on_end(address)
