@@ -32,7 +32,7 @@ class Seat:
     def __init__(self, seat, seats):
         self.share = lambda: Share(seat, seats)
 
-    def compare_stream(self, beginning):
+    def compare_stream(self, loader, beginning):
         pass
 
     def lead(self, loader):

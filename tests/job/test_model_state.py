@@ -11,8 +11,9 @@ from torch.utils.data import IterableDataset
 
 import looseknit
 from looseknit import UsageError
+from looseknit.job.buffer_means import _is_direction
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant", "ignore:.*script_method")
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant", "ignore:`torch.jit")
 
 
 class Holder(nn.Module):
@@ -28,11 +29,14 @@ class Holder(nn.Module):
         self.register_buffer("late", None)
         self.register_buffer("edges", torch.sparse_coo_tensor([[0], [0]], [1.0], (10**6, 10**6)))
 
-    def get_extra_state(self):
-        return self.notes
+    def forward(self, x):
+        return x
 
-    def set_extra_state(self, notes):
-        self.notes = notes
+    def get_extra_state(self):
+        return bytes(self.notes), torch.half
+
+    def set_extra_state(self, state):
+        self.notes = list(state[0]) if state[1] is torch.half else None
 
     def change(self, rank):
         self.teacher.data += rank + 1
@@ -83,6 +87,35 @@ def test_a_resume_has_them_all_and_each_worker_its_own_extra_state(tmp_path):
     assert saved["edges.values"].tolist() == [1, 4]
     (shard, *_) = sorted(tmp_path.glob("checkpoints/*/worker0*"))
     assert (b'"teacher"' in shard.read_bytes(), b'"base"' in shard.read_bytes()) == (True, False)
+
+
+def update_from_the_mean(rank):
+    model = Holder()
+    model.norm = torch.jit.script(nn.BatchNorm1d(2))
+    with looseknit.distribute(model, torch.optim.SGD([model.weight], 0.1)) as job:
+        for _ in range(5):
+            with job.averaged([torch.ones(3, 2)] if not model.teacher[0] % 2 else None):
+                model.teacher.data += 1
+        model.norm.running_mean.fill_(rank)
+    return model.teacher.tolist(), model.norm.running_mean.tolist()
+
+
+def test_a_frozen_copy_keeps_what_it_took_from_the_mean_and_scripted_buffers_are_averaged():
+    assert run_virtual(2, update_from_the_mean) == [([5, 5], [0.5, 0.5])] * 2
+
+
+@pytest.mark.parametrize(
+    ("tensor", "is_direction"),
+    [
+        (torch.tensor([0.6, -0.8]), True),
+        (nn.functional.normalize(torch.arange(60.0).view(5, 12), dim=0), True),
+        (nn.functional.normalize(torch.arange(60.0).view(2, 5, 6), dim=2).bfloat16(), True),
+        (torch.ones(4, 1), False),
+        (torch.ones(()), False),
+    ],
+)
+def test_directions_are_told_from_statistics(tensor, is_direction):
+    assert _is_direction(tensor) == is_direction
 
 
 def test_a_compiled_models_file_has_the_plain_models_names(tmp_path):
@@ -140,6 +173,9 @@ def stream(rank, shares_itself):
     values = range(rank, 80, 2) if shares_itself else range(80)
     with looseknit.distribute(model, torch.optim.SGD(model.parameters())) as job:
         sleep(rank)
+        sample = job.loader(Stream([[-1, -1]]), 1)
+        if job.is_leader and not shares_itself:
+            next(iter(sample))
         try:
             return torch.cat(list(job.loader(Stream([[x, x % 2] for x in values]), 4))).tolist()
         except UsageError as error:

@@ -1,5 +1,7 @@
 """Several optimizers, wrapped ones, and those that keep weights in their state."""
 
+import contextlib
+
 import pytest
 import torch
 from support.virtual import run_virtual, sleep
@@ -122,6 +124,37 @@ def train(rank, run, epochs):
 def test_a_resume_restores_each_optimizer_and_the_groups_that_they_share(tmp_path):
     train(0, tmp_path / "broken", 2)
     assert train(0, tmp_path / "broken", 5).equal(train(0, tmp_path / "whole", 5))
+
+
+def test_a_wrapper_with_nothing_of_its_own_resumes(tmp_path):
+    for count in (1, 2):
+        model = one_weight()
+        optimizer = Proxy(AdamW(model.parameters()))
+        with looseknit.distribute(model, optimizer, run=tmp_path) as job:
+            while job.step < count:
+                model[0].grad = torch.ones(3)
+                optimizer.step()
+        assert optimizer.state[model[0]]["step"] == count
+
+
+def second_moment(rank, run, strategy):
+    model = one_weight()
+    optimizer = AdamW(model.parameters())
+    distributing = looseknit.distribute(model, optimizer, strategy, run=run)
+    with contextlib.suppress(InterruptedError), distributing as job:
+        for epoch in job.epochs(2):
+            if epoch:
+                job.sum(0)
+                raise InterruptedError
+            model[0].grad = torch.full([3], rank + 1.0)
+            optimizer.step()
+    return optimizer.state[model[0]]["exp_avg_sq"][0].item()
+
+
+def test_each_resumes_its_own_optimizer_unless_they_are_to_go_in_lock_step(tmp_path):
+    first = run_virtual(2, second_moment, tmp_path, "gossip")
+    assert run_virtual(2, second_moment, tmp_path, "gossip") == first == pytest.approx([1e-3, 4e-3])
+    assert len(set(run_virtual(2, second_moment, tmp_path, "sgp"))) == 1
 
 
 def test_two_optimizers_under_gossip_end_with_one_model():

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 from looseknit.errors import UsageError
 from looseknit.job.consensus import Consensus
-from looseknit.job.data.fingerprint import Fingerprint
-from looseknit.job.datasets import Datasets, require_same_stream
+from looseknit.job.datasets import Beginning, Datasets, require_same_streams
 from looseknit.job.recovery.transfer import turn_away_newcomers
 from looseknit.job.worker import Worker
 from looseknit.replica import Weights
@@ -54,24 +53,17 @@ class Barriers:
         """Taken in this process."""
         self.holding_mean = False
         """Inside `averaged`, when this worker's own weights are set aside."""
-        self._asked_to_compare = self._has_compared_a_stream = False
+        self._asked_to_compare = False
 
     def request(self, request: Any) -> None:
         if request is not None:
             self._attend(Purpose.STRATEGY, request)
 
-    def compare_data(self) -> None:
+    def compare_data(self, beginning: Beginning | None = None) -> None:
         """Any barrier does it, but none may be due before wrong data has been trained on."""
         if self.datasets.uncompared and not self.steps and not self._asked_to_compare:
             self._asked_to_compare = True
-            self._attend(Purpose.DATA, None)
-
-    def compare_stream(self, beginning: Fingerprint) -> None:
-        """Of the first that is read, unless there has been a step."""
-        if self._worker.is_founder and not (self.steps or self._has_compared_a_stream):
-            self._has_compared_a_stream = True
-            streams = self._attend(Purpose.DATA, beginning) or ()
-            require_same_stream([each for each in streams if each is not None])
+            require_same_streams(filter(None, self._attend(Purpose.DATA, beginning) or ()))
 
     def gather(self, value: Any) -> list[Any]:
         """The values of the workers that came with one."""
@@ -102,16 +94,15 @@ class Barriers:
     @contextmanager
     def _holding(self, mean: _Mean) -> Iterator[None]:
         """The storage of `mean` holds the worker's own weights meanwhile."""
-        replica, weights = self._replica, self._replica.weights
-        own_buffers = replica.buffers.swap(mean.buffers)
-        weights.swap(mean.weights)
-        self.holding_mean = True
-        try:
-            yield
-        finally:
-            self.holding_mean = False
+        weights = self._replica.weights
+        with self._replica.buffers.lending(mean.buffers):
             weights.swap(mean.weights)
-            replica.buffers.swap(own_buffers)
+            self.holding_mean = True
+            try:
+                yield
+            finally:
+                self.holding_mean = False
+                weights.swap(mean.weights)
 
     def _attend(self, purpose: Purpose, value: Any) -> Any:
         """None for a worker that is apart."""

@@ -3,6 +3,7 @@
 Integers, directions, sparse tensors and tensors of different shapes have none.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from looseknit.replica import Replica
 from looseknit.replica.buffers import Tensors
 from looseknit.replica.checks import checksum
 from looseknit.replica.fragments import dense_parts
+
+_LOOKED_AT, _LARGE = 8, 1 << 14
 
 
 class _Summary(NamedTuple):
@@ -66,7 +69,9 @@ def _combine(
     places: dict[torch.dtype, list[tuple[str, int, torch.Size]]] = defaultdict(list)
     for name, (like, _) in plans.items():
         for index, (dtype, shape) in enumerate(like.parts):
-            places[_wide(getattr(torch, dtype))].append((name, index, torch.Size(shape)))
+            places[_wide(getattr(torch, dtype), math.prod(shape))].append(
+                (name, index, torch.Size(shape))
+            )
 
     def piece(dtype: torch.dtype, name: str, index: int, shape: torch.Size) -> Tensor:
         if not (share := plans[name][1]):
@@ -104,14 +109,21 @@ def _summary(buffer: Tensor) -> _Summary:
 
 def _is_direction(tensor: Tensor) -> bool:
     """Or a table of them, as spectral norm and queues of features keep. Their signs are chance."""
-    sizes = tensor.to(_wide(tensor.dtype)).abs()
-    dims = [dim for dim in (0, -1) if tensor.dim() and tensor.shape[dim] > 1]
-    lengths = (torch.linalg.vector_norm(sizes, dim=dim) for dim in dims)
     tolerance = max(4 * torch.finfo(tensor.dtype).eps, 1e-4)
-    return any(bool(((length - 1).abs() < tolerance).all()) for length in lengths)
+    dims = (dim for dim in (0, -1) if tensor.numel() > 1 and tensor.shape[dim] > 1)
+    return any(bool(((_first_lengths(tensor, dim) - 1).abs() < tolerance).all()) for dim in dims)
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
+def _first_lengths(tensor: Tensor, dim: int) -> Tensor:
+    vectors = torch.atleast_2d(tensor.movedim(dim, -1))
+    first = vectors[(0,) * (vectors.dim() - 2)][:_LOOKED_AT]
+    return torch.linalg.vector_norm(first if first.itemsize > 1 else first.half(), dim=1)
+
+
+def _wide(dtype: torch.dtype, count: int = 0) -> torch.dtype:
+    """To add in. A large tensor, such as a teacher's, would take twice the memory and the link."""
+    if count > _LARGE and dtype.is_floating_point and dtype.itemsize <= 4:
+        return torch.float32
     if dtype.is_complex:
         return torch.complex128
     return torch.float64 if dtype.is_floating_point else torch.int64

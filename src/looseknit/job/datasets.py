@@ -1,12 +1,16 @@
 """That every worker, and every start of a run, gives `job.loader` the same data."""
 
 import itertools
+from collections.abc import Iterable
 
 from looseknit.errors import UsageError
 from looseknit.job.data.fingerprint import Fingerprint, mismatches
 from looseknit.job.data.loader import DEALING, Loader
 from looseknit.job.run import Run
 from looseknit.job.worker import Worker
+
+Beginning = tuple[int, Fingerprint]
+"""A stream's first examples, after the place of its loader among those that the script made."""
 
 _MOST_LOADERS = 8
 
@@ -23,7 +27,7 @@ class Datasets:
         # Our own tasks have checksums, which hold when a release changes how they read.
         kept = at_start and (self._run.is_users_data() if self._run else not self.compared)
         shown = not self.compared and self._worker.is_founder
-        self._loaders += 1
+        self._loaders = loader.number = self._loaders + 1
         if self._loaders > _MOST_LOADERS or not (kept or shown):
             return
         fingerprint = loader.fingerprint()
@@ -60,8 +64,9 @@ class Datasets:
             )
 
 
-def require_same_stream(beginnings: list[Fingerprint]) -> None:
-    if any(mismatches(beginnings[0], other) for other in beginnings):
+def require_same_streams(beginnings: Iterable[Beginning]) -> None:
+    firsts: dict[int, Fingerprint] = {}
+    if any(mismatches(firsts.setdefault(loader, each), each) for loader, each in beginnings):
         raise UsageError(
             "The workers' streams begin with different examples, so job.loader would drop most of "
             "each. If the IterableDataset shares itself out by rank, give it to a plain DataLoader."

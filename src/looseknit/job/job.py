@@ -117,8 +117,8 @@ class Job:
         replica = self._worker.replica
         with self._barriers.averaged(), ExitStack() as stack:
             if batches is not None:
-                before = {name: b.clone() for name, b in replica.buffers.current().items()}
-                stack.callback(replica.buffers.swap, before)
+                own = {name: b.detach().clone() for name, b in replica.buffers.current().items()}
+                stack.enter_context(replica.buffers.lending(own))
                 count = _recompute_statistics(replica.model, batches)
                 replica.buffers.swap(self._barriers.average_statistics(count))
             yield

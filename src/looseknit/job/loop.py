@@ -87,7 +87,8 @@ class LoopTracker:
 
     def lead(self, loader: Loader) -> Iterator[Any]:
         """An epoch's training loader is the first that feeds a step."""
-        self._barriers.compare_data()
+        if not loader.is_stream:
+            self._barriers.compare_data()
         trains = torch.is_grad_enabled() and not self._barriers.holding_mean
         if trains and self._epochs is not None and self._pass is None:
             yield from self._train_from(loader, self._epochs)
@@ -102,8 +103,8 @@ class LoopTracker:
             if self._epochs is not None and self._worker.apart:
                 return
 
-    def compare_stream(self, beginning: Fingerprint) -> None:
-        self._barriers.compare_stream(beginning)
+    def compare_stream(self, loader: Loader, beginning: Fingerprint) -> None:
+        self._barriers.compare_data((loader.number, beginning))
 
     def after_step(self) -> None:
         worker = self._worker

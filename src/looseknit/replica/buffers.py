@@ -1,7 +1,8 @@
 """What a model holds that its optimizers do not train, and that may change all the same."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,9 +37,9 @@ class Buffers:
 
     def swap(self, values: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:
         """Put these values in the model, and return the ones that they replace."""
-        replaced: dict[str, Tensor | None] = {}
+        replaced, tensors = dict[str, Tensor | None](), self._by_name() if values else {}
         for name, value in values.items():
-            own = self._find(name)
+            own = tensors.get(name)
             if own is not None and value is not None and _fits(value, own):
                 replaced[name] = own.detach().clone()
                 own.detach().copy_(value)
@@ -47,26 +48,36 @@ class Buffers:
                 self._replace(name, value, like=own)
         return replaced
 
+    @contextmanager
+    def lending(self, values: Tensors) -> Iterator[None]:
+        """Then it has its own back, but for a frozen parameter that the block has updated."""
+        own = self.swap(values)
+        try:
+            yield
+        finally:
+            for name in own.keys() & self._frozen.keys():
+                if not self._frozen[name].equal(values[name].to(self._frozen[name].device)):
+                    del own[name]
+            self.swap(own)
+
     def load(self, saved: Mapping[str, Any]) -> None:
+        tensors = self._by_name()
         for name, stored in saved.items():
-            if (value := load(stored, into=self._find(name))) is not self._find(name):
+            if (value := load(stored, into=tensors.get(name))) is not tensors.get(name):
                 self.swap({name: value})
         self._changed |= saved.keys() & self._frozen.keys()
 
     def extra_states(self) -> dict[str, Any]:
-        """Of modules that have `get_extra_state`."""
-        plain, modules = nn.Module.get_extra_state, self._model.named_modules()
-        return {n: m.get_extra_state() for n, m in modules if type(m).get_extra_state is not plain}
+        """Of modules that can take theirs back."""
+        modules = self._model.named_modules()
+        return {name: module.get_extra_state() for name, module in modules if _keeps_extra(module)}
 
     def load_extra_states(self, saved: Mapping[str, Any]) -> None:
         for name, state in saved.items():
             self._model.get_submodule(name).set_extra_state(load(state))
 
-    def _find(self, name: str) -> Tensor | None:
-        if name in self._frozen:
-            return self._frozen[name]
-        owner, _, key = name.rpartition(".")
-        return self._model.get_submodule(owner)._buffers.get(key)
+    def _by_name(self) -> Tensors:
+        return {**dict(self._model.named_buffers(remove_duplicate=False)), **self._frozen}
 
     def _replace(self, name: str, value: Tensor | None, like: Tensor | None) -> None:
         if value is not None and like is not None and like.layout != torch.strided:
@@ -84,6 +95,11 @@ class Buffers:
             if checksum([parameter]) != self.frozen_checksums[name]:
                 self._changed.add(name)
         return name in self._changed
+
+
+def _keeps_extra(module: nn.Module) -> bool:
+    methods = ("get_extra_state", "set_extra_state")
+    return all(getattr(type(module), name) is not getattr(nn.Module, name) for name in methods)
 
 
 def _fits(value: Tensor, own: Tensor) -> bool:

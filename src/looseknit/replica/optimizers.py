@@ -48,18 +48,18 @@ class Optimizers:
     @contextmanager
     def _keeping_shared_parts(self) -> Iterator[None]:
         """Loading makes new groups, and a schedule would then reach the wrapper's alone."""
-        wrapping = [each for nest in self.nests for each in nest if len(nest) > 1]
-        before = [(each, each.param_groups, getattr(each, "state", {})) for each in wrapping]
+        wrapping = [vars(each) for nest in self.nests for each in nest if len(nest) > 1]
+        before = [(own, own.get("param_groups"), own.get("state")) for own in wrapping]
         yield
-        for optimizer, groups, state in before:
-            if optimizer.param_groups is not groups:
-                for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+        for own, groups, state in before:
+            if groups is not None and own["param_groups"] is not groups:
+                for group, loaded in zip(groups, own["param_groups"], strict=True):
                     group.update(loaded)
-                optimizer.param_groups = groups
-            if getattr(optimizer, "state", state) is not state:
+                own["param_groups"] = groups
+            if state is not None and own["state"] is not state:
                 state.clear()
-                state.update(optimizer.state)
-                optimizer.state = state  # type: ignore[assignment]
+                state.update(own["state"])
+                own["state"] = state
 
 
 def _load(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Nested state as one safetensors file: the tensors, and a JSON tree that points to them."""
 
+import io
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -93,6 +94,11 @@ def _encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
         key = str(len(tensors))
         tensors[key] = value
         return ["tensor", key, dense_strides(value)]
+    if isinstance(value, bytes | io.BytesIO):
+        kind, data = ("bytes", value) if isinstance(value, bytes) else ("file", value.getvalue())
+        return [kind, _encode(np.frombuffer(data, np.uint8), tensors, where)]
+    if isinstance(value, torch.dtype):
+        return ["dtype", str(value).removeprefix("torch.")]
     if isinstance(value, Mapping):
         pairs = [
             [
@@ -121,6 +127,11 @@ def _decode(node: Any, tensors: dict[str, Stored]) -> Any:
             return _decode(tensor, tensors).load().numpy()[()]
         case ["sparse", dimensions, tensor]:
             return _decode(tensor, tensors).load().to_sparse(dimensions)
+        case [("bytes" | "file") as kind, array]:
+            data = _decode(array, tensors).tobytes()
+            return data if kind == "bytes" else io.BytesIO(data)
+        case ["dtype", name] if isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
         case ["entries", shape, parts]:
             indices, values = load(_decode(parts, tensors))
             return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)

@@ -48,8 +48,15 @@ def _has_reentrant_checkpoint(output: Any) -> bool:
     nodes, seen = [tensor.grad_fn for tensor in _find_tensors(output)], set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
-            if "CheckpointFunction" in node.name():
+            if "CheckpointFunction" in node.name() and _may_train(
+                getattr(node, "run_function", None)
+            ):
                 return True
             seen.add(node)
             nodes += [following for following, _ in node.next_functions]
     return False
+
+
+def _may_train(function: Any) -> bool:
+    module = getattr(function, "__self__", function)
+    return not isinstance(module, nn.Module) or any(p.requires_grad for p in module.parameters())

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterator, Sized
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -35,7 +36,7 @@ class Guide(Protocol):
     def lead(self, loader: "Loader") -> Iterator[Any]:
         """Plan a pass, and deliver its batches."""
 
-    def compare_stream(self, beginning: Fingerprint) -> None:
+    def compare_stream(self, loader: "Loader", beginning: Fingerprint) -> None:
         """With the other workers'."""
 
 
@@ -54,17 +55,19 @@ class Loader:
     ) -> None:
         if refused := {"sampler", "batch_sampler", "generator"} & set(options):
             raise UsageError(f"job.loader chooses the order itself, and takes no {refused.pop()}.")
-        streamed = isinstance(dataset, IterableDataset)
+        self.is_stream = streamed = isinstance(dataset, IterableDataset)
         if streamed and (shuffle or balance):
             raise UsageError("An IterableDataset takes neither shuffle nor balance.")
         self.dataset, self.batch_size, self.balance = dataset, batch_size, balance
-        self.passes = 0
+        self.passes = self.number = 0
         self.examples = len(dataset) if isinstance(dataset, Sized) else 0
         """A stream of unknown length is taken to be as long as it was last time."""
         self._guide, self._seed, self._drop_last = guide, seed, drop_last
         self._shuffle, self._options = shuffle is not False, options
         self._batches = (
-            StreamedBatches(dataset, seed, of_beginning, guide.compare_stream, **options)
+            StreamedBatches(
+                dataset, seed, of_beginning, partial(guide.compare_stream, self), **options
+            )
             if streamed
             else IndexedBatches(dataset, seed, **options)
         )

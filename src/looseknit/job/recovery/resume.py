@@ -101,7 +101,8 @@ class Resumption:
         if snapshot is None:
             snapshot, own = self._mean_of_shards(found)
         self._adopt_setup(snapshot)
-        load_training_state(worker, snapshot, own)
+        # In lock-step, optimizers that began apart would never come together.
+        load_training_state(worker, snapshot, own if worker.policy.spares_members else None)
         steps, device = worker.position.steps, worker.replica.weights.device
         worker.random_states = load(own["random"]) if own else fresh_random_states(steps, device)
         self._group.own.saved = list(found.name)
