@@ -7,6 +7,7 @@ python benchmarks/simulation.py --plant no-replay    # until that bug is caught
 
 import argparse
 import contextlib
+import gc
 import multiprocessing
 import os
 import sys
@@ -49,6 +50,7 @@ def main() -> None:
             play = Play(Schedule.drawn(options.seed))
             print(play.report(complaints := play.run()))
             sys.exit(bool(complaints))
+        gc.freeze()  # or each collection would walk all of torch
         context, totals, began = multiprocessing.get_context("fork"), Counter(), time.monotonic()
         cores, seeds = context.Queue(), range(options.first, options.first + options.schedules)
         for core in os.sched_getaffinity(0):

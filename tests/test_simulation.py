@@ -36,6 +36,10 @@ def test_nobody_hangs_and_all_who_finish_hold_one_model_that_keeps_the_sum(first
         pytest.fail("\n\n".join(reports), pytrace=False)
 
 
+def test_a_majority_that_finishes_just_as_a_partition_heals_keeps_its_votes():
+    assert not list(failures([3744]))
+
+
 def test_a_seed_gives_the_same_trace_every_time():
     plays = [Play(Schedule.drawn(12)) for _ in range(2)]
     first, second = (play.report(play.run()) for play in plays)

@@ -79,7 +79,8 @@ class Accounts:
         def noted(neighbourhood):
             settle(neighbourhood)
             group = neighbourhood._network
-            for peer in set(group.members) & set(group.membership.members) - {group.id}:
+            peers = set(group.members) & set(group.membership.members) - {group.id}
+            for peer in peers if group.is_member else ():
                 key = *_moment(group), tuple(sorted((group.id, peer)))
                 self._settled[key].append(self._gains[_ends(group, peer)])
 

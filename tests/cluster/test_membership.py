@@ -66,7 +66,7 @@ def test_logs_that_fork_share_only_their_beginning():
 @pytest.mark.parametrize(("lag", "allowed"), [(0, 10), (0.2, 10), (2, 18), (10, 30)])
 def test_silence_is_forgiven_for_longer_behind_a_full_link(lag, allowed):
     detector = FailureDetector(timeout=10)
-    detector.hear("a", 100)
+    detector.hear("a", 100, 100)
     detector.lag = lag
     assert [detector.is_silent("a", 100 + allowed + extra, 10) for extra in (0, 0.1)] == [
         False,
@@ -87,7 +87,7 @@ def test_silence_is_forgiven_for_longer_behind_a_full_link(lag, allowed):
 def test_only_a_process_that_ended_in_touch_loses_its_vote(heard, ended, in_touch):
     detector = FailureDetector(timeout=10)
     for time in heard:
-        detector.hear("a", time)
+        detector.hear("a", time, time)
     detector.note_end("a", ended)
     assert detector.ended_in_touch("a") == in_touch
     assert detector.is_silent("a", ended, math.inf)

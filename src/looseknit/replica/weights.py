@@ -92,7 +92,9 @@ class Weights:
 
     def sample(self) -> Tensor:
         """A few weights, from the same places in any model of this size."""
-        places = random.Random(0).sample(range(self.count), min(self.count, _SAMPLED))
+        if self.count <= _SAMPLED:
+            return self.read(slice(0, self.count))
+        places = random.Random(0).sample(range(self.count), _SAMPLED)
         return torch.cat([self.read(slice(place, place + 1)) for place in places])
 
     def tensor(self, index: int) -> Tensor:

@@ -136,7 +136,7 @@ class Agent:
         self.notify()
 
     def on_answer(self, address: str, asked_at: float) -> None:
-        self.node.detector.hear(address, asked_at)
+        self.node.detector.hear(address, asked_at, self._runtime.monotonic())
         if self.node.is_leaving:
             self.notify()
 

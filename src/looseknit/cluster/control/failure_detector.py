@@ -29,15 +29,16 @@ class FailureDetector:
         """Their silence counts from now: they are new, or this process was frozen."""
         self._expected_at.update(dict.fromkeys(addresses, now))
 
-    def hear(self, address: str, then: float) -> None:
-        if _OUT_OF_TOUCH * self._timeout < then - self._heard_at[address] < math.inf:
-            self._back_at[address] = then
+    def hear(self, address: str, then: float, now: float) -> None:
+        """It was alive `then`. A network that heals delivers old answers, with no gap in them."""
+        if _OUT_OF_TOUCH * self._timeout < now - self._heard_at[address] < math.inf:
+            self._back_at[address] = now
         self._heard_at[address] = max(self._heard_at[address], then)
 
-    def hear_through(self, leader: str, addresses: Iterable[str]) -> None:
+    def hear_through(self, leader: str, addresses: Iterable[str], now: float) -> None:
         """Only the leader listens to all, and it says whom it hears."""
         for address in addresses:
-            self.hear(address, self._heard_at[leader])
+            self.hear(address, self._heard_at[leader], now)
 
     def note_end(self, address: str, now: float) -> None:
         self._ended_at.setdefault(address, now)

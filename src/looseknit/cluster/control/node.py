@@ -104,7 +104,7 @@ class Node:
         if beat.arrival:
             self.barrier.arrivals[sender] = beat.arrival
         if self.log.begins_with(beat.head):
-            self._note_statuses(sender, beat)
+            self._note_statuses(sender, beat, now)
             for event in beat.proposals if self.leads else ():
                 self._append_if_allowed(event, now)
         differs = (beat.head, beat.follows) != (self.log.head, self._follows)
@@ -263,12 +263,12 @@ class Node:
         if self.membership.election:
             self._report()
 
-    def _note_statuses(self, sender: str, beat: Heartbeat) -> None:
+    def _note_statuses(self, sender: str, beat: Heartbeat, now: float) -> None:
         membership, worker = self.membership, self.membership.id_of(sender)
         self.statuses = self.statuses | dict(beat.statuses)
         if beat.unheard is not None and worker == membership.leader:
             self.unheard, heard = beat.unheard, set(membership.present) - set(beat.unheard)
-            self.detector.hear_through(sender, (membership.addresses[each] for each in heard))
+            self.detector.hear_through(sender, (membership.addresses[w] for w in heard), now)
         if beat.is_urgent and self.leads and worker in beat.statuses:
             self._spread(worker, beat.statuses[worker])
             if beat.statuses[worker].waiting:
