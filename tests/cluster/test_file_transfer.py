@@ -17,15 +17,13 @@ def pass_files(rank):
     file_transfer._PIECE, received = PIECE, []
     with join_group(torch.device("cpu"), Limits()) as group:
         for index, content in enumerate(CONTENTS):
-            if rank == 0:
-                file_transfer.send_file(group, 1, f"file{index}", io.BytesIO(content))
-            else:
-                with file_transfer.receive_file(group, 0, f"file{index}") as file:
-                    file.seek(0)
-                    received.append(file.read())
+            file_transfer.send_file(group, 1 - rank, f"file{index}", io.BytesIO(content))
+            with file_transfer.receive_file(group, 1 - rank, f"file{index}") as file:
+                file.seek(0)
+                received.append(file.read())
         group.barrier(None)
     return received
 
 
-def test_a_file_of_any_length_arrives_whole():
-    assert run_workers(2, pass_files)[1] == CONTENTS
+def test_a_file_of_any_length_arrives_whole_while_another_goes_the_other_way():
+    assert run_workers(2, pass_files) == [CONTENTS] * 2

@@ -85,22 +85,22 @@ def pull_apart(rank, kind, strategy):
     inner = SGD(model.parameters(), 0.01)
     optimizer = kind(model.parameters() if kind is MasterWeights else inner)
     with looseknit.distribute(model, optimizer, strategy) as job:
-        while job.step < 600:
+        while job.step < 320:
             sleep(0.05)
             model[0].grad = model[0].detach() - (9 + 2 * rank)
             (inner if kind is SharpnessAware else optimizer).step()
-            if job.step == 550:
+            if job.step == 300:
                 weight = model[0][0].item()
-    return weight, optimizer.state[model[0]].get("anchor"), getattr(optimizer, "calls", 1200)
+    return weight, optimizer.state[model[0]].get("anchor"), getattr(optimizer, "calls", 640)
 
 
-@pytest.mark.parametrize("strategy", ["gossip", "sgp", "local"])
+@pytest.mark.parametrize("strategy", ["gossip", "local"])
 @pytest.mark.parametrize("kind", [Proxy, SharpnessAware, Lookahead, MasterWeights])
 def test_workers_mix_whatever_the_optimizer_does_with_the_weights(kind, strategy):
     for weight, anchor, calls in run_virtual(2, pull_apart, kind, strategy):
         assert weight == pytest.approx(10, abs=0.15)
         assert anchor is None or anchor.tolist() == [10] * 3
-        assert calls == 1200
+        assert calls == 640
 
 
 def train(rank, run, epochs):

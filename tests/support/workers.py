@@ -1,5 +1,7 @@
 """Runs a function in real worker processes, which find each other over loopback."""
 
+import contextlib
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -14,13 +16,18 @@ from looseknit.cluster.control.torch_store import serve
 
 STRATEGIES = ["gossip", "sgp", "osgp", "dpsgd", "adpsgd", "local", "diloco", "allreduce"]
 
+_ports = itertools.count(2 * (os.getpid() % 500), 2)  # a cluster's hub also takes the next
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["pytest", "looseknit.job", "support.preload"])
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the system gives to outgoing connections, and no other pytest process's."""
+    first = 10_000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    for port in (first + next(_ports) % 1000 for _ in range(1000)):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    pytest.fail("no port is free")
 
 
 def wait_until(condition, seconds=60, pause=0.01):

@@ -19,13 +19,13 @@ _WINDOW = 8
 
 def send_file(group: Group, peer: int, name: str, file: IO[bytes]) -> None:
     """Never waits. The file is sent from its start, and then closed."""
-    link = group.link(peer, name)
+    link = group.link(peer, f"{name} to {peer}")  # two may be sending each other one
     group.runtime.spawn(lambda: _send(link, file, group.runtime, group.limits.patience))
 
 
 def receive_file(group: Group, peer: int, name: str) -> IO[bytes]:
     """In a temporary file, which the caller closes."""
-    link, left = group.link(peer, name), math.inf
+    link, left = group.link(peer, f"{name} to {group.id}"), math.inf
     try:
         with group.working(), spooling() as file:
             while left:

@@ -11,7 +11,7 @@ from nats.aio.client import Client
 
 from looseknit.cluster.control.coordinator import CoordinatorError
 from looseknit.cluster.hub import subjects
-from looseknit.cluster.hub.dialing import KeyRefusedError, dial, hang_up
+from looseknit.cluster.hub.dialing import dial, hang_up
 from looseknit.cluster.hub.invitation import Invitation
 
 _PINGS, _PIECE = 9, 1 << 15
@@ -34,7 +34,7 @@ def examine_hubs(invitation: Invitation) -> dict[str, list[Any]]:
 async def _examine(invitation: Invitation, address: str) -> dict[str, Any]:
     try:
         client = await dial(invitation, address)
-    except KeyRefusedError:
+    except CoordinatorError:  # a new key takes a moment to reach the server
         await asyncio.sleep(_NEW_KEY_SECONDS)
         client = await dial(invitation, address)
     try:
