@@ -77,5 +77,7 @@ def team_command(monkeypatch, size, *arguments):
             patch.setattr(f"looseknit.fm.{module}.working", working)
         # Threads share a process id, and with it their locks.
         patch.setattr("looseknit.runs.lock._sweep", lambda *arguments: None)
-        patch.setattr("looseknit.cli.workers.find_placement", lambda *_: SimpleNamespace(size=size))
+        patch.setattr(
+            "looseknit.cli.workers.find_placement", lambda **_: SimpleNamespace(size=size)
+        )
         return on_team(size, work)

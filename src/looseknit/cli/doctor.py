@@ -3,7 +3,7 @@
 import json as json_module
 import logging
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter, validators
 
@@ -16,13 +16,13 @@ from looseknit.doctor.coordinator import (
     loopback_advice,
     require_known_interfaces,
 )
+from looseknit.doctor.findings import Findings
 from looseknit.errors import LooseknitError, UsageError, WorkerLostError, option
 from looseknit.launching.launcher import launch
 from looseknit.launching.settings import LaunchSettings
 
 log = logging.getLogger(__name__)
 
-Findings = dict[str, list[Any]]
 Seconds = Annotated[float, Parameter(validator=validators.Number(gte=1, lte=86_400))]
 
 

@@ -8,6 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from looseknit.cli.options.shared import LaunchOptions
+from looseknit.cluster.hub.invitation import SCHEME
 from looseknit.errors import UsageError
 from looseknit.launching import launcher
 from looseknit.launching.settings import LaunchSettings
@@ -37,7 +38,7 @@ def launch(
         raise UsageError(f"{script} is not a file. Name a Python script.")
     if launching.workers is None and any(argument.startswith("--workers") for argument in args):
         log.warning("Starting one worker: a --workers after %s is the script's own.", script)
-    if any("looseknit://" in argument for argument in args):
+    if any(SCHEME in argument for argument in args):
         raise UsageError(
             f"An invitation after {script} would be on every worker's command line. Give --invite "
             "before the script."

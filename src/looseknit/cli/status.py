@@ -10,7 +10,7 @@ from rich.live import Live
 
 from looseknit.cluster.control.coordinator import CoordinatorError
 from looseknit.cluster.control.pulse import FINISHED, PULSE_SECONDS, STOPPED
-from looseknit.cluster.hub.invitation import find_invitation
+from looseknit.cluster.hub.invitation import SCHEME, find_invitation
 from looseknit.cluster.limits import PATIENCE_SECONDS
 from looseknit.errors import UsageError
 from looseknit.status import sources
@@ -53,7 +53,7 @@ def _source(
     run: str | None, coordinator: str | None, invite: str | None
 ) -> contextlib.AbstractContextManager[sources.Source]:
     if [run, coordinator, invite].count(None) >= 2:
-        if run is not None and not run.startswith("looseknit://"):
+        if run is not None and not run.startswith(SCHEME):
             return contextlib.nullcontext(lambda: sources.of_folder(run))
         if coordinator is not None:
             return sources.of_store(coordinator)

@@ -72,10 +72,7 @@ def own_placement(launching: LaunchSettings) -> Placement | None:
     """Where torchrun, SLURM or RANK put this process, unless it is to be a host's launcher."""
     if launching.coordinator or launching.join or launching.hosts > 1:
         return None
-    invitation = launching.invitation()
-    return find_placement(
-        {**os.environ, INVITE_VARIABLE: invitation.encode() if invitation else ""}
-    )
+    return find_placement(invited=launching.invitation() is not None)
 
 
 def launch_again(arguments: list[str], launching: LaunchSettings, prefix_logs: bool = True) -> None:

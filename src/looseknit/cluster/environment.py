@@ -20,7 +20,7 @@ from looseknit.cluster.control.torch_store import (
     reach,
     serve,
 )
-from looseknit.cluster.hub.invitation import INVITE_VARIABLE, Invitation, find_invitation
+from looseknit.cluster.hub.invitation import Invitation, find_invitation
 from looseknit.cluster.limits import JOINING_SECONDS, START_SECONDS
 from looseknit.cluster.placement import Placement, find_placement, is_torchrun_on_one_machine
 from looseknit.cluster.reports import briefing, scope_of
@@ -106,7 +106,7 @@ def _through_hub(invitation: Invitation) -> Environment:
     from looseknit.cluster.control.nats import NatsCoordinator
     from looseknit.cluster.transport.nats import NatsTransport
 
-    placement = find_placement({**os.environ, INVITE_VARIABLE: invitation.encode()})
+    placement = find_placement(invited=True)
     if (found := briefing()) and invitation != find_invitation(None):
         raise UsageError("The launcher must go through the same hub. Give it that --invite.")
     hub = NatsCoordinator(invitation, JOINING_SECONDS)

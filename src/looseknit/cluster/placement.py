@@ -27,10 +27,15 @@ class Placement:
         return self.host if self.store_is_torchruns else coordinator_address(self.host)
 
 
-def find_placement(environ: Mapping[str, str] = os.environ) -> Placement | None:
-    """Read what our launcher, torchrun, SLURM or the user has set; None for a lone process."""
+def find_placement(
+    environ: Mapping[str, str] = os.environ, invited: bool = False
+) -> Placement | None:
+    """Read what our launcher, torchrun, SLURM or the user has set; None for a lone process.
+
+    One that is `invited` to a hub needs no MASTER_ADDR.
+    """
     if "RANK" in environ or environ.get("WORLD_SIZE", "1") != "1":
-        return _from_rank(environ)
+        return _from_rank(environ, invited or bool(environ.get(INVITE_VARIABLE)))
     if _is_slurm_task(environ):
         return _from_slurm(environ)
     return None
@@ -49,12 +54,12 @@ def is_torchrun_on_one_machine(environ: Mapping[str, str] = os.environ) -> bool:
     return by_torchrun and environ.get("LOCAL_WORLD_SIZE", "") == environ.get("WORLD_SIZE")
 
 
-def _from_rank(environ: Mapping[str, str]) -> Placement:
+def _from_rank(environ: Mapping[str, str], invited: bool) -> Placement:
     rank, size = _number(environ, "RANK"), _number(environ, "WORLD_SIZE")
     if rank >= size:
         raise UsageError(f"RANK is {rank} but WORLD_SIZE is {size}. Number the workers from 0.")
     local_rank = _number(environ, "LOCAL_RANK") if "LOCAL_RANK" in environ else rank
-    if size == 1 or environ.get(INVITE_VARIABLE):
+    if size == 1 or invited:
         environ = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": "0", **environ}
     host, port = _text(environ, "MASTER_ADDR"), _number(environ, "MASTER_PORT")
     if LAUNCHER_VARIABLE in environ:

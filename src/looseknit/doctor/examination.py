@@ -17,12 +17,12 @@ from looseknit.cluster.limits import Limits
 from looseknit.cluster.transport.link import Link
 from looseknit.cluster.transport.message import Message
 from looseknit.doctor import probe
+from looseknit.doctor.findings import Findings
 from looseknit.errors import WorkerLostError
 from looseknit.job.agreement import differences
 from looseknit.strategies.gossip.graph import neighbours
 
 Pair = tuple[int, int]
-Findings = dict[str, list[Any]]
 
 _ALL_PAIRS_UP_TO = 6
 

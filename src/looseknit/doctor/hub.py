@@ -13,14 +13,15 @@ from looseknit.cluster.control.coordinator import CoordinatorError
 from looseknit.cluster.hub import subjects
 from looseknit.cluster.hub.dialing import dial, hang_up
 from looseknit.cluster.hub.invitation import Invitation
+from looseknit.doctor.findings import Findings, mbit_s
 
 _PINGS, _PIECE = 9, 1 << 15
 _LEAST_SECONDS, _MOST_PIECES, _LONGEST_WAIT = 1.0, 1024, 30
 _NEW_KEY_SECONDS = 1.0
 
 
-def examine_hubs(invitation: Invitation) -> dict[str, list[Any]]:
-    findings: dict[str, list[Any]] = {"hubs": [], "problems": []}
+def examine_hubs(invitation: Invitation) -> Findings:
+    findings: Findings = {"hubs": [], "problems": []}
     for address in invitation.addresses:
         try:
             findings["hubs"].append(asyncio.run(_examine(invitation, address)))
@@ -48,7 +49,7 @@ async def _examine(invitation: Invitation, address: str) -> dict[str, Any]:
             pieces *= 2
     finally:
         await hang_up(client)
-    mbit = 8e-6 * pieces * _PIECE / max(seconds - trip, seconds / 2)
+    mbit = mbit_s(pieces * _PIECE, seconds, trip)
     return {"address": address, "round_trip_ms": round(1000 * trip, 2), "mbit_s": round(mbit, 2)}
 
 

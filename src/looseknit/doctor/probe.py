@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from looseknit.cluster.transport.link import Link
 from looseknit.cluster.transport.message import Message
+from looseknit.doctor.findings import mbit_s
 
 Receive = Callable[[], Message]
 
@@ -31,7 +32,7 @@ def measure(link: Link, receive: Receive) -> Speed:
             break
         size *= 2
     link.send(Message.blank(0, _DONE))
-    return Speed(round(1000 * trip, 2), round(8e-6 * size / max(seconds - trip, seconds / 2), 1))
+    return Speed(round(1000 * trip, 2), round(mbit_s(size, seconds, trip), 1))
 
 
 def echo(link: Link, receive: Receive) -> None:

@@ -1,15 +1,14 @@
 """A local file is written under a hidden name beside its own, and renamed when it is whole."""
 
 import contextlib
-import functools
 import os
 import re
-import socket
 import stat
 import time
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
+
+from looseknit.files.machine import machine_id
 
 _DRAFT = re.compile(r"\.(?P<name>.+)\.(?:(?P<machine>[0-9a-f]{8})-\w{8}-)?(?P<pid>\d{1,7})\.part")
 _LONGEST_NAME = 50  # characters, which may take four bytes each of the 255
@@ -25,7 +24,7 @@ def drafting(path: Path) -> Iterator[Path]:
     """It keeps the mode and owner of a file that it replaces, and is private until then."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(path)
-    writer = f"{_machine()}-{os.urandom(4).hex()}-{os.getpid()}"
+    writer = f"{machine_id('pid')}-{os.urandom(4).hex()}-{os.getpid()}"
     draft = path.with_name(f".{path.name[:_LONGEST_NAME]}.{writer}.part")
     try:
         draft.touch(0o600 if path.exists() else 0o666, exist_ok=False)
@@ -66,7 +65,7 @@ def _remove_abandoned(path: Path) -> None:
 
 
 def _is_abandoned(draft: re.Match[str], path: Path) -> bool:
-    if draft["machine"] == _machine():
+    if draft["machine"] == machine_id("pid"):
         try:
             os.kill(int(draft["pid"]), 0)
         except ProcessLookupError:
@@ -76,13 +75,3 @@ def _is_abandoned(draft: re.Match[str], path: Path) -> bool:
     if draft["name"] == path.name[:_LONGEST_NAME]:
         return idle > _SUPERSEDED_SECONDS
     return bool(draft["machine"]) and idle > _FORGOTTEN_SECONDS
-
-
-@functools.cache
-def _machine() -> str:
-    """The same for processes that see each other's ids."""
-    place = socket.gethostname()
-    with contextlib.suppress(OSError):
-        place += str(Path("/proc/self/ns/pid").readlink())
-        place += Path("/proc/sys/kernel/random/boot_id").read_text()
-    return f"{zlib.crc32(place.encode()):08x}"

@@ -7,17 +7,17 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from looseknit.cluster.control.pulse import RUNNING
+from looseknit.cluster.control.pulse import FINISHED, RUNNING, STARTING, STOPPED
 from looseknit.status.sources import IDLE, SILENT, Status
 
 _MOST_LINKS = 32  # beyond that, only the slowest are listed
 _HEADLINES = {
     IDLE: "No job has run here yet.",
     SILENT: "The job has given no sign of life for {age_seconds:.0f} s. This is its last status.",
-    "starting": "The job is starting.",
+    STARTING: "The job is starting.",
     RUNNING: "The job is running.",
-    "finished": "The job has finished.",
-    "stopped": "The job has stopped without finishing.",
+    FINISHED: "The job has finished.",
+    STOPPED: "The job has stopped without finishing.",
 }
 
 
@@ -27,7 +27,7 @@ def problems(status: Status) -> list[str]:
 
 def screen(status: Status) -> RenderableType:
     headline = _HEADLINES.get(status["state"], "").format_map(status)
-    if status["state"] == "stopped" and status["time"] is None:  # a folder knows only its own
+    if status["state"] == STOPPED and status["time"] is None:  # a folder knows only its own
         headline = "The job has stopped without finishing, or goes on without this machine."
     parts: list[RenderableType] = [Text(headline)]
     parts += [Text(_printable(problem), "bold red") for problem in problems(status)]

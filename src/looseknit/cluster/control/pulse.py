@@ -77,7 +77,7 @@ class Pulse(NamedTuple):
         ]
         links = [
             {"from": link.peer, "to": rank, "mbit_s": float(f"{8e-6 * link.rate:.3g}")}
-            | {"last_swap_seconds": link.idle and round(link.idle + r.age, 1)}
+            | {"last_swap_seconds": link.idle}
             | {"stuck_seconds": link.stuck, "via": link.via}
             for rank, _, r in self.workers
             for link in r.links

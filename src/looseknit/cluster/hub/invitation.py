@@ -14,9 +14,9 @@ from looseknit.errors import UsageError
 INVITE_VARIABLE = "LOOSEKNIT_INVITE"
 SEED_BYTES = 32
 
-_SCHEME = "looseknit://"
+SCHEME = "looseknit://"
 _ADDRESS = r"[\w.:\[\]-]+:\d+"
-_FORM = re.compile(rf"{_SCHEME}([\w-]+):([\w-]+)@({_ADDRESS}(?:,{_ADDRESS})*)", re.ASCII)
+_FORM = re.compile(rf"{SCHEME}([\w-]+):([\w-]+)@({_ADDRESS}(?:,{_ADDRESS})*)", re.ASCII)
 _NO_SPACES = dict.fromkeys(b" \t\r\n")
 _LONGEST_FILE = 1 << 16
 
@@ -34,7 +34,7 @@ class Invitation:
         """The addresses are outside the checksum, so that a tunnel's can be put in their place."""
         body = self.seed + self.authority
         secret = base64.urlsafe_b64encode(body + _checksum(self.member, body)).rstrip(b"=")
-        return f"{_SCHEME}{self.member}:{secret.decode()}@{','.join(self.addresses)}"
+        return f"{SCHEME}{self.member}:{secret.decode()}@{','.join(self.addresses)}"
 
     @classmethod
     def decode(cls, text: str, source: str) -> "Invitation":
@@ -48,7 +48,7 @@ class Invitation:
         if not found or checksum != _checksum(found[1], body):
             raise UsageError(
                 f"{source} holds no invitation, or a damaged one. Copy all that `looseknit "
-                f"invite` printed, from {_SCHEME} to the port."
+                f"invite` printed, from {SCHEME} to the port."
             )
         addresses = tuple(found[3].split(","))
         for address in addresses:
@@ -69,14 +69,14 @@ def find_invitation(
     source, text = (
         (INVITE_VARIABLE, environ[INVITE_VARIABLE]) if given is None else ("--invite", given)
     )
-    if _SCHEME in str(text):
+    if SCHEME in str(text):
         return Invitation.decode(str(text), source)
     try:
         with Path(text).expanduser().open(encoding="utf-8-sig", errors="replace") as file:
             return Invitation.decode(file.read(_LONGEST_FILE), f"The file {text}")
     except (OSError, RuntimeError):
         raise UsageError(
-            f"{source} is neither an invitation, which begins with {_SCHEME}, nor a file that can "
+            f"{source} is neither an invitation, which begins with {SCHEME}, nor a file that can "
             "be read. The hub's owner prints one with `looseknit invite`."
         ) from None
 

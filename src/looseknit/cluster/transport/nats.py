@@ -1,17 +1,15 @@
 """Packets through a hub, to which every worker dials out. Those within a host stay on loopback."""
 
-import contextlib
 import logging
 import os
-import socket
 import zlib
-from pathlib import Path
 
 from looseknit.cluster.addresses import LOOPBACK
 from looseknit.cluster.control.nats import NatsCoordinator
 from looseknit.cluster.hub import subjects
 from looseknit.cluster.transport.tcp import TcpTransport
 from looseknit.cluster.transport.transport import MalformedError, Pieces, Receiver
+from looseknit.files.machine import machine_id
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +29,8 @@ class NatsTransport:
         self._receiver: Receiver | None = None
         self._early: list[tuple[str, memoryview | None]] = []
         self._peers, self._suspects = set[str](), set[str]()
-        self._subject = subjects.packets(self.address, subjects.ANYONE)
-        hub.run(self._connection.subscribe(self._subject, self._on_packet))
+        own_packets = subjects.packets(self.address, subjects.ANYONE)
+        hub.run(self._connection.subscribe(own_packets, self._on_packet))
         hub.run(self._connection.subscribe(subjects.ended(subjects.ANYONE), self._on_end))
         hub.run(self._connection.subscribe(subjects.REVOKED, self._on_revoked))
 
@@ -138,8 +136,5 @@ def _on_loopback(address: str) -> str:
 
 def _host() -> str:
     """The same for processes that one parent started, if they share a loopback."""
-    place = f"{socket.gethostname()} {os.getppid()}"
-    with contextlib.suppress(OSError):
-        place += str(Path("/proc/self/ns/net").readlink())
-        place += Path("/proc/sys/kernel/random/boot_id").read_text()
+    place = f"{machine_id('net')} {os.getppid()}"
     return f"{zlib.crc32(place.encode()):08x}"

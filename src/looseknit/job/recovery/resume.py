@@ -168,7 +168,8 @@ class Resumption:
         furthest = shards[-max(places)[-1]]
         snapshot = self._fetch(found, dict.fromkeys(self._group.members, furthest))
         by_rank, ranks = {shard.rank: shard for shard in shards}, self._group.agreed.ranks
-        own = self._fetch(found, {w: by_rank.get(ranks[w], furthest) for w in self._group.members})
+        owns = {w: by_rank.get(ranks[w], furthest) for w in self._group.members}
+        own = self._fetch(found, {w: s for w, s in owns.items() if s != furthest}, snapshot)
         if not reached:  # it counts a little, in case all that read a shard are lost
             replica.load_parameters(snapshot["parameters"])
         if len(shards) > 1:
@@ -182,14 +183,20 @@ class Resumption:
             )
         return snapshot, own if self._group.rank in by_rank else None
 
-    def _fetch(self, found: _Found, wanted: Mapping[int, Shard]) -> Snapshot:
-        """This worker's, from its own disk or from a worker that has it."""
+    def _fetch(
+        self, found: _Found, wanted: Mapping[int, Shard], held: Snapshot | None = None
+    ) -> Snapshot:
+        """This worker's, from its own disk or from one that has it; `held` if it wants none."""
         group, own, link = self._worker.group, self._group.id, f"shard{self._group.barriers}"
         damaged: list[Shard] = []
         for reader, shard in wanted.items():
             holders = found.holders[shard]
             if reader not in holders and holders[reader % len(holders)] == own:
                 send_file(group, reader, link, self._read(found.name, shard, damaged))
+        if own not in wanted:
+            assert held is not None
+            self._require_all_fetched(found, damaged, True)
+            return held
         file: IO[bytes] = io.BytesIO()
         if own in (holders := found.holders[wanted[own]]):
             file = self._read(found.name, wanted[own], damaged)
@@ -199,9 +206,12 @@ class Resumption:
             except WorkerLostError:
                 self._group.check()
         self._files.enter_context(file)
-        if not all(self._confer(found, damaged, file.seek(0, io.SEEK_END) > 0)):
-            raise _TryAgainError
+        self._require_all_fetched(found, damaged, file.seek(0, io.SEEK_END) > 0)
         return self._open(file, found.name, wanted[own])
+
+    def _require_all_fetched(self, found: _Found, damaged: list[Shard], has_own: bool) -> None:
+        if not all(self._confer(found, damaged, has_own)):
+            raise _TryAgainError
 
     def _confer(self, found: _Found, damaged: list[Shard], value: Any) -> list[Any]:
         """Every worker's value, unless one has found damage or is lost."""
