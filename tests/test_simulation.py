@@ -40,6 +40,10 @@ def test_a_majority_that_finishes_just_as_a_partition_heals_keeps_its_votes():
     assert not list(failures([3744]))
 
 
+def test_a_leader_that_thaws_just_as_it_is_replaced_does_not_fork_the_log():
+    assert not list(failures([7676]))
+
+
 def test_a_seed_gives_the_same_trace_every_time():
     plays = [Play(Schedule.drawn(12)) for _ in range(2)]
     first, second = (play.report(play.run()) for play in plays)

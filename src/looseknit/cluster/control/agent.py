@@ -149,7 +149,7 @@ class Agent:
     def _now(self) -> float:
         now = self._runtime.monotonic()
         if self.pauses.note(now, self.node.statuses):
-            self.node.detector.expect(self.node.membership.present_addresses, now)
+            self.node.detector.note_own_absence(self.node.membership.present_addresses, now)
         return now
 
     def _tick(self) -> None:
@@ -164,7 +164,7 @@ class Agent:
         node.detector.lag = max(trips, default=0.0)
         self.on_tick()
         if self._is_briefly_offline(now):
-            node.detector.expect(node.membership.present_addresses, now)
+            node.detector.note_own_absence(node.membership.present_addresses, now)
             self._resignation.forgive()
         elif resignation := self._resignation.if_due(self._is_blocked, now):
             node.propose(resignation)

@@ -19,6 +19,7 @@ class FailureDetector:
         """When it was first heard again, after it had been out of touch."""
         self._expected_at: dict[str, float] = {}
         self._ended_at: dict[str, float] = {}
+        self._absent_until = -math.inf
 
     @property
     def grace(self) -> float:
@@ -26,8 +27,19 @@ class FailureDetector:
         return min(_LAGS_TO_WAIT * self.lag, 2 * self._timeout) if self.lag >= _LEAST_LAG else 0.0
 
     def expect(self, addresses: Iterable[str], now: float) -> None:
-        """Their silence counts from now: they are new, or this process was frozen."""
+        """Their silence counts from now."""
         self._expected_at.update(dict.fromkeys(addresses, now))
+
+    def note_own_absence(self, addresses: Iterable[str], now: float) -> None:
+        """Until now this process was frozen or offline, and could hear none of them."""
+        self.expect(addresses, now)
+        self._absent_until = now
+
+    def is_unconfirmed(self, address: str, now: float) -> bool:
+        """It passes for responsive only because this process was away."""
+        is_recent = now - self._absent_until <= self._timeout / 2 + self.grace
+        has_answered = self._heard_at[address] >= self._absent_until
+        return is_recent and not has_answered and not self.has_ended(address)
 
     def hear(self, address: str, then: float, now: float) -> None:
         """It was alive `then`. A network that heals delivers old answers, with no gap in them."""

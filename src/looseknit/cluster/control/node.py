@@ -173,6 +173,11 @@ class Node:
     # The leader
 
     def _lead(self, now: float) -> None:
+        others = (
+            address for address in self.membership.present_addresses if address != self.address
+        )
+        if any(self.detector.is_unconfirmed(address, now) for address in others):
+            return  # it may have been replaced while it was away, and would fork the log
         losses = self.leadership.losses(self.membership, now)
         if not self.leads and not self._may_take_over({loss.worker for loss in losses}, now):
             return
