@@ -21,6 +21,7 @@ from looseknit.cli.options.dense import (
 from looseknit.cli.options.shared import FaultOptions, LaunchOptions, NewRun, RunOptions
 from looseknit.cli.workers import run_training
 from looseknit.cluster.fault_settings import FaultSettings
+from looseknit.cluster.reports import own_replica_size
 from looseknit.errors import UsageError, unknown_name
 from looseknit.federated.options import OF_TRAINING
 from looseknit.launching.settings import LaunchSettings
@@ -219,6 +220,8 @@ class DenseTraining:
         paths = {key: self._locate(command[key]) for key in command.keys() & _PATHS}
         remembered = faults.model_dump(exclude_unset=True) | machine.model_dump(exclude_unset=True)
         remembered["workers"] = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if (size := own_replica_size()) > 1:
+            remembered["replica_size"] = size
         if (hosts := self.launching.hosts + self.launching.join) > 1:
             remembered["hosts"] = hosts
         remembered["directory"] = str(self.directory.absolute())

@@ -96,6 +96,8 @@ def run_fm(
 
 
 def require_whole_team(launching: LaunchSettings) -> None:
+    if launching.replica_size > 1:
+        raise UsageError("Leave --replica-size out: all workers of fm hold one model together.")
     if launching.join or launching.min_workers:
         raise UsageError(
             f"Leave {'--join' if launching.join else '--min-workers'} out: each worker of fm holds "

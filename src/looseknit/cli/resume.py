@@ -71,7 +71,11 @@ def resume(
         if "hosts" in before and launching.invitation() and not launching.join:
             launching = over({"hosts": before["hosts"]}, launching)  # or each would go on alone
         if launching.workers is None and not own_placement(launching):
-            launching = over({"workers": before.get("workers")}, launching)
+            as_before = {
+                "workers": before.get("workers"),
+                "replica_size": before.get("replica_size", 1),
+            }
+            launching = over(as_before, launching)
         for kind in () if is_fm(config) else (TaskSettings(), LoopSettings(), StrategySettings()):
             over(config["command"], kind)
     except ValidationError as error:

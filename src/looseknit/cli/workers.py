@@ -59,8 +59,12 @@ def needs_launcher(launching: LaunchSettings) -> bool:
         return bool(spans_hosts or launching.max_restarts or (launching.workers or 1) > 1)
     if invitation:
         os.environ[INVITE_VARIABLE] = invitation.encode()
-    if launching.max_restarts or launching.workers not in (None, placement.size):
-        option = "--max-restarts" if launching.max_restarts else "--workers"
+    needs_ours = {
+        "--max-restarts": launching.max_restarts,
+        "--replica-size": launching.replica_size > 1,
+        "--workers": launching.workers not in (None, placement.size),
+    }
+    for option in filter(needs_ours.get, needs_ours):
         raise UsageError(
             f"This process was started as one of {placement.size}, by torchrun, SLURM or RANK. "
             f"Leave {option} out, or start one process a machine and give --coordinator."

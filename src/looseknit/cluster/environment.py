@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
@@ -23,7 +23,7 @@ from looseknit.cluster.control.torch_store import (
 from looseknit.cluster.hub.invitation import Invitation, find_invitation
 from looseknit.cluster.limits import JOINING_SECONDS, START_SECONDS
 from looseknit.cluster.placement import Placement, find_placement, is_torchrun_on_one_machine
-from looseknit.cluster.reports import briefing, scope_of
+from looseknit.cluster.reports import briefing, own_replica_size, scope_of
 from looseknit.cluster.runtime import Runtime, ThreadRuntime
 from looseknit.cluster.transport.memory import MemoryNetwork, MemoryTransport
 from looseknit.cluster.transport.tcp import TcpTransport
@@ -52,6 +52,7 @@ class Environment:
     holds_coordinator: bool = False
     alone: bool = False
     """Nobody else can reach the coordinator, so nobody will ever join."""
+    replica_size: int = field(default_factory=own_replica_size)
 
     @property
     def job(self) -> str:
@@ -78,7 +79,7 @@ def find_environment(invitation: Invitation | None = None) -> Environment:
         return given
     if invitation := invitation or find_invitation(None):
         return _through_hub(invitation)
-    if dist.is_initialized() and dist.get_world_size() > 1:
+    if dist.is_initialized() and dist.get_world_size() > 1 and own_replica_size() == 1:
         store, rank, size = default_group_store(), dist.get_rank(), dist.get_world_size()
         host = store.host if isinstance(store, dist.TCPStore) else socket.gethostname()
     elif (placement := find_placement()) and (placement.size > 1 or briefing()):

@@ -21,6 +21,9 @@ class Briefing(NamedTuple):
     min_workers: int | None
     job: int
     """Its number at the coordinator."""
+    replica_size: int = 1
+    replica_store: str = ""
+    """A file through which the workers of its replica find each other."""
     pipe: int = -1
 
 
@@ -54,6 +57,10 @@ def briefing() -> Briefing | None:
 
 def own_life() -> int:
     return found.life if (found := briefing()) else 0
+
+
+def own_replica_size() -> int:
+    return found.replica_size if (found := briefing()) else 1
 
 
 def is_orphan() -> bool:

@@ -1,11 +1,13 @@
 """This machine's worker processes: started, watched, and never left behind."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -72,6 +74,12 @@ class Crew:
         self._command, self._prefix_logs = command, prefix_logs
         self._pumps: list[threading.Thread] = []
         self._guard = Guard()
+        self._closing = contextlib.ExitStack()
+
+    @functools.cached_property
+    def folder(self) -> str:
+        """Where the workers of each replica meet."""
+        return self._closing.enter_context(tempfile.TemporaryDirectory(prefix="looseknit-"))
 
     def start(self, rank: int, environment: Mapping[str, str], briefing: Briefing) -> None:
         ours, theirs = os.pipe()
@@ -99,13 +107,17 @@ class Crew:
         process.reports.close()
         self.running.remove(process)
 
-    def close(self) -> None:
-        for process in self.running:
+    def kill(self, processes: Sequence[Process]) -> None:
+        for process in processes:
             process.send(signal.SIGKILL)
-        for process in list(self.running):
+        for process in processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.popen.wait(_ENDING_SECONDS)
             self.bury(process)
+
+    def close(self) -> None:
+        self.kill(list(self.running))
+        self._closing.close()
         deadline = time.monotonic() + _ENDING_SECONDS
         for pump in self._pumps:
             pump.join(max(deadline - time.monotonic(), 0))

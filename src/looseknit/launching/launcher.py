@@ -134,7 +134,7 @@ class _Launcher:
                     self._lock_step, self._advice = report["lock_step"], report["advice"]
                     self._patience = report["patience"]
                 self._own.finished = report.get("finished", self._own.finished)
-        for process in [process for process in self._crew.running if process.code is not None]:
+        while process := next((each for each in self._crew.running if each.code is not None), None):
             self._crew.bury(process)
             self._ended.append(process)
             if process.address and process.code:
@@ -173,27 +173,48 @@ class _Launcher:
 
     def _on_failure(self, process: Process) -> None:
         kind, over = process.said.get("kind"), self._hosts.finishers() or self._stop
-        died = kind is None and "stopped" not in process.said and not over
+        was_cut_short = "stopped" not in process.said and not over
+        ranks = self._end_replica_of(process) if was_cut_short else [process.rank]
+        returns = was_cut_short and "returns" in process.said
+        died = was_cut_short and kind is None and not returns
         self._deaths += died
-        may_restart = died and self._deaths <= self._settings.max_restarts
+        may_restart = returns or (died and self._deaths <= self._settings.max_restarts)
         others_go_on = self._crew.running or any(other.busy for other in self._peers())
         restart = may_restart and bool(others_go_on) and not self._lock_step
         self._owed |= {process.rank} if may_restart else set()
-        if not restart:
-            self._hosts.announce(Death(process.rank, process.cause))
+        for rank in () if restart else ranks:
+            self._hosts.announce(Death(rank, process.cause))
         if died and not restart and others_go_on and self._own.began:
             log.warning("Worker %d %s.", process.rank, process.cause)
         if restart:
-            log.warning(
-                "Worker %d %s. Restarting it (%d of %d).",
-                *(process.rank, process.cause, self._deaths, self._settings.max_restarts),
-            )
-            self._start(process.rank, process.life + 1)
+            self._restart(process, ranks)
         elif kind == "lost" or (died and self._lock_step):
             self._own.failed = True
         elif not over and (kind == "usage" or (died and self._fails_to_start(process))):
             self._aborted = True
             self._stop_workers(signal.SIGTERM, signal.SIGTERM)
+
+    def _end_replica_of(self, process: Process) -> Sequence[int]:
+        """Returns its ranks."""
+        size = self._settings.replica_size
+        ranks = range(first := process.rank - process.rank % size, first + size)
+        siblings = [other for other in self._crew.running if other.rank in ranks]
+        self._crew.kill(siblings)
+        for address in filter(None, (sibling.address for sibling in siblings)):
+            self._hosts.finder.announce_end(address)
+        return ranks
+
+    def _restart(self, process: Process, ranks: Sequence[int]) -> None:
+        whom = "it" if len(ranks) == 1 else "its replica"
+        if fate := process.said.get("returns"):
+            log.warning("%s Restarting %s, to join again.", fate, whom)
+        else:
+            log.warning(
+                "Worker %d %s. Restarting %s (%d of %d).",
+                *(process.rank, process.cause, whom, self._deaths, self._settings.max_restarts),
+            )
+        for rank in ranks:
+            self._start(rank, process.life + 1)
 
     def _fails_to_start(self, process: Process) -> bool:
         """An error before training begins is a bug, and not the machine's bad luck."""
@@ -201,7 +222,7 @@ class _Launcher:
 
     def _is_in_the_way(self, process: Process) -> bool:
         finished, frozen = self._hosts.finishers(), process.frozen_for()
-        if finished is not None and process.rank not in finished:
+        if "returns" in process.said or (finished is not None and process.rank not in finished):
             return True
         if self._failed_at and (frozen or time.monotonic() > self._failed_at + _FAILING_SECONDS):
             return True
@@ -250,8 +271,11 @@ class _Launcher:
             self._start(rank, life=0)
 
     def _start(self, rank: int, life: int) -> None:
-        hosts = self._hosts
+        hosts, settings = self._hosts, self._settings
         briefing = Briefing(
-            os.getpid(), sum(hosts.seat.plan), life, self._settings.min_workers, hosts.seat.job
+            *(os.getpid(), sum(hosts.seat.plan), life, settings.min_workers, hosts.seat.job),
         )
+        if (size := settings.replica_size) > 1:
+            store = os.path.join(self._crew.folder, f"{self._own.attempt}-{rank // size}-{life}")
+            briefing = briefing._replace(replica_size=size, replica_store=store)
         self._crew.start(rank, environment_of(rank, hosts), briefing)

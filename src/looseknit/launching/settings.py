@@ -11,6 +11,9 @@ from looseknit.settings import Settings
 class LaunchSettings(Settings):
     workers: int | None = Field(None, ge=1, le=256)
     """How many to start on this machine. Default: 1, or for `resume` as many as before."""
+    replica_size: int = Field(1, ge=1, le=256)
+    """How many of a machine's workers hold one copy of the model together, and live and die as
+    one. It must be the same on all machines."""
     coordinator: str | None = None
     """HOST:PORT of one of the machines, the same on all. That one holds the job together."""
     invite: str | None = Field(None, repr=False)
@@ -26,6 +29,10 @@ class LaunchSettings(Settings):
     """Save and stop when fewer than this are left, over all machines. Default: 1."""
 
     def check(self) -> None:
+        if (self.workers or 1) % self.replica_size:
+            raise UsageError(
+                f"--replica-size is {self.replica_size}, so give --workers a multiple of that."
+            )
         if self.coordinator is not None and self.invite is not None:
             raise UsageError("Give --coordinator or --invite, not both: a hub is a coordinator.")
         if self.coordinator is not None:

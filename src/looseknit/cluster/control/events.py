@@ -8,6 +8,8 @@ FINISHED, STOPPED = "finished", "stopped with the job"
 DIED, CUT_OFF = "died", "was cut off from the job"
 CRASHED = "left with"
 """Followed by an exception of the worker's own."""
+WENT_WITH = "went with its replica's worker"
+"""Followed by a rank."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,10 @@ class Join:
 
 @dataclass(frozen=True)
 class Admit:
-    """A member hands its state to a candidate, which is then due at that member's next barrier."""
+    """A member hands its state to a candidate, which is then due at that member's next barrier.
+
+    Both are the first of their replicas, whose other workers do the same in pairs.
+    """
 
     by: int
     worker: int

@@ -1,7 +1,7 @@
 """Who is in a job: a pure fold over the events of its log.
 
 A worker has a rank, which its replacement inherits, and an id, which is never used again. A
-founder's id is its rank.
+founder's id is its rank. Runs of `replica_size` ranks are replicas, which come and go as one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from looseknit.cluster.control.events import CRASHED, Admit, Confirm, Elect, Event, Join, Lose, Save
+from looseknit.cluster.control.events import (
+    CRASHED,
+    FINISHED,
+    STOPPED,
+    WENT_WITH,
+    Admit,
+    Confirm,
+    Elect,
+    Event,
+    Join,
+    Lose,
+    Save,
+)
 from looseknit.cluster.control.quorum import Electorate, merged
 
 NOBODY = -1
@@ -38,6 +50,7 @@ class Membership:
     views: tuple[MemberView, ...]
     electorates: tuple[Electorate, ...]
     """The last that was confirmed, and any since."""
+    replica_size: int = 1
     version: int = 0
     """How many events have been applied."""
     candidates: tuple[int, ...] = ()
@@ -52,11 +65,11 @@ class Membership:
     """The version after the `Elect` that awaits its `Confirm`, if one does."""
 
     @classmethod
-    def founded_by(cls, addresses: Sequence[str]) -> "Membership":
+    def founded_by(cls, addresses: Sequence[str], replica_size: int = 1) -> "Membership":
         workers = tuple(range(len(addresses)))
         ranks, view = {w: w for w in workers}, MemberView(0, workers, fewest=len(workers))
-        voters = (Electorate.of(0, addresses),)
-        return cls(len(workers), workers, ranks, dict(enumerate(addresses)), (view,), voters)
+        voters, by_id = (Electorate.of(0, addresses),), dict(enumerate(addresses))
+        return cls(len(workers), workers, ranks, by_id, (view,), voters, replica_size)
 
     @property
     def leader(self) -> int:
@@ -93,6 +106,15 @@ class Membership:
     def holder_of(self, rank: int) -> int | None:
         return next((worker for worker in self.members if self.ranks[worker] == rank), None)
 
+    def replica_of(self, worker: int) -> tuple[int, ...]:
+        """By rank: a member's fellow members, or the latest of a candidate's fellow candidates."""
+        among, size = self.members if worker in self.members else self.candidates, self.replica_size
+        if size == 1 or worker not in among:
+            return (worker,)
+        replica, ranks = self.ranks[worker] // size, self.ranks
+        by_rank = {ranks[other]: other for other in among if ranks[other] // size == replica}
+        return tuple(by_rank[rank] for rank in sorted(by_rank))
+
     def fate(self, worker: int) -> str:
         return f"Worker {self.ranks[worker]} {self.lost[worker]}."
 
@@ -104,11 +126,14 @@ class Membership:
     def allows(self, event: Event) -> bool:
         match event:
             case Join():
-                has_donor = any(worker != event.replaces for worker in self.members)
+                has_donor = bool(set(self.members).difference(self.replica_of(event.replaces)))
                 return has_donor and self.id_of(event.address) == event.replaces
             case Admit():
+                donors, newcomers = self.replica_of(event.by), self.replica_of(event.worker)
                 known = event.by in self.members and event.worker in self.candidates
-                return known and self.holder_of(self.ranks[event.worker]) is None
+                whole = len(donors) == len(newcomers) == self.replica_size
+                vacant = known and all(self.holder_of(self.ranks[w]) is None for w in newcomers)
+                return whole and vacant and (donors[0], newcomers[0]) == (event.by, event.worker)
             case Lose():
                 return event.worker in self.present
             case Save():
@@ -123,18 +148,14 @@ class Membership:
         then = replace(self, version=self.version + 1)
         match event:
             case Join():
-                return then._with_candidate(event)._without(event.replaces, event.reason)
+                return then._with_candidate(event)._after_loss(Lose(event.replaces, event.reason))
             case Admit():
-                return replace(
-                    then,
-                    admissions={**self.admissions, event.worker: event},
-                    candidates=_except(self.candidates, event.worker),
-                    members=(*self.members, event.worker),
-                )._with_view(newcomer=event.worker)
+                replicas = self.replica_of(event.by), self.replica_of(event.worker)
+                for donor, newcomer in zip(*replicas, strict=True):
+                    then = then._with_member(Admit(donor, newcomer, event.barriers))
+                return then
             case Lose():
-                gone = {self.addresses[event.worker]} if event.abstains else set()
-                electorates = tuple(e._replace(voters=e.voters - gone) for e in self.electorates)
-                return replace(then, electorates=electorates)._without(event.worker, event.reason)
+                return then._after_loss(event)
             case Save():
                 return replace(then, saves=self.saves + 1, stop=event.signal)
             case Elect():
@@ -160,6 +181,25 @@ class Membership:
             electorates=merged(self.electorates, brought),
             election=0,
         )
+
+    def _with_member(self, admission: Admit) -> "Membership":
+        return replace(
+            self,
+            admissions={**self.admissions, admission.worker: admission},
+            candidates=_except(self.candidates, admission.worker),
+            members=(*self.members, admission.worker),
+        )._with_view(newcomer=admission.worker)
+
+    def _after_loss(self, loss: Lose) -> "Membership":
+        """Those who leave with the whole job each go in their own time."""
+        takes_all = loss.worker in self.members and loss.reason not in (FINISHED, STOPPED)
+        siblings = _except(self.replica_of(loss.worker), loss.worker) if takes_all else ()
+        gone = {self.addresses[worker] for worker in (loss.worker, *siblings) if loss.abstains}
+        electorates = tuple(e._replace(voters=e.voters - gone) for e in self.electorates)
+        then = replace(self, electorates=electorates)._without(loss.worker, loss.reason)
+        for sibling in siblings:
+            then = then._without(sibling, f"{WENT_WITH} {self.ranks[loss.worker]}")
+        return then
 
     def _without(self, worker: int, reason: str) -> "Membership":
         if worker not in self.present:

@@ -46,8 +46,8 @@ class MembershipLog:
     """By version."""
 
     @classmethod
-    def founded_by(cls, addresses: Sequence[str]) -> "MembershipLog":
-        founding = Membership.founded_by(addresses)
+    def founded_by(cls, addresses: Sequence[str], replica_size: int = 1) -> "MembershipLog":
+        founding = Membership.founded_by(addresses, replica_size)
         return cls(founding, founding)
 
     @property

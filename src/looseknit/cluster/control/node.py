@@ -105,7 +105,7 @@ class Node:
             self.barrier.arrivals[sender] = beat.arrival
         if self.log.begins_with(beat.head):
             self._note_statuses(sender, beat, now)
-            for event in beat.proposals if self.leads else ():
+            for event in beat.proposals if self.leads and not self._may_be_replaced(now) else ():
                 self._append_if_allowed(event, now)
         differs = (beat.head, beat.follows) != (self.log.head, self._follows)
         if self.replication.has_news_for(sender) or (differs and not beat.is_reply):
@@ -173,16 +173,16 @@ class Node:
     # The leader
 
     def _lead(self, now: float) -> None:
-        others = (
-            address for address in self.membership.present_addresses if address != self.address
-        )
-        if any(self.detector.is_unconfirmed(address, now) for address in others):
-            return  # it may have been replaced while it was away, and would fork the log
+        if self._may_be_replaced(now):
+            return
         losses = self.leadership.losses(self.membership, now)
         if not self.leads and not self._may_take_over({loss.worker for loss in losses}, now):
             return
         for loss in losses:
-            self._append(loss, now)
+            if self.id in self.membership.members:
+                self._append_if_allowed(loss, now)
+        if not self.leads:  # it went with its replica
+            return
         if self.membership.allows(Elect()) and self.leadership.may_elect(self.membership, now):
             self._append(Elect(), now)
         if self.membership.election and self._all_have(self.membership.election):
@@ -192,6 +192,11 @@ class Node:
         for event in self._own_proposals():
             if self.leads:
                 self._append_if_allowed(event, now)
+
+    def _may_be_replaced(self, now: float) -> bool:
+        """It was frozen or offline, and whatever it decided now might fork the log."""
+        others = (each for each in self.membership.present_addresses if each != self.address)
+        return any(self.detector.is_unconfirmed(address, now) for address in others)
 
     def _may_take_over(self, lost: set[int], now: float) -> bool:
         """When all its seniors are lost, and it has what the last leader told the others."""

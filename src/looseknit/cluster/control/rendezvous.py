@@ -15,7 +15,7 @@ from looseknit.errors import UsageError
 
 Result = TypeVar("Result")
 
-PROTOCOL = 6  # raise it when messages change
+PROTOCOL = 7  # raise it when messages change
 _FASTEST_POLL, _SLOWEST_POLL = 0.002, 0.5
 
 
@@ -37,6 +37,12 @@ class Rendezvous:
                 f"Worker {self._rank} has another version of looseknit than the job's first "
                 "worker. Install the same one everywhere."
             )
+        own = str(environment.replica_size)
+        if (first := self.ask(lambda: self._coordinator.claim(f"{key}/replica", own))) != own:
+            self._withdraw("has another --replica-size")
+            raise UsageError(
+                f"--replica-size is {own} here, and {first} for the job's first worker."
+            )
 
     def found(self) -> tuple[str, Transport, MembershipLog]:
         """Returns where this worker listens, its transport, and the log as the job began."""
@@ -50,7 +56,8 @@ class Rendezvous:
             raise
         addresses = self.gather("addresses", transport.address)
         ranks = range(self.founders)
-        log = MembershipLog.founded_by([addresses.get(rank, f"absent{rank}") for rank in ranks])
+        founders = [addresses.get(rank, f"absent{rank}") for rank in ranks]
+        log = MembershipLog.founded_by(founders, self._environment.replica_size)
         losses = (Lose(r, self.absent[r], abstains=True) for r in ranks if r not in addresses)
         return host, transport, log.extended(LogEntry(loss, 0, 0) for loss in losses)
 
