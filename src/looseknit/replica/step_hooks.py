@@ -5,9 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+from torch.optim import Optimizer
 
 from looseknit.errors import UsageError
 from looseknit.replica.optimizers import Optimizers
+
+
+def is_skipping(optimizer: Optimizer) -> bool:
+    """A GradScaler calls a fused optimizer's step after an overflow too, and it does nothing."""
+    return bool(getattr(optimizer, "found_inf", False))
 
 
 @contextmanager
@@ -23,7 +29,10 @@ def step_hooks(
 
     @torch.compiler.disable
     def begin(nest: int, depth: int, *_: object) -> None:
-        if depth <= inside.get(nest, depth):
+        if depth > inside.get(nest, depth):
+            return
+        inside.pop(nest, None)  # left by a step that raised
+        if not any(map(is_skipping, optimizers.nests[nest])):
             inside[nest] = depth
             if not stepped:
                 before()
