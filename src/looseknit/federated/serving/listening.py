@@ -12,13 +12,14 @@ import uvicorn
 from starlette.applications import Starlette
 
 from looseknit.errors import LooseknitError, UsageError
+from looseknit.federated.serving.doorway import Doorway, room_for_connections
 from looseknit.federated.settings import ListenSettings
 
 _PARTING_SECONDS = 2
 
 
 @contextmanager
-def bound(settings: ListenSettings) -> Iterator[socket.socket]:
+def bound(settings: ListenSettings) -> Iterator[Doorway]:
     """It does not listen yet. Mistakes are found before the model is built."""
     if settings.key and not settings.cert:
         raise UsageError("--key needs --cert.")
@@ -39,7 +40,7 @@ def bound(settings: ListenSettings) -> Iterator[socket.socket]:
                 f"Other machines can reach {settings.host}, so it needs TLS. Give --cert and "
                 "--key, or --behind-proxy if a proxy provides it."
             )
-        listener = socket.socket(family, kind, protocol)
+        listener = Doorway(family, kind, protocol, room_for_connections())
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
@@ -60,6 +61,8 @@ def serving(app: Starlette, listener: socket.socket, settings: ListenSettings) -
         access_log=False,
         server_header=False,
         ws="none",
+        loop="asyncio",  # uvloop would go round the listener's `accept`
+        proxy_headers=False,  # which knows connections by their true addresses
         timeout_graceful_shutdown=_PARTING_SECONDS,
     )
     server, port = uvicorn.Server(config), listener.getsockname()[1]

@@ -37,8 +37,20 @@ class _Allowance:
         self._left -= 1
 
 
+async def _try_later(request: Request, error: Exception) -> Response:
+    """Such as a lack of descriptors or of disk, for which a client must not give up."""
+    return Response("The server is short of resources.", 503, {"Retry-After": "1"})
+
+
 class Routes:
-    def __init__(self, hub: Hub, largest_answer: int) -> None:
+    def __init__(
+        self,
+        hub: Hub,
+        largest_answer: int,
+        vouch_for: Callable[[tuple[str, int]], None],
+    ) -> None:
+        """`vouch_for` is told the address of each request with a valid token."""
+        self._vouch_for = vouch_for
         self._hub, self._largest, self._plan = hub, largest_answer, hub.plan.model_dump_json()
         self._allowances: dict[str | None, _Allowance] = defaultdict(_Allowance)
         self._uploading: set[str] = set()
@@ -57,7 +69,9 @@ class Routes:
             Route("/v1/goodbye", self._guarded(self._goodbye), methods=["POST"]),
             Route("/status", self._guarded(self._status, for_clients=False)),
         ]
-        return Starlette(routes=routes, lifespan=self._lifespan)
+        return Starlette(
+            routes=routes, lifespan=self._lifespan, exception_handlers={OSError: _try_later}
+        )
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
@@ -82,6 +96,8 @@ class Routes:
             self._allowances[holder.name if holder else None].take()  # strangers share one
             if holder is None:
                 raise HTTPException(401, "The token is not valid.", {"WWW-Authenticate": "Bearer"})
+            if request.client:
+                self._vouch_for(request.client)
             if for_clients and holder.observer:
                 raise HTTPException(403, "An observer's token only reads /status.")
             response = await handler(request, holder.name)

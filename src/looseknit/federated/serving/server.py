@@ -49,11 +49,13 @@ def serve(
     chosen, tokens = Options.of("serve", options, config), Tokens(out)
     founding, listening = Founding("serve", task, chosen, out), chosen[ListenSettings]
     with bound(listening) as listener, founding.begun([], data, val, overwrite):
-        federation = founding.federation(population=len(tokens.clients()))
+        listener.require_room(population := len(tokens.clients()))
+        federation = founding.federation(population)
         hub, layout = Hub(federation.plan, tokens, chosen[WaitSettings]), federation.layout
         largest_answer = 8 * layout.size - 4 * layout.parameters + 1024 * (64 + len(layout.entries))
         _publish(federation, hub)
-        with serving(Routes(hub, largest_answer).app(), listener, listening) as url:
+        routes = Routes(hub, largest_answer, listener.vouch_for)
+        with serving(routes.app(), listener, listening) as url:
             log.info("Listening on %s", url)
             # A server that was killed as it ended has clients that are about to try again.
             may_return = tokens.clients() if federation.is_over else []

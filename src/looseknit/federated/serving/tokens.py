@@ -1,5 +1,6 @@
 """Clients' tokens: a file each in the run folder, with the token's hash alone. Imports no torch."""
 
+import errno
 import hashlib
 import hmac
 import json
@@ -10,11 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from looseknit.errors import UsageError, quoted
-from looseknit.files.paths import replacing
+from looseknit.files.paths import explained, replacing
 from looseknit.files.remote import is_remote
 from looseknit.runs.folder import RunFolder
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class Holder(NamedTuple):
@@ -49,6 +51,7 @@ class Tokens:
         self._folder = RunFolder.at(run).path / "tokens"
         if is_remote(self._folder):
             raise UsageError(f"A server's run folder must be on its own disk, and {run} is a URL.")
+        self._clients: list[str] | None = None
 
     def file_of(self, name: str) -> Path:
         if not _NAME.fullmatch(name):
@@ -64,13 +67,23 @@ class Tokens:
         return None
 
     def clients(self) -> list[str]:
-        names = (file.stem for file in self._folder.glob("*.json") if _NAME.fullmatch(file.stem))
-        return sorted(name for name in names if self._read(name).get("observer") is False)
+        """While the files cannot be read, those that were there last."""
+        try:
+            with explained(self._folder, "read"):
+                names = (file.stem for file in self._folder.glob("*.json"))
+                named = filter(_NAME.fullmatch, names)
+                self._clients = sorted(n for n in named if self._read(n).get("observer") is False)
+        except UsageError:
+            if self._clients is None:
+                raise
+        return self._clients
 
     def _read(self, name: str) -> dict[str, object]:
         try:
             return dict(json.loads(self.file_of(name).read_bytes()))
-        except (OSError, ValueError, TypeError):
+        except (OSError, ValueError, TypeError) as error:
+            if getattr(error, "errno", None) in _SHORTAGES:  # which revoke no token
+                raise
             return {}
 
 
