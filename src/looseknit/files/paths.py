@@ -7,12 +7,13 @@ import os
 import re
 import shutil
 import tempfile
+import time
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, TypeVar
 
 import fsspec
 
@@ -21,6 +22,20 @@ from looseknit.files import remote
 from looseknit.files.drafts import drafting
 
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_ABSENCE = (FileNotFoundError, NotADirectoryError)
+
+PAUSES = (0.5, 1.0, 2.0)
+"""Seconds before a store is asked again, beyond what its client does."""
+
+Result = TypeVar("Result")
+
+
+class MissingError(UsageError):
+    """The disk or the store answered that there is no such file."""
+
+
+class AccessError(UsageError):
+    """The disk or the store failed or refused, which says nothing about the file."""
 
 
 def locate(name: str | os.PathLike[str], directory: Path = Path()) -> Path:
@@ -93,6 +108,25 @@ def reading(path: Path) -> Iterator[IO[bytes]]:
         system, name = remote.system_of(path)
         with system.open(name, compression=fsspec.utils.infer_compression(path.name)) as file:
             yield file
+
+
+def retried(
+    path: Path, read: Callable[[], Result], pauses: Sequence[float] | None = None
+) -> Result:
+    """If `path` is at a store, that has a few seconds to come back."""
+    for pause in (PAUSES if pauses is None else pauses) if remote.is_remote(path) else ():
+        with suppress(AccessError):
+            return read()
+        time.sleep(pause)
+    return read()
+
+
+def read_whole(path: Path, pauses: Sequence[float] | None = None) -> bytes:
+    def read() -> bytes:
+        with reading(path) as file:
+            return file.read()
+
+    return retried(path, read, pauses)
 
 
 @contextmanager
@@ -183,10 +217,15 @@ def explained(path: Path | str, done: str) -> Iterator[None]:
         reason = str(getattr(error, "strerror", None) or error).rstrip(".")
         if isinstance(error, FileNotFoundError):
             reason = "No such file or directory"
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        raise (DiskFullError if full else UsageError)(
-            f"{path} cannot be {done}: {reason}."
-        ) from None
+        raise _kind_of(error)(f"{path} cannot be {done}: {reason}.") from None
+
+
+def _kind_of(error: Exception) -> type[UsageError]:
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        return DiskFullError
+    if isinstance(error, _ABSENCE):
+        return MissingError
+    return UsageError if isinstance(error, _DAMAGE) else AccessError
 
 
 def _matches(path: Path) -> list[Path]:

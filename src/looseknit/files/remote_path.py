@@ -1,11 +1,14 @@
 """A path at a URL. Unlike fsspec, it never takes its own name for a pattern."""
 
+import contextlib
 import glob
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any, Self
 
 from upath.extensions import ProxyUPath
+
+from looseknit.files.paths import MissingError, explained, retried
 
 
 class RemotePath(ProxyUPath):
@@ -53,6 +56,22 @@ class RemotePath(ProxyUPath):
     def resolve(self, strict: bool = False) -> Self:
         """UPath's would ask a web server, and follow it to a URL with no login."""
         return self if self.is_web else super().resolve(strict)
+
+    def exists(self, *, follow_symlinks: bool = True) -> bool:
+        return super().exists() if self.is_web else self._kind() is not None
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return super().is_file() if self.is_web else self._kind() == "file"
+
+    def _kind(self) -> str | None:
+        """fsspec's own questions answer no when the store is out of reach, or refuses."""
+
+        def ask() -> str | None:
+            with contextlib.suppress(MissingError), explained(str(self), "reached"):
+                return str(self.fs.info(self.path)["type"])
+            return None
+
+        return retried(self, ask)  # type: ignore[arg-type]
 
     def glob(self, pattern: str, **_: Any) -> Iterator[Self]:
         own = self.path.rstrip("/")

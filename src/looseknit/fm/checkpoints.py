@@ -14,14 +14,14 @@ import safetensors.numpy
 from pydantic import BaseModel, ValidationError
 
 from looseknit.errors import LooseknitError, UsageError
-from looseknit.files.paths import explained, reading, remove_folder, replacing
+from looseknit.files.paths import explained, read_whole, remove_folder, replacing
 from looseknit.fm.data.loading import Facts
 from looseknit.fm.engine import Engine
 from looseknit.fm.fit import Fit, FitHistory
 from looseknit.fm.kernels.updates import Parameters
 from looseknit.fm.lineage import Lineage
 from looseknit.fm.model import Piece, only
-from looseknit.runs.checkpoints import Checkpoints, DamagedError, Name
+from looseknit.runs.checkpoints import Checkpoints, DamagedError, Name, reading_checkpoint
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
@@ -49,9 +49,11 @@ class Saved:
 
     def __init__(self, folder: Path, engine: Engine) -> None:
         self._folder, self._engine, self._team = folder, engine, engine.team
+        self.name = folder.name
+        with reading_checkpoint(folder / _MANIFEST):
+            text = read_whole(folder / _MANIFEST)
         try:
-            with reading(folder / _MANIFEST) as file:
-                written = json.load(file)
+            written = json.loads(text)
             if written["format_version"] > FORMAT_VERSION:
                 raise UsageError(f"{folder} is from a later looseknit. Upgrade to read it.")
             self.manifest = Manifest.model_validate(written)
@@ -75,11 +77,8 @@ class Saved:
 
     def _read(self, name: str) -> Piece:
         path = self._folder / Path(name).name
-        try:
-            with reading(path) as file:
-                data = file.read()
-        except UsageError as error:
-            raise DamagedError(str(error)) from None
+        with reading_checkpoint(path):
+            data = read_whole(path)
         if not name.endswith(_ending(data)):
             raise DamagedError(f"{path} is damaged.")
         return safetensors.numpy.load(data)

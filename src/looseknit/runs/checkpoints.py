@@ -12,8 +12,18 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from looseknit.errors import DiskFullError, LooseknitError, UsageError
-from looseknit.files.paths import explained, reading, remove_folder, replacing
-from looseknit.files.remote import is_remote
+from looseknit.files import outbox
+from looseknit.files.paths import (
+    AccessError,
+    MissingError,
+    explained,
+    list_folder,
+    reading,
+    remove_folder,
+    replacing,
+    retried,
+)
+from looseknit.files.remote import is_remote, upload
 from looseknit.files.spool import spooling
 
 KEPT = 3
@@ -23,7 +33,7 @@ _FILE = re.compile(r"worker(\d+)(?:-of-(\d+))?\.([0-9a-f]{8})\.safetensors")
 
 
 class DamagedError(LooseknitError):
-    """A checkpoint's file is not what was written."""
+    """A checkpoint's file is not what was written, or is gone."""
 
 
 class Name(NamedTuple):
@@ -59,14 +69,34 @@ class Draft:
 
     local: Path
     file: Path
+    rank: int
 
     def publish(self) -> None:
-        """It waits for the disk, or for the store."""
+        """It waits for the disk, and for a store as long as that answers. If the store does not,
+        it raises, and the worker's newest draft is uploaded once the store is back."""
+        if is_remote(self.file):
+            try:
+                return outbox.post(self.file.parent.with_name(f"worker{self.rank}"), self).wait()
+            except AccessError as error:
+                raise AccessError(
+                    f"{self.file.parent.name} waits on this machine until the store takes it, or "
+                    f"a later one. {error}"
+                ) from None
         try:
             with replacing(self.file) as place:
                 shutil.move(self.local, place)
         finally:
-            self.local.unlink(missing_ok=True)
+            self.discard()
+
+    def send(self) -> None:
+        with explained(self.file, "written"):
+            upload(self.local, self.file)
+
+    def absorb(self, earlier: "Draft") -> None:
+        earlier.discard()
+
+    def discard(self) -> None:
+        self.local.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -122,20 +152,27 @@ class Checkpoints:
                 on_failure.callback(local.unlink, missing_ok=True)
                 checksum = _checksum(_copied(blocks, file))
             on_failure.pop_all()
-        return Draft(local, self.file(name, Shard(rank, workers, checksum)))
+        return Draft(local, self.file(name, Shard(rank, workers, checksum)), rank)
 
     def open(self, name: Name, shard: Shard) -> IO[bytes]:
-        """A local file, at its start, whose checksum is right. The caller closes it."""
+        """A local file, at its start, whose checksum is right. The caller closes it.
+
+        An outage or a refusal is an `AccessError`, and no reason to take an earlier checkpoint.
+        """
         path = self.file(name, shard)
+        with reading_checkpoint(path):
+            return retried(path, lambda: self._open(path, shard))
+
+    def _open(self, path: Path, shard: Shard) -> IO[bytes]:
         with contextlib.ExitStack() as on_failure:
             if is_remote(path):  # fetched once, though it is read twice
                 with spooling() as file:
                     checksum = _checksum(_copied(_blocks(path), file))
                 on_failure.enter_context(file)
             else:
-                checksum = _checksum(_blocks(path))
-                with _as_damage(path):
+                with explained(path, "read"):
                     file = on_failure.enter_context(path.open("rb"))
+                    checksum = _checksum(iter(lambda: file.read(_BLOCK), b""))
             if checksum != shard.checksum:
                 raise DamagedError(f"{path} is damaged.")
             on_failure.pop_all()
@@ -146,6 +183,13 @@ class Checkpoints:
         self, confirmed: Name | None = None, kept: int = KEPT, before: Name | None = None
     ) -> None:
         """Keep the last few, and the last that every worker is known to have written."""
+        if is_remote(self.path):
+            with contextlib.suppress(AccessError):
+                outbox.post_chore(self.path, lambda: self._prune(confirmed, kept, before)).wait()
+        else:
+            self._prune(confirmed, kept, before)
+
+    def _prune(self, confirmed: Name | None, kept: int, before: Name | None) -> None:
         last = sorted({name for name, _ in self.shards() if not before or name < before})[-kept:]
         for name, folder in self.folders().items():
             if last and name < last[0] and name != confirmed:
@@ -163,15 +207,21 @@ def require_own(checkpoints: Path, saved_by: str, run: str) -> None:
 
 
 @contextlib.contextmanager
-def _as_damage(path: Path) -> Iterator[None]:
+def reading_checkpoint(path: Path) -> Iterator[None]:
+    """Tells a file that is gone from one that cannot be had just now."""
     try:
         yield
-    except (UsageError, OSError):
-        raise DamagedError(f"{path} cannot be read.") from None
+    except MissingError:
+        raise DamagedError(f"{path} is missing.") from None
+    except AccessError as error:
+        raise AccessError(
+            f"{error} The checkpoint may well be whole, so no earlier one is used. Try again when "
+            "it can be read, or move the file away if it is lost for good."
+        ) from None
 
 
 def _blocks(path: Path) -> Iterator[bytes]:
-    with _as_damage(path), reading(path) as file:
+    with reading(path) as file:
         while block := file.read(_BLOCK):
             yield block
 
@@ -190,6 +240,6 @@ def _checksum(blocks: Iterable[bytes | memoryview]) -> str:
 
 
 def _children(folder: Path) -> list[Path]:
-    with explained(folder, "listed"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return sorted(folder.iterdir(), key=str)
+    with contextlib.suppress(MissingError):
+        return [folder / entry.name for entry in retried(folder, lambda: list_folder(folder))]
     return []

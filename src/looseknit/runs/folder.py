@@ -5,22 +5,26 @@ import logging
 import math
 import os
 import shlex
-from collections.abc import Container, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Container, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from looseknit.errors import UsageError, require_extra
+from looseknit.files import outbox
 from looseknit.files.paths import (
+    AccessError,
     append,
     explained,
     locate,
+    read_whole,
     reading,
     remove_folder,
     replacing,
     require_apart,
 )
+from looseknit.files.remote import is_remote
 from looseknit.files.texts import read_lines
 from looseknit.redaction import without_secrets
 from looseknit.runs.checkpoints import Checkpoints
@@ -109,7 +113,16 @@ class RunFolder:
 
     def require_model(self) -> None:
         if not self.model.is_file():
-            raise UsageError(f"{self.model} is missing: the run failed, or is still training.")
+            raise UsageError(
+                f"{self.model} is missing: the run has not finished. If it is no longer training: "
+                f"looseknit resume {shlex.quote(str(self.path))}"
+            )
+
+    def nothing_saved(self) -> UsageError:
+        return UsageError(
+            f"{self.path} has no model and no checkpoint. Wait for the first, or if the run has "
+            "stopped, start it again."
+        )
 
     def require_whole(self, model: IO[bytes]) -> None:
         if not inspect(model).whole:
@@ -149,8 +162,9 @@ class RunFolder:
     def identity(self) -> Identity:
         """Without its file, the checkpoints say which run it is."""
         if self._identity.is_file():
-            with suppress(ValueError, TypeError), reading(self._identity) as file:
-                return Identity(**json.load(file))
+            text = read_whole(self._identity)
+            with suppress(ValueError, TypeError):
+                return Identity(**json.loads(text))
         return Identity()
 
     def identify(self, identity: Identity) -> None:
@@ -165,6 +179,8 @@ class RunFolder:
         """Empty for a user's own loop, and None if there is no run here."""
         try:
             return dict(self.read_config()["command"])
+        except AccessError:
+            raise
         except UsageError:
             return None
 
@@ -186,21 +202,20 @@ class RunFolder:
         _write_json(self.config, {"format_version": FORMAT_VERSION} | facts)
 
     def record(self, metrics: dict[str, Any]) -> None:
-        with _logging():
-            append(self.metrics, _as_lines(metrics))
-            if self.tensorboard:
-                from looseknit.runs.tensorboard import add_scalars
+        """Like `note`, it never waits for a store. The `Session` does, at its end."""
+        _log(self.metrics, _as_lines(metrics))
+        if self.tensorboard:
+            from looseknit.runs import tensorboard
 
-                add_scalars(self.events, metrics)
+            _log(self.events, tensorboard.scalars(metrics), tensorboard.opening())
 
     def note(self, *entries: dict[str, Any]) -> None:
-        with _logging():
-            append(self.activity, _as_lines(*entries))
+        _log(self.activity, _as_lines(*entries))
 
     def rewind(self, epoch: int) -> None:
         """Keep the metrics up to that epoch or round: the later ones are to be trained again."""
         if self.metrics.is_file():
-            lines = self.metrics.read_bytes().splitlines(keepends=True)
+            lines = read_whole(self.metrics).splitlines(keepends=True)
             kept = [line for line in lines if _epoch_of(line) <= epoch]
             if kept != lines:
                 with replacing(self.metrics) as draft:
@@ -213,9 +228,9 @@ class RunFolder:
         return "\n".join(read_lines(self.path / name))
 
     def read_summary(self) -> dict[str, Any]:
+        text = read_whole(self.summary)
         try:
-            with reading(self.summary) as file:
-                return dict(json.load(file))
+            return dict(json.loads(text))
         except (ValueError, TypeError):
             raise UsageError(f"{self.summary} is damaged.") from None
 
@@ -224,9 +239,9 @@ class RunFolder:
             return {"format_version": FORMAT_VERSION, "command": {}, "task": {}, "machine": {}}
         if not self.config.is_file():
             raise UsageError(f"{self.path} has no config.json. Name the --out folder of a run.")
+        text = read_whole(self.config)
         try:
-            with reading(self.config) as file:
-                config: dict[str, Any] = json.load(file)
+            config: dict[str, Any] = json.loads(text)
             newer = config["format_version"] > FORMAT_VERSION
             if not newer and not all(isinstance(config[key], dict) for key in ("command", "task")):
                 raise TypeError
@@ -241,10 +256,14 @@ class RunFolder:
         return self.path / "identity.json"
 
 
-@contextmanager
-def _logging() -> Iterator[None]:
+def _log(path: Path, data: bytes, opening: bytes = b"") -> None:
+    if is_remote(path):
+        outbox.post(path, outbox.Addition(path, bytearray(data), opening))
+        return
     try:
-        yield
+        with explained(path, "written"):
+            path.parent.mkdir(exist_ok=True)
+            append(path, data if path.exists() else opening + data)
     except UsageError as error:  # a full disk may have room again by the end
         log.warning("%s", error)
 

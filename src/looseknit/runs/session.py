@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from looseknit.errors import DiskFullError, LooseknitError, UsageError
-from looseknit.files.paths import explained, move, reading, remove_folder, replacing
+from looseknit.files import outbox
+from looseknit.files.paths import explained, move, read_whole, reading, remove_folder, replacing
 from looseknit.files.remote import is_remote
 from looseknit.runs.checkpoints import Checkpoints
 from looseknit.runs.folder import Identity, RunFolder
@@ -25,7 +26,7 @@ from looseknit.runs.model_file import write_model
 log = logging.getLogger(__name__)
 
 PAUSES = (1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
-"""Seconds before each new attempt to write the model."""
+"""Seconds before each new attempt to write the model, or what a store has yet to take."""
 
 
 class Session:
@@ -44,9 +45,18 @@ class Session:
             return self.out.advice
         return f"To resume from {self.out.path}, run the same command again."
 
-    def locked(self, job: str = "", rank: int = 0) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def locked(self, job: str = "", rank: int = 0) -> Iterator[None]:
+        """However the block ends, a store then has a minute to take what is left for it."""
         self._require_folder()
-        return occupying(self.out.path, job or uuid.uuid4().hex, rank)
+        with occupying(self.out.path, job or uuid.uuid4().hex, rank):
+            try:
+                yield
+            finally:
+                try:
+                    self.persistently(lambda: outbox.drain(self.out.path))
+                except LooseknitError as error:
+                    log.warning("The last logs or checkpoint are not stored. %s", error)
 
     def find_run(self) -> None:
         """Choose between going on and beginning, or refuse. It writes nothing, and its answer
@@ -106,6 +116,7 @@ class Session:
     def finish(self, model: Iterable[bytes | memoryview], summary: dict[str, Any]) -> None:
         """`model` is a safetensors file. Call it within `persistently`."""
         folder = self.folder
+        outbox.drain(self.out.path)
         if folder.identity().id not in (self.id, ""):
             raise LooseknitError(f"Another run has taken {folder.path}, so no model is written.")
         checkpoints = Checkpoints(folder.checkpoints)
@@ -129,6 +140,7 @@ class Session:
                 return finish()
             except UsageError as error:
                 if pause is None:
+                    outbox.abandon(self.out.path)
                     raise LooseknitError(f"{error} {self.advice}") from None
                 log.warning("%s Trying again in %g s.", error, pause)
                 time.sleep(pause)
@@ -176,7 +188,7 @@ class Session:
         if found and found.whole and not found.has_checksum:
             _set_aside(folder.model, found.checksum)
         if not self.command and folder.summary.is_file():
-            text = folder.summary.read_bytes()
+            text = read_whole(folder.summary)
             if not (b'"workers"' in text and b'"strategy"' in text):
                 _set_aside(folder.summary, f"{zlib.crc32(text):08x}")
 
