@@ -1,4 +1,4 @@
-"""A finished run, to predict with from Python."""
+"""A run, to predict with from Python."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -70,7 +70,7 @@ class Predictor:
 def load(
     run: str | os.PathLike[str], *, task: "str | Task | None" = None, device: str = "cpu"
 ) -> Predictor:
-    """The model that training left in a run folder.
+    """The model in a run folder. If the run has not finished, that of its last checkpoint.
 
     Args:
         run: a path or a URL.

@@ -125,25 +125,36 @@ def predict(
 
 
 def export(
-    run: str, /, *, to: Literal["text", "transformers", "npz"], out: str, overwrite: bool = False
+    run: str,
+    /,
+    *,
+    to: Literal["safetensors", "transformers", "text", "npz"],
+    out: str,
+    overwrite: bool = False,
 ) -> None:
     """Write a run's model in another format.
 
     Args:
         run: The folder that training wrote.
-        to: For fm, text has a line for each feature. For text and lm, transformers is a
-            folder that from_pretrained loads. For the GRUs of tracks, npz holds their arrays.
+        to: For your own loop and every task but fm, safetensors is the model's state dict. For
+            text and lm, transformers is a folder that from_pretrained loads. For fm, text has a
+            line for each feature. For the GRUs of tracks, npz holds their arrays.
         out: The file or folder to write.
         overwrite: Replace what is not an earlier export, as it was written.
     """
     folder = RunFolder.at(run)
     if not is_fm(config := folder.read_config()):
+        from looseknit.training.state_dict_export import export_without_model
         from looseknit.training.trained import Trained
 
-        if config["task"].get("name") in ("own", None):
-            raise UsageError(f"Your own code loads {folder.model}, with safetensors.")
+        is_users = config["task"].get("name") in ("own", None)
+        if is_users and to != "safetensors":
+            raise UsageError(f"Only your own code can build {run}'s model. Give --to safetensors.")
         with _claiming_export(path := folder.outside(out), to, overwrite):
-            Trained(folder, MachineSettings(device="cpu")).export(to, path)
+            if is_users:
+                export_without_model(folder, path)
+            else:
+                Trained(folder, MachineSettings(device="cpu")).export(to, path)
     elif to == "text":
         from looseknit.fm.export import export_text
 
@@ -156,7 +167,9 @@ def export(
 
 def _claiming_export(path: Path, to: str, overwrite: bool) -> AbstractContextManager[None]:
     if to != "transformers":
-        require_ending(path, f"the model as {to}", *([".npz"] if to == "npz" else [".txt", ".tsv"]))
+        require_ending(
+            path, f"the model as {to}", *([".txt", ".tsv"] if to == "text" else [f".{to}"])
+        )
         return claiming(path, "export", overwrite)
     if path.is_dir() and RunFolder(path).command() is not None:  # the files' names are the same
         raise UsageError(f"{path} holds a run, which an export would ruin. Name another folder.")

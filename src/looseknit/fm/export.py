@@ -5,20 +5,21 @@ from pathlib import Path
 import numpy as np
 
 from looseknit.files.paths import replacing
+from looseknit.fm.command import read_run
 from looseknit.fm.engine import Engine, batches_of
 from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.model import Model
-from looseknit.fm.model_file import Folded, load_model
-from looseknit.fm.trained import finished_spec
+from looseknit.fm.model_file import Folded
+from looseknit.fm.trained import load_weights
 from looseknit.runs.folder import RunFolder
 
 _LINES_AT_ONCE = 1 << 14
 
 
 def export_text(folder: RunFolder, out: Path) -> None:
-    spec = finished_spec(folder)
+    spec = read_run(folder)[1]
     model = Model(spec.dim)
-    load_model(folder, Engine(model, threads=1))
+    load_weights(folder, Engine(model, threads=1))
     folded = Folded(model, Objective(spec.loss == "logistic"))
     with replacing(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         file.write(f"# A factorization machine with {spec.loss} loss and {spec.dim} factors.\n")

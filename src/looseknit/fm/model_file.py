@@ -45,6 +45,12 @@ class Folded:
         factors = self._parameters.factors[self._parameters.cells["row"][slots], : self._dim]
         return factors * self._scales(slots, math.sqrt(self._scale))[:, None]
 
+    def pieces(self) -> Iterator[Piece]:
+        """As `read_pieces` would give them from the model's file."""
+        yield {"intercept": np.array([self.intercept], np.float32)}
+        yield {"ids": self.ids(self.linear), "w": self.w(self.linear)}
+        yield {"V_ids": self.ids(self.factored), "V": self.V(self.factored)}
+
     def _scales(self, slots: Array, common: float) -> Array:
         scales = self._parameters.scales
         return (scales[slots] if len(scales) else np.ones(1, np.float32)) * np.float32(common)

@@ -1,4 +1,4 @@
-"""A finished model, whole in this process, that scores one raw row at a time."""
+"""A model, whole in this process, that scores one raw row at a time."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from looseknit.errors import UsageError
+from looseknit.fm.command import read_run
 from looseknit.fm.engine import Engine
 from looseknit.fm.model import Model
-from looseknit.fm.model_file import load_model
 from looseknit.fm.reading.one_row import row_reader
 from looseknit.fm.scores import probabilities
 from looseknit.fm.settings import InputSettings
-from looseknit.fm.trained import TrainedMachine, finished_spec
+from looseknit.fm.trained import TrainedMachine, load_weights
 from looseknit.runs.folder import RunFolder
 
 
 class Server:
     def __init__(self, folder: RunFolder) -> None:
-        self._spec = finished_spec(folder)
+        self._spec = read_run(folder)[1]
         self._engine, self._read = Engine(Model(self._spec.dim), 1), row_reader(self._spec.input)
-        load_model(folder, self._engine)
+        load_weights(folder, self._engine)
 
     def score_row(self, row: Any) -> float:
         margin = self._engine.margins(self._engine.with_keys(self._read(row))).astype(np.float64)

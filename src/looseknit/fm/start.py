@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from looseknit.errors import LooseknitError, UsageError
+from looseknit.files.paths import AccessError
 from looseknit.fm.checkpoints import Saved, Shelf
 from looseknit.fm.data.loading import Facts
 from looseknit.fm.engine import Engine
 from looseknit.fm.fit import FitHistory
+from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.kernels.updates import Parameters
 from looseknit.fm.lineage import Lineage
 from looseknit.fm.model import Piece
+from looseknit.fm.model_file import Folded
 from looseknit.runs.checkpoints import DamagedError, require_own
 from looseknit.runs.folder import RunFolder
 
@@ -69,6 +72,30 @@ def continue_from(folder: RunFolder, engine: Engine) -> Start:
     raise UsageError(f"{folder.path} has no checkpoint, which --init-from needs for its state.")
 
 
+def load_last_checkpoint(folder: RunFolder, engine: Engine) -> None:
+    """The model that an unfinished run would keep if it ended there."""
+    tried: list[Saved] = []
+
+    def read(saved: Saved) -> Start:
+        require_own(folder.checkpoints, saved.manifest.run, folder.identity().id)
+        engine.model.parameters = saved.parameters("best" if saved.has("best") else "model")
+        tried.append(saved)
+        return Start()
+
+    if not _newest_sound(folder, engine, read):
+        raise folder.nothing_saved()
+    saved, model = tried[-1], engine.model
+    lineage, epoch = saved.manifest.lineage, saved.manifest.history.epoch
+    objective = Objective(lineage.recipe.loss == "logistic", lineage.offset, lineage.scale)
+    model.parameters = model.restored(Folded(model, objective).pieces())
+    if engine.team.rank == 0:
+        log.warning(
+            "%s has no finished model. This is its checkpoint %s, %s%s.",
+            *(folder.path, saved.name, f"after epoch {epoch}" if epoch else "in its first epoch"),
+            ", with the weights of its best epoch so far" * saved.has("best"),
+        )
+
+
 def require_same_input(start: Start, facts: Facts, files: list[Path], run: Path) -> None:
     assert start.facts
     then, now = start.facts.digests, facts.digests
@@ -86,11 +113,17 @@ def _newest_sound(
 ) -> Start | None:
     faults: list[str] = []
     for path in Shelf(folder.checkpoints, engine).newest_first():
+        start, fault, outage = None, "", ""
         try:
-            start, fault = read(Saved(path, engine)), ""
+            start = read(Saved(path, engine))
         except DamagedError as error:
-            start, fault = None, str(error)
-        if not (fault := next(filter(None, engine.team.gather(fault)), "")):
+            fault = str(error)
+        except AccessError as error:
+            outage = str(error)
+        damages, outages = zip(*engine.team.gather([fault, outage]), strict=True)
+        if outage := next(filter(None, outages), ""):
+            raise AccessError(outage)
+        if not (fault := next(filter(None, damages), "")):
             for fault in faults:
                 log.warning("%s Going on from an earlier checkpoint.", fault)
             return start

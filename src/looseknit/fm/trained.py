@@ -1,4 +1,4 @@
-"""A finished run, opened to evaluate, to predict or to export."""
+"""A run, opened to evaluate, to predict or to export."""
 
 import math
 from collections import deque
@@ -24,23 +24,24 @@ from looseknit.fm.reading.reader import Reader
 from looseknit.fm.rows import no_rows
 from looseknit.fm.scores import Scores, probabilities
 from looseknit.fm.settings import InputSettings
+from looseknit.fm.start import load_last_checkpoint
 from looseknit.fm.workers import working
 from looseknit.runs.folder import RunFolder
 
 _FEW_ROWS, _SAMPLED_IDS = 10, 256
 
 
-def finished_spec(folder: RunFolder) -> Spec:
-    spec = read_run(folder)[1]
-    folder.require_model()
-    return spec
+def load_weights(folder: RunFolder, engine: Engine) -> None:
+    """This worker's part of the model, or if the run has not finished, of its last checkpoint."""
+    has_model = engine.team.gather(folder.model.is_file())[0]  # it may appear at any moment
+    (load_model if has_model else load_last_checkpoint)(folder, engine)
 
 
 @contextmanager
 def opened(folder: RunFolder, settings: InputSettings, threads: int) -> Iterator["TrainedMachine"]:
-    spec = finished_spec(folder)
+    spec = read_run(folder)[1]
     with working(spec.dim, threads, FaultSettings(), advice="") as engine:
-        load_model(folder, engine)
+        load_weights(folder, engine)
         yield TrainedMachine(spec, engine, settings)
 
 

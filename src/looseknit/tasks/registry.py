@@ -65,9 +65,15 @@ def create_task(
 
 
 def restore_task(
-    description: dict[str, Any], read: Callable[[str], str], own: str | Task | None = None
+    description: dict[str, Any],
+    read: Callable[[str], str],
+    own: str | Task | None = None,
+    origin: str | None = None,
 ) -> FullTask:
-    """`read` gives one of the task's files. Code runs only if the user names it, as `own`."""
+    """`read` gives one of the task's files. Code runs only if the user names it, as `own`.
+
+    `origin` is where `first_model` now finds the pretrained weights that the run began from.
+    """
     if (kind := description.get("name")) == "own":
         if own is None or kind_of(own) != kind:
             raise UsageError(
@@ -81,12 +87,14 @@ def restore_task(
         require_extra("text", "transformers", "tokenizers")
         from looseknit.tasks.text.task import TextTask
 
-        return TextTask(TextSpec.model_validate(description), read)
+        return TextTask(
+            TextSpec.model_validate(description | ({"model": origin} if origin else {})), read
+        )
     if kind == "lm":
         require_extra("lm", "tokenizers")
         from looseknit.tasks.lm.task import LmTask
 
-        return LmTask(LmSpec.model_validate(description), read)
+        return LmTask(LmSpec.model_validate(description), read, origin)
     if kind == "tracks":
         from looseknit.tasks.tracks.task import TracksTask
 

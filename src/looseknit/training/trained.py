@@ -1,4 +1,4 @@
-"""A finished run, opened to evaluate, to predict, to generate or to export."""
+"""A run, opened to evaluate, to predict, to generate or to export."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,12 +15,21 @@ from looseknit.runs.folder import RunFolder
 from looseknit.tasks.lm.settings import Sampling
 from looseknit.tasks.registry import restore_task
 from looseknit.tasks.task import Examples, Task, in_brief
-from looseknit.tasks.weights import read_weights
 from looseknit.training.devices import choose_device, loader_options
 from looseknit.training.evaluation import batches_in_order, outputs_of, score
+from looseknit.training.restoring import restore_model
 from looseknit.training.settings import MachineSettings
+from looseknit.training.state_dict_export import write_state_dict
 
 log = logging.getLogger(__name__)
+
+
+def _origin(config: dict[str, Any]) -> str | None:
+    """The run's --model, which may be a path from where its command was given."""
+    if not isinstance(name := config["command"].get("model"), str):
+        return None
+    there = Path(config.get("machine", {}).get("directory", ""), name)
+    return str(there) if there.exists() else name
 
 
 class Trained:
@@ -32,18 +41,17 @@ class Trained:
         options: dict[str, Any] | None = None,
     ) -> None:
         self._machine, self._device = machine, choose_device(machine.device)
-        if not (description := folder.read_config()["task"]):
-            raise UsageError(f"{folder.path} is from your own loop, so only your code can use it.")
+        if not (description := (config := folder.read_config())["task"]):
+            raise UsageError(
+                f"{folder.path} is from your own loop, so only your code can use it. For its "
+                "weights: looseknit export RUN --to safetensors --out FILE"
+            )
         try:
-            self._task = restore_task(description, folder.read_text, own)
+            self._task = restore_task(description, folder.read_text, own, _origin(config))
         except ValidationError as error:
             raise UsageError(f"{folder.config} is damaged at {error.errors()[0]['loc']}.") from None
         self._task.use_options(options or {})
-        weights, self._model = read_weights(folder), self._task.build_model().to(self._device)
-        try:
-            self._model.load_state_dict(weights)
-        except RuntimeError:
-            raise UsageError(f"{folder.model} is damaged, or is another run's.") from None
+        self._model = restore_model(folder, self._task).to(self._device)
 
     def evaluate(self, data: Sequence[str]) -> dict[str, float]:
         examples = self._task.read(data, labelled=True)
@@ -71,10 +79,13 @@ class Trained:
         return self._task.generate(self._model, prompt, sampling)
 
     def export(self, to: str, out: Path) -> None:
-        if to not in (formats := self._task.exports_to):
-            remedy = f"Give --to {formats[0]}" if formats else "Use its model.safetensors"
-            raise UsageError(f"--to {to} is for another task. {remedy}.")
-        self._task.export(self._model, to, out)
+        if to == "safetensors":
+            write_state_dict(self._model.state_dict(), out)
+        elif to in self._task.exports_to:
+            self._task.export(self._model, to, out)
+        else:
+            formats = " or ".join([*self._task.exports_to, "safetensors"])
+            raise UsageError(f"--to {to} is for another task. Give --to {formats}.")
 
     def _outputs(self, batches: Iterable[Any]) -> Iterator[Tensor]:
         return (outputs.cpu() for outputs, _ in outputs_of(self._model, batches))
