@@ -87,9 +87,9 @@ class Accounts:
         return noted
 
     def _note_attempt(self, summed):
-        def noted(group, vectors):
-            self._attempts[group].append(group.members)
-            return summed(group, vectors)
+        def noted(group, members, vectors):
+            self._attempts[group].append(members)
+            return summed(group, members, vectors)
 
         return noted
 

@@ -100,7 +100,10 @@ class Play:
 
         with looseknit.distribute(model, optimizer, strategy, **limits) as job:
             self._note_begun()
-            while schedule.loop == "steps" and job.step < schedule.steps:
+            if schedule.loop == "steps" and schedule.seed % 2:
+                for _ in job.steps(schedule.steps):
+                    step()
+            while schedule.loop == "steps" and not schedule.seed % 2 and job.step < schedule.steps:
                 step()
             if schedule.loop != "steps":
                 data = _Indices(schedule.workers * schedule.steps // _EPOCHS)

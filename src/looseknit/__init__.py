@@ -8,6 +8,7 @@ from looseknit.redaction import redact_logs
 
 if TYPE_CHECKING:
     from looseknit import optim, strategies
+    from looseknit.cluster.mesh import replica_mesh, worker
     from looseknit.job import Job, distribute, push_sum
     from looseknit.predictor import Predictor, load
     from looseknit.tasks.task import Task
@@ -23,7 +24,9 @@ __all__ = [
     "load",
     "optim",
     "push_sum",
+    "replica_mesh",
     "strategies",
+    "worker",
 ]
 
 redact_logs()
@@ -35,6 +38,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"looseknit.{name}")
     if name in ("Predictor", "load"):
         return getattr(import_module("looseknit.predictor"), name)
+    if name in ("replica_mesh", "worker"):
+        return getattr(import_module("looseknit.cluster.mesh"), name)
     if name == "Task":
         return import_module("looseknit.tasks.task").Task
     if name in __all__:

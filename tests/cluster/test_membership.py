@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 
 import pytest
 
@@ -12,8 +13,8 @@ from looseknit.cluster.control.membership_log import LogEntry, MembershipLog
 from looseknit.cluster.control.quorum import Electorate
 
 
-def after(*events, founders="abc"):
-    membership = Membership.founded_by(founders)
+def after(*events, founders="abc", replica_size=1):
+    membership = Membership.founded_by(founders, replica_size)
     for event in events:
         assert membership.allows(event), event
         membership = membership.after(event)
@@ -26,6 +27,33 @@ def test_a_worker_that_returns_has_a_new_id_and_its_old_rank_and_is_the_most_jun
     assert [view.workers for view in membership.views] == [(0, 1, 2), (1, 2), (4, 1, 2)]
     assert membership.views[-1].fewest == 3
     assert membership.has_quorum
+
+
+def test_a_replica_goes_and_comes_as_one_each_worker_beside_its_counterpart():
+    events = [Lose(1, "died", abstains=True), Join("f", 1, NOBODY, ""), Join("e", 0, NOBODY, "")]
+    membership = after(*events[:1], founders="abcd", replica_size=2)
+    assert (membership.members, membership.has_quorum) == ((2, 3), True)
+    assert not after(*events[:2], founders="abcd", replica_size=2).allows(Admit(2, 5, 0))
+    membership = after(*events, Admit(2, 6, 7), founders="abcd", replica_size=2)
+    assert membership.members == (2, 3, 6, 5)
+    assert membership.admissions == {6: Admit(2, 6, 7), 5: Admit(3, 5, 7)}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_order_of_events_leaves_part_of_a_replica(seed):
+    chance = random.Random(seed)
+    size = chance.choice([2, 3])
+    membership = Membership.founded_by([f"p{rank}" for rank in range(3 * size)], size)
+    for number in range(150):
+        one, other = (chance.choice(membership.present or [0]) for _ in range(2))
+        events = [Join(f"q{number}", chance.randrange(4 * size), NOBODY, "")] * 3
+        events += [Admit(by, new, 0) for by in membership.members for new in membership.candidates]
+        events += [Join(membership.addresses[one], membership.ranks[one], one, ""), Lose(other, "")]
+        if allowed := list(filter(membership.allows, events)):
+            membership = membership.after(chance.choice(allowed))
+        ranks = sorted(membership.ranks[worker] for worker in membership.members)
+        assert ranks == [r for first in ranks[::size] for r in range(first, first + size)]
+        assert not any(first % size for first in ranks[::size])
 
 
 def test_what_is_asked_for_twice_happens_once():

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 import looseknit
 from looseknit import UsageError
-from looseknit.job.buffer_means import _is_direction
+from looseknit.job.buffer_means import is_direction
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant", "ignore:`torch.jit")
 
@@ -105,7 +105,7 @@ def test_a_frozen_copy_keeps_what_it_took_from_the_mean_and_scripted_buffers_are
 
 
 @pytest.mark.parametrize(
-    ("tensor", "is_direction"),
+    ("tensor", "expected"),
     [
         (torch.tensor([0.6, -0.8]), True),
         (nn.functional.normalize(torch.arange(60.0).view(5, 12), dim=0), True),
@@ -114,8 +114,8 @@ def test_a_frozen_copy_keeps_what_it_took_from_the_mean_and_scripted_buffers_are
         (torch.ones(()), False),
     ],
 )
-def test_directions_are_told_from_statistics(tensor, is_direction):
-    assert _is_direction(tensor) == is_direction
+def test_directions_are_told_from_statistics(tensor, expected):
+    assert is_direction(tensor) == expected
 
 
 def test_a_compiled_models_file_has_the_plain_models_names(tmp_path):

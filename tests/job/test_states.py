@@ -27,9 +27,10 @@ def gaps(script):
             "------a",
         ),
         ("EPOCH_BEGAN BATCHES_BEGAN BATCHES_ENDED STEP_TAKEN STEP_TAKEN EPOCH_ENDED", "----sa"),
-        ("EPOCH_BEGAN BATCHES_BEGAN BATCHES_ONLY_READ STEP_TAKEN EPOCHS_LEFT STEP_TAKEN", "---s-a"),
+        ("EPOCH_BEGAN BATCHES_BEGAN BATCHES_ONLY_READ STEP_TAKEN LOOP_LEFT STEP_TAKEN", "---s-a"),
+        ("STEPS_BEGAN STEP_TAKEN STEP_TAKEN STEP_ENDED LOOP_LEFT STEP_TAKEN", "---a-a"),
     ],
-    ids=["by steps", "own loader", "our loader", "accumulation", "steps after", "a look, a break"],
+    ids=["plain", "own loader", "our loader", "accumulation", "steps after", "a look", "by steps"],
 )
 def test_a_gap_comes_only_where_nothing_is_half_done(script, expected):
     assert gaps(script) == expected

@@ -113,10 +113,8 @@ def test_workers_with_different_numbers_of_batches(strategy):
 def simple_steps(rank, counts, strategy="allreduce", wrapped=True, late=None):
     torch.manual_seed(0)
     model = nn.Linear(2, 2)
-    model.bias.requires_grad_(False)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with looseknit.distribute(model, optimizer, strategy) as job:
-        model.bias.requires_grad_(late == "thaw")
         if late == "add":
             optimizer.add_param_group({"params": nn.Linear(1, 1).parameters()})
         for _ in range(counts[rank]):
@@ -130,7 +128,6 @@ def simple_steps(rank, counts, strategy="allreduce", wrapped=True, late=None):
         ([(0, 3)], "as many batches"),
         ([(1, 3)], "as many batches"),
         ([(2, 2), "allreduce", False], "Call job.model"),
-        ([(2, 2), "gossip", True, "thaw"], "bias was frozen"),
         ([(2, 2), "gossip", True, "add"], "newer than the job"),
         ([(2, 2), looseknit.strategies.SGP(peers="0:1,1:2")], "job.epochs"),
     ],

@@ -56,7 +56,7 @@ class Wires:
             link.pass_on()
 
     def link(self, rank, peer, name):
-        key = (rank, peer) if name in ("", "0") else (rank, peer, name)
+        key = (rank, peer) if name.rpartition(" ")[2] in ("", "0") else (rank, peer, name)
         self._cut_if_lost(link := self.links.setdefault(key, MemoryLink(self, rank, peer, name)))
         return link
 

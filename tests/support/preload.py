@@ -3,7 +3,8 @@
 import gc
 
 import sklearn.datasets  # noqa: F401
-import torch._dynamo  # noqa: F401 - the first optimizer imports it
+import torch._dynamo  # the first optimizer imports it
+import torch.distributed.fsdp  # noqa: F401
 from transformers import BertForSequenceClassification  # noqa: F401
 
 import looseknit.cli.train

@@ -196,6 +196,8 @@ class _Given:
         else:
             command["task"] = task
         run, launching = self.run, self.launching
+        if command.get("shard") and launching.replica_size == 1:
+            raise UsageError("--shard has no effect without --replica-size.")
         work = DenseTraining(launching, file.under(faults), file.under(machine)).work
         session = Session(run.folder(), command, run.overwrite)
         run_training(work, session, launching, self.arguments, run.json)

@@ -5,7 +5,7 @@ import time
 from itertools import pairwise
 from typing import NamedTuple
 
-from looseknit.cluster.control.events import CRASHED, CUT_OFF, FINISHED, STOPPED
+from looseknit.cluster.control.events import CRASHED, CUT_OFF, FINISHED, STOPPED, WENT_WITH
 from looseknit.cluster.control.membership import NOBODY
 from looseknit.cluster.control.membership_log import MembershipLog
 
@@ -26,6 +26,18 @@ def farewell_after(error: BaseException | None, is_orderly: bool) -> str:
     at_fault = isinstance(error, Exception) or getattr(error, "code", None)
     how = CRASHED if at_fault and not is_orderly else "left after"
     return f"{how} {type(error).__name__}: {error}".splitlines()[0].rstrip(".: ")[:500]
+
+
+def own_loss(before: MembershipLog, after: MembershipLog, address: str) -> tuple[int, str] | None:
+    """If that process is a member no more: the rank in its replica that went first, and why."""
+    then, now = before.membership, after.membership
+    if (own := then.id_of(address)) not in then.members:
+        return None
+    if not after.begins_with(before.head):
+        return then.ranks[own], CUT_OFF
+    fates = ((then.ranks[w], now.lost[w]) for w in then.replica_of(own) if w in now.lost)
+    causes = (fate for fate in fates if not fate[1].startswith(WENT_WITH))
+    return None if own in now.members else next(causes, None)
 
 
 def announce_changes(before: MembershipLog, after: MembershipLog, address: str) -> list[Change]:

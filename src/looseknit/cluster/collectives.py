@@ -1,7 +1,8 @@
 """Sums, means and broadcasts over the members, which start again among the survivors.
 
 Every member calls each at once, straight after a barrier. They run round a ring of links, so a
-broken connection only delays them.
+broken connection only delays them. Weights are summed among counterparts, in a ring for each place
+in a replica, and the rings share their barriers.
 """
 
 import itertools
@@ -31,65 +32,69 @@ def all_sum(group: Group, contribute: Callable[[], list[Tensor]]) -> list[Tensor
     """
     while True:
         vectors = contribute()
-        if _least(group, len(list(_summed(group, vectors)))) == len(vectors):
+        missing = len(vectors) - len(list(_summed(group, group.members, vectors)))
+        if len(group.members) == 1 or not any(group.barrier(missing).values()):
             return vectors
 
 
 def all_mean(
     group: Group, fragments: Sequence[slice], read: Read, write: Write, w: float = 1.0
 ) -> None:
-    """Write sum(x) / sum(w) of the members' (x, w), each fragment once and in order.
+    """Write sum(x) / sum(w) of the counterparts' (x, w), each fragment once and in order.
 
     `write` may overwrite x. So that it never has to be undone, it is given a fragment only when
     every member is known to have that sum, as they must if a sum `_AT_ONCE` places later is done.
     After a loss, the survivors keep the means that they all have, and average the other fragments
     among themselves.
     """
-    written = 0
-    while written < len(fragments):
+    written, is_over = 0, False
+    while not is_over:
         held: deque[Tensor] = deque()
-        for total in _summed(group, [torch.tensor([w], dtype=torch.float64)]):
-            for summed in _summed(group, map(read, fragments[written:])):
+        for total in _summed(group, group.counterparts, [torch.tensor([w], dtype=torch.float64)]):
+            for summed in _summed(group, group.counterparts, map(read, fragments[written:])):
                 held.append(summed.div_(float(total)))
                 if len(held) > _AT_ONCE:
                     write(fragments[written], held.popleft())
                     written += 1
-        common = _least(group, written + len(held))
-        for fragment in fragments[written:common]:
+        missing, is_over = _end_attempt(group, len(fragments) - written - len(held))
+        for fragment in fragments[written : len(fragments) - missing]:
             write(fragment, held.popleft())
-        written = common
+        written = len(fragments) - missing
 
 
 def broadcast(group: Group, fragments: Sequence[slice], read: Read, write: Write) -> None:
-    """Write the first member's vector. After a loss, start over from whoever is then first.
+    """Write the first counterpart's vector. After a loss, start over from whoever is then first.
 
     It is a sum, in which no link carries it more than twice.
     """
 
     def own_part(fragment: slice) -> Tensor:
-        is_first = group.members[0] == group.id
+        is_first = group.counterparts[0] == group.id
         return read(fragment) if is_first else read(fragment).fill_(-0.0)  # changes no bit
 
     while True:
         written = 0
-        for values in _summed(group, map(own_part, fragments)):
+        for values in _summed(group, group.counterparts, map(own_part, fragments)):
             write(fragments[written], values)
             written += 1
-        if _least(group, written) == len(fragments):
+        if _end_attempt(group, len(fragments) - written)[1]:
             return
 
 
-def _least(group: Group, reached: int) -> int:
-    """End an attempt. Returns how far all who are left came."""
-    return reached if len(group.members) == 1 else min(group.barrier(reached).values())
+def _end_attempt(group: Group, missing: int) -> tuple[int, bool]:
+    """The most that any counterpart who is left lacks, and whether no member lacks anything."""
+    if len(group.counterparts) == 1:
+        return missing, not missing
+    said = group.barrier(missing)
+    return max(said[worker] for worker in group.counterparts), not any(said.values())
 
 
-def _summed(group: Group, vectors: Iterable[Tensor]) -> Iterator[Tensor]:
+def _summed(group: Group, members: Sequence[int], vectors: Iterable[Tensor]) -> Iterator[Tensor]:
     """Each vector when it holds the sum. If a member is lost, it ends early."""
-    if len(group.members) == 1:
+    if len(members) == 1:
         yield from vectors
         return
-    ring, rest = _Ring(group), iter(vectors)
+    ring, rest = _Ring(group, members), iter(vectors)
     while (batch := list(itertools.islice(rest, _AT_ONCE))) and ring.add_up(batch):
         yield from batch
 
@@ -97,9 +102,9 @@ def _summed(group: Group, vectors: Iterable[Tensor]) -> Iterator[Tensor]:
 class _Ring:
     """Piece p of a vector starts at seat p, goes round once to be summed, and once to be copied."""
 
-    def __init__(self, group: Group) -> None:
-        self._group, self._members = group, group.members
-        self._seat, self._seats = group.members.index(group.id), len(group.members)
+    def __init__(self, group: Group, members: Sequence[int]) -> None:
+        self._group, self._members = group, members
+        self._seat, self._seats = members.index(group.id), len(members)
         # A failed attempt leaves messages behind, and the next has other members.
         name = f"ring {group.agreed.views[-1].version}"
         self._left = group.link(self._members[self._seat - 1], name)

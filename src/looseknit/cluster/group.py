@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from looseknit.cluster.changes import Change, announce_changes, farewell_after
+from looseknit.cluster.changes import Change, announce_changes, farewell_after, own_loss
 from looseknit.cluster.control.agent import Agent, Known
 from looseknit.cluster.control.barrier import Arrival
 from looseknit.cluster.control.bulletin import Bulletin
@@ -27,6 +27,7 @@ from looseknit.cluster.links import Links, RoutedLink, allocator
 from looseknit.cluster.meter import Meter
 from looseknit.cluster.readings import Readings
 from looseknit.cluster.reports import LeftOutError, report
+from looseknit.cluster.siblings import find_siblings
 from looseknit.cluster.transport.link import Link
 from looseknit.errors import WorkerLostError
 
@@ -57,8 +58,12 @@ class Group:
         """Called at each `refresh` while this worker is no member."""
         self.on_last_out: Callable[[], None] = lambda: None
         self.on_tick: Callable[[], None] = lambda: None
+        self.on_own_loss: Callable[[int, str, bool], None] = lambda *_: None
+        """With the rank in its replica that went first, why, and whether any members are left."""
         self.on_loss: list[Callable[[], None]] = []
-        """These two on the agent's thread. The second also on leaving."""
+        """These three on the agent's thread. The last also on leaving."""
+        self.siblings = find_siblings()
+        self.siblings.set_patience(limits.patience)
         self.rendezvous = Rendezvous(environment, limits)
         self.host, transport, self.log = self.rendezvous.found()
         self.address, self.founders = transport.address, self.rendezvous.founders
@@ -76,6 +81,7 @@ class Group:
         self.readings = Readings(self.agent, self._links, self.meter, self.runtime)
         self._known, self._requests, self._working = self.agent.known, 0, 0
         self._has_changed_sides = self._is_leaving = False
+        self._views: tuple[object, Sequence[MemberView]] = None, ()
         report(address=self.address)
         self.runtime.call(self.agent.start)
 
@@ -90,12 +96,36 @@ class Group:
         return self.agreed.members
 
     @property
+    def counterparts(self) -> tuple[int, ...]:
+        """Of `members`, those with this worker's place in their replicas, itself included."""
+        return tuple(w for w in self.members if self._is_counterpart(self.agreed.ranks[w]))
+
+    @property
+    def replicas(self) -> int:
+        """How many there are now."""
+        return len(self.membership.members) // self.siblings.size
+
+    @property
     def version(self) -> int:
         return self.agreed.version
 
     @property
     def views(self) -> Sequence[MemberView]:
-        return self.membership.views
+        """Of its counterparts alone."""
+        views, ranks = self.membership.views, self.membership.ranks
+        if self.siblings.size == 1:
+            return views
+        if self._views[0] is not views:
+            ours = {worker for worker, rank in ranks.items() if self._is_counterpart(rank)}
+            changes = [view for view in views[1:] if max(view.newcomer, view.lost) in ours]
+            self._views = (
+                views,
+                [
+                    view._replace(workers=tuple(w for w in view.workers if w in ours))
+                    for view in (views[0], *changes)
+                ],
+            )
+        return self._views[1]
 
     @property
     def is_member(self) -> bool:
@@ -117,6 +147,11 @@ class Group:
     def others(self) -> list[Status]:
         statuses = self.statuses
         return [statuses.get(w) or Status() for w in self.membership.members if w != self.id]
+
+    def known_to_replica(self) -> Membership:
+        """The latest that all its workers have. They must all ask."""
+        version = min(self.siblings.gather("the end of a step", self.membership.version))
+        return self.log.until(version).membership
 
     def now(self) -> float:
         return self.runtime.monotonic()
@@ -180,7 +215,7 @@ class Group:
     def report_rounds(self, rounds: int) -> None:
         """Say that this worker has begun that many rounds: workers at a barrier must follow."""
         self.own.rounds = rounds
-        if any(status.barrier > self.barriers for status in self.others()):
+        if any(status.barrier > self.barriers or status.call for status in self.others()):
             self.hurry()
 
     @contextmanager
@@ -340,6 +375,9 @@ class Group:
         self.agent.ask(request, number := self._requests + 1)
         self._requests = number
 
+    def _is_counterpart(self, rank: int) -> bool:
+        return rank % self.siblings.size == self.siblings.index
+
     def _is_served(self) -> bool:
         return self._known.requests >= self._requests
 
@@ -353,6 +391,8 @@ class Group:
 
     def _note_change(self, before: Known, after: Known) -> None:
         self.changes += announce_changes(before.log, after.log, self.address)
+        if loss := own_loss(before.log, after.log, self.address):
+            self.on_own_loss(*loss, bool(after.log.membership.members))
         if set(before.log.membership.members) - set(after.log.membership.members):
             for callback in self.on_loss:
                 callback()

@@ -6,19 +6,19 @@ from looseknit.cluster.control.membership import NOBODY
 from looseknit.cluster.group import Group
 
 _MOST_AHEAD = 8
-_LONGEST_WAIT = 0.7  # seconds, beyond the usual round trip
+_LONGEST_WAIT = 0.7  # seconds, unless two round trips take longer
 
 
 class Tickets(Iterator[int]):
-    """0, 1, 2 and so on, each to whichever worker asks the leader first.
+    """The numbers from `first` on, each to whichever worker asks the leader first.
 
     While the leader does not answer, each worker takes those that would be its own in turn.
     """
 
-    def __init__(self, group: Group, epoch: int, seat: int, seats: int) -> None:
+    def __init__(self, group: Group, epoch: int, seat: int, seats: int, first: int = 0) -> None:
         self._group, self._answers = group, group.agent.tickets
         self._epoch, self._seat, self._seats = epoch, seat, seats
-        self._last, self._guessed, self._unanswered, self._leader = -1, False, 0, NOBODY
+        self._last, self._guessed, self._unanswered, self._leader = first - 1, False, 0, NOBODY
         self._ask()
 
     def __next__(self) -> int:
@@ -28,7 +28,8 @@ class Tickets(Iterator[int]):
             if not self._has_answer() and self._unanswered < _MOST_AHEAD:
                 self._ask()
             self._ask()
-            group.wait(self._has_answer, seconds=_LONGEST_WAIT + group.agent.node.detector.grace)
+            seconds = max(_LONGEST_WAIT, 2 * group.agent.node.detector.lag)
+            group.wait(self._has_answer, seconds=seconds)
         elif not self._unanswered or self._leader != group.membership.leader:
             self._ask()
         if self._has_answer():

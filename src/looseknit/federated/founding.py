@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from looseknit.cluster.devices import choose_device
 from looseknit.errors import UsageError, option, require_extra
 from looseknit.federated.federation import Federation
 from looseknit.federated.journal import Journal
@@ -24,7 +25,6 @@ from looseknit.tasks.own import OwnExamples
 from looseknit.tasks.registry import create_task
 from looseknit.tasks.settings import TaskSettings
 from looseknit.tasks.task import Examples, FullTask, Task, in_brief
-from looseknit.training.devices import choose_device
 from looseknit.training.probe import Probe
 from looseknit.training.settings import StepSettings
 

@@ -13,11 +13,15 @@ from torch import Tensor
 from looseknit.cluster.group import Group
 from looseknit.errors import UsageError
 from looseknit.replica import Replica
+from looseknit.replica.checks import checksum
 from looseknit.replica.fragments import dense_strides
 from looseknit.replica.optimizers import Optimizers
+from looseknit.replica.shards import is_sharded
 from looseknit.strategies.base import Strategy
 
 log = logging.getLogger(__name__)
+
+LAYOUT = "a replica"
 
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")  # these follow the device
 _MOST_SHOWN = 8
@@ -35,10 +39,14 @@ def describe(
 ) -> dict[str, str]:
     """All that workers must have in common."""
     facts = {"the strategy": f"{strategy.name} {vars(strategy) or ''}".strip()}
+    if replica.seat.size > 1:
+        facts[LAYOUT] = f"{replica.seat.size} workers" + ", sharded" * replica.is_sharded
     facts |= {f"setting {name}": str(value) for name, value in settings.items()}
     facts |= {f"state {name}": "present" for name in state}
     for name, tensor in replica.parameters.items():
         mark = replica.buffers.frozen_checksums.get(name)
+        if mark is not None and is_sharded(tensor):
+            mark = checksum([tensor.full_tensor()])  # type: ignore[attr-defined]
         frozen = "" if mark is None else f", frozen with checksum {mark:08x}"
         facts[f"parameter {name}"] = describe_tensor(tensor) + frozen
     facts |= {f"buffer {name}": describe_tensor(b) for name, b in replica.buffers.current().items()}

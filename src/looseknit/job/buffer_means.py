@@ -102,12 +102,12 @@ def _summary(buffer: Tensor) -> _Summary:
     return _Summary(
         [[str(part.dtype).removeprefix("torch."), list(part.shape)] for part in parts],
         None if is_dense else list(buffer.shape),
-        is_dense and is_number and not _is_direction(parts[0]),
+        is_dense and is_number and not is_direction(parts[0]),
         checksum(parts),
     )
 
 
-def _is_direction(tensor: Tensor) -> bool:
+def is_direction(tensor: Tensor) -> bool:
     """Or a table of them, as spectral norm and queues of features keep. Their signs are chance."""
     tolerance = max(4 * torch.finfo(tensor.dtype).eps, 1e-4)
     dims = (dim for dim in (0, -1) if tensor.numel() > 1 and tensor.shape[dim] > 1)

@@ -1,6 +1,7 @@
 """The one model that the workers stand for: the mean of their weights and buffers."""
 
 import hashlib
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -21,17 +22,22 @@ class Consensus:
     """Every worker calls each method at once. What is already equal on all is not sent."""
 
     def __init__(self, replica: Replica, group: Group) -> None:
-        self._replica, self._weights, self._group = replica, replica.weights, group
-        self._last = LastMean()
+        self._replica, self._group, self._last = replica, group, LastMean()
+
+    @property
+    def _weights(self) -> Weights:
+        return self._replica.weights
 
     def close(self) -> None:
         self._last.close()
 
     def start_from_first_worker(self) -> None:
         weights = self._weights
+        self._replica.start_from_first_sibling()
         if self._compare(weights.read, 1.0)[0]:
             with self._replica.copies.following(from_start=True):
                 broadcast(self._group, weights.fragments, weights.read, weights.write)
+            self._replica.share_weights(from_start=True)
         first = self._group.id == self._group.members[0]
         self._replica.buffers.swap(self.mean_buffers(float(first)))
 
@@ -52,6 +58,12 @@ class Consensus:
             if slow and out is not weights:
                 self._last.keep(out, source)
 
+    def thaw(self, names: Iterable[str]) -> None:
+        """Each worker has taken a step of its own with them."""
+        self._last.close()
+        weights = self._replica.thaw(names)
+        all_mean(self._group, weights.fragments, weights.read, weights.write)
+
     def mean_buffers(self, weight: float = 1.0) -> Tensors:
         return mean_buffers(self._replica, self._group, weight)
 
@@ -70,13 +82,14 @@ class Consensus:
         self._group.meter.distance = float(f"{float(distance):.4g}")
 
     def _compare(self, read: Read, w: float) -> tuple[str, bool]:
-        """A name for the members' (x, w), empty if all are equal; and whether all have its mean."""
+        """A name for the members' (x, w), empty if all agree; and whether all have its mean."""
         if self._group.alone:
             return "", False
         ours = f"{checksum(map(read, self._weights.fragments))} {w}"
         said = self._group.barrier([ours, self._last.source])
         marks = {worker: mark for worker, (mark, _) in said.items()}
-        if len(set(marks.values())) == 1:
+        ranks, size = self._group.agreed.ranks, self._group.siblings.size
+        if len({(ranks[worker] % size, mark) for worker, mark in marks.items()}) == size:
             return "", False
         source = hashlib.sha256(str(marks).encode()).hexdigest()[:16]
         return source, all(kept == source for _, kept in said.values())

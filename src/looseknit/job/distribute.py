@@ -18,11 +18,11 @@ from looseknit.job.agreement import describe, describe_optimizers
 from looseknit.job.evaluation_watch import EvaluationWatch
 from looseknit.job.job import Job
 from looseknit.job.lifetime import Lifetime
+from looseknit.job.parallelism import replica_of
 from looseknit.job.recovery.checkpoint import Intervals
 from looseknit.job.run import Run
 from looseknit.job.setup import Setup, describe_code, describe_schedules
 from looseknit.job.worker import Stateful, Worker
-from looseknit.replica import Replica
 from looseknit.replica.packing import pack
 from looseknit.replica.step_hooks import step_hooks
 from looseknit.runs.folder import RunFolder
@@ -59,7 +59,7 @@ def distribute(
                 optimizer.step()
 
     Args:
-        model: already on its device, with whatever is to stay frozen already frozen.
+        model: already on its device. Within a replica, it may be sharded or in DDP.
         optimizer: or a list of them. The workers mix after each step.
         strategy: a name, or an object from `looseknit.strategies`.
         run: the folder to checkpoint in, to resume from, and to write the model to.
@@ -81,7 +81,7 @@ def distribute(
     state, intervals = _checked(state or {}), _intervals(run, checkpoint_seconds, checkpoint_epochs)
     if run is not None and not isinstance(run, Run):
         run = Run(Session(RunFolder.at(run), command={}))
-    replica, least = Replica(model, *optimizers), _min_workers(min_workers, strategy)
+    replica, least = replica_of(model, optimizers), _min_workers(min_workers, strategy)
     if run:
         pack({"the extra state of module": replica.buffers.extra_states()})
 
@@ -91,7 +91,7 @@ def distribute(
             facts = describe(replica, strategy, settings or {}, state)
             facts |= {"the run folder": f"saved to every {intervals.epochs} epochs"} if run else {}
         rates = describe_optimizers(replica.optimizers) | describe_schedules(state)
-        setup = Setup(workers=group.founders, rates=rates, code=describe_code(model, state))
+        setup = Setup(workers=group.founders, rates=rates, code=describe_code(replica.model, state))
         worker = Worker(replica, state, strategy, facts, group, least, setup)
         lifetime = Lifetime(worker, run, intervals)
 
@@ -103,7 +103,7 @@ def distribute(
         with (
             EvaluationWatch(group),
             lifetime.job() as job,
-            strategy._adjust(replica, lambda: len(group.membership.members)),
+            strategy._adjust(replica, lambda: group.replicas),
             step_hooks(replica.optimizers, lifetime.before_step, after_step),
         ):
             yield job
@@ -117,8 +117,6 @@ def _check_arguments(
         raise UsageError(
             "distribute takes a torch.nn.Module, then a torch.optim.Optimizer or a list of them."
         )
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        raise UsageError("distribute replaces DistributedDataParallel. Pass the bare model.")
     if any(nn.parameter.is_lazy(p) for p in model.parameters()):
         raise UsageError("The model has lazy parameters. Run one batch through it first.")
     if not isinstance(strategy, Strategy):

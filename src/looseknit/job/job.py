@@ -13,10 +13,12 @@ from torch.optim.swa_utils import update_bn
 from looseknit.errors import UsageError
 from looseknit.job.barriers import Barriers
 from looseknit.job.data.loader import Loader
-from looseknit.job.loop import LoopTracker
+from looseknit.job.epoch_loop import EpochLoop
 from looseknit.job.metrics import combine, to_plain
 from looseknit.job.run import Run
 from looseknit.job.states import Occurrence, Standing
+from looseknit.job.step_loop import StepLoop
+from looseknit.job.tracker import LoopTracker
 from looseknit.job.worker import Worker
 from looseknit.strategies.base import require_at_least
 
@@ -25,13 +27,21 @@ class Job:
     """One worker's view of a running job. `distribute` makes it."""
 
     def __init__(
-        self, worker: Worker, barriers: Barriers, loop: LoopTracker, run: Run | None
+        self,
+        model: nn.Module,
+        worker: Worker,
+        barriers: Barriers,
+        tracker: LoopTracker,
+        epochs: EpochLoop,
+        steps: StepLoop,
+        run: Run | None,
     ) -> None:
-        self.model = worker.mixer.wrap(worker.replica.model)
-        """The module to call: the one given to `distribute`, except under `allreduce`."""
+        self.model = model
+        """The module to call: the one given to `distribute`, unless that needed DDP round it."""
         self.rank = worker.group.rank
         self._worker, self._group = worker, worker.group
-        self._barriers, self._loop, self._run = barriers, loop, run
+        self._barriers, self._tracker, self._run = barriers, tracker, run
+        self._epochs, self._steps = epochs, steps
         self._shows_loss = False
 
     @property
@@ -45,7 +55,15 @@ class Job:
         if self._is_over:  # those who have left still count: only one may write the model
             return self._group.members[0] == self._group.id
         self._group.refresh()
+        self._tracker.has_found_it_leads = self._group.is_leader
         return self._group.is_leader
+
+    @property
+    def replica_leads(self) -> bool:
+        """True on all the workers of the leader's replica. Every worker of a replica must ask."""
+        leads = self._group.siblings.first("job.replica_leads", self.is_leader)
+        self._tracker.has_found_it_leads = leads
+        return leads
 
     @property
     def is_live(self) -> bool:
@@ -62,8 +80,8 @@ class Job:
 
     @property
     def progress(self) -> float:
-        """From 0 to 1: the part of `epochs` that is done, over all workers."""
-        return self._loop.progress()
+        """From 0 to 1: the part of `epochs` or `steps` that is done, over all workers."""
+        return self._epochs.progress()
 
     def epochs(self, count: int) -> Iterator[int]:
         """Like `range(count)`, but from where the job is after a resume or a join.
@@ -71,7 +89,22 @@ class Job:
         It also drives `progress`, shuffling, checkpoints and schedules by epoch.
         """
         require_at_least(0, epochs=count)
-        return self._loop.epochs(count)
+        return self._epochs.epochs(count)
+
+    def steps(self, count: int, *, every: int = 10) -> Iterator[int]:
+        """Like `range(count)`, but from where the job is, and counted over all workers.
+
+        Together they take `count` steps for each that began the job. Where they keep their own
+        pace, the slow skip numbers and the fast repeat them, so that all follow one schedule.
+
+        Args:
+            count: the steps of each worker, if all are equally fast.
+            every: its multiples, the numbers before them and the last number come exactly once on
+                every worker. So `step % 200 == 0` is safe, and `step % 64 == 0` needs `every=64`.
+        """
+        require_at_least(0, steps=count)
+        require_at_least(1, every=every)
+        return self._steps.steps(count, every)
 
     def loader(
         self,
@@ -100,8 +133,8 @@ class Job:
         """
         require_at_least(1, batch_size=batch_size)
         options |= {"shuffle": shuffle, "seed": seed, "balance": balance}
-        loader = Loader(dataset, batch_size, self._loop, **options)
-        self._loop.add_loader(loader)
+        loader = Loader(dataset, batch_size, self._epochs, **options)
+        self._epochs.add_loader(loader)
         return loader
 
     @contextmanager
@@ -109,18 +142,18 @@ class Job:
         """Within the block the model is the live workers' mean. Then each has its own back.
 
         Batch-norm statistics are averaged or, given `batches` of inputs or of (input, ...),
-        recomputed from them.
+        recomputed from them. The leader may call it alone, and the others then train on.
         """
         self._require_running()
         if self._barriers.holding_mean:
             raise UsageError("job.averaged() blocks cannot be nested.")
         replica = self._worker.replica
-        with self._barriers.averaged(), ExitStack() as stack:
+        with self._barriers.averaged(self._tracker.call(may_guess=True)), ExitStack() as stack:
             if batches is not None:
                 own = {name: b.detach().clone() for name, b in replica.buffers.current().items()}
                 stack.enter_context(replica.buffers.lending(own))
                 count = _recompute_statistics(replica.model, batches)
-                replica.buffers.swap(self._barriers.average_statistics(count))
+                replica.buffers.swap(self._barriers.average_statistics(count, self._tracker.call()))
             yield
 
     def mean(self, values: Any, weight: float = 1.0) -> Any:
@@ -131,13 +164,14 @@ class Job:
         self._require_running()
         if not 0 <= weight < math.inf:
             raise UsageError(f"weight is {weight}. Give a number, 0 or more.")
-        entries = self._barriers.gather((to_plain(values), float(weight)))
+        entries = self._barriers.gather((to_plain(values), float(weight)), self._tracker.call())
         return combine(entries, like=values, divide=True)
 
     def sum(self, values: Any) -> Any:
         """As `mean`, but the total."""
         self._require_running()
-        return combine(self._barriers.gather((to_plain(values), 1.0)), like=values, divide=False)
+        entries = self._barriers.gather((to_plain(values), 1.0), self._tracker.call())
+        return combine(entries, like=values, divide=False)
 
     def show_loss(self, loss: Tensor | float) -> None:
         """Have `looseknit status` show this worker's recent mean. It does not wait for a GPU."""

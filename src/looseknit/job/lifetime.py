@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from torch import nn
+
 from looseknit.cluster import slurm
 from looseknit.cluster.control.pulse import Reading
 from looseknit.cluster.group import NotAMemberError
@@ -18,15 +20,19 @@ from looseknit.job.agreement import describe_optimizers, require_agreement, warn
 from looseknit.job.barriers import Barriers
 from looseknit.job.consensus import Consensus
 from looseknit.job.datasets import Datasets
+from looseknit.job.epoch_loop import EpochLoop
 from looseknit.job.job import Job
-from looseknit.job.loop import LoopTracker
+from looseknit.job.parallelism import within_replica
 from looseknit.job.recovery import transfer
 from looseknit.job.recovery.checkpoint import Checkpointer, Intervals
 from looseknit.job.recovery.resume import Resumption
+from looseknit.job.replica_loss import as_replicas_loss, follow_replica
 from looseknit.job.run import Run
 from looseknit.job.states import Occurrence
 from looseknit.job.status_file import showing_status
-from looseknit.job.worker import Worker
+from looseknit.job.step_loop import StepLoop
+from looseknit.job.tracker import LoopTracker
+from looseknit.job.worker import TooFewWorkersError, Worker
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +47,15 @@ class Lifetime:
             run.attach(worker)
             self._checkpointer = Checkpointer(worker, run, intervals)
         self._consensus = Consensus(worker.replica, worker.group)
-        interrupt = self._checkpointer.stop_if_asked if self._checkpointer else lambda: None
+        interrupt = self._checkpointer.stop_if_asked if self._checkpointer else lambda _: None
         self._barriers = Barriers(worker, self._consensus, Datasets(worker, run), interrupt)
-        self._loop = LoopTracker(worker, self._barriers, self._checkpointer)
+        self._tracker = LoopTracker(worker, self._barriers, self._checkpointer)
+        self._epochs = EpochLoop(worker, self._barriers, self._tracker, self._checkpointer)
+        self._steps = StepLoop(worker, self._barriers, self._tracker)
         self._occupied = self._training = False
         self._activity: ActivityLog | None = None
-        self._showing = ExitStack()
+        self._showing, self._module = ExitStack(), worker.replica.module
+        follow_replica(worker)
 
     @contextmanager
     def job(self) -> Iterator[Job]:
@@ -54,7 +63,9 @@ class Lifetime:
             self._held.callback(self._consensus.close)
             try:
                 self._enter()
-                job = Job(self._worker, self._barriers, self._loop, self._run)
+                self._module = self._wrap()
+                loops = self._tracker, self._epochs, self._steps
+                job = Job(self._module, self._worker, self._barriers, *loops, self._run)
                 if self._checkpointer:
                     self._held.callback(self._checkpointer.flush)
                     self._held.enter_context(self._checkpointer.signals.caught())
@@ -75,25 +86,36 @@ class Lifetime:
             except Exception as error:
                 if not (self._worker.is_founder or self._barriers.steps):  # the job lost nothing
                     self._group.farewell = f"could not join: {type(error).__name__}"
-                if (outcome := self._salvage(error)) is error:
+                if (outcome := self._salvage(as_replicas_loss(self._worker, error))) is error:
                     raise
                 raise outcome from None if isinstance(error, LooseknitError) else error
 
     def before_step(self) -> None:
         worker, run = self._worker, self._run
-        if run and run.was_finished and not (worker.reads_steps or self._loop.counts_epochs):
+        if run and run.was_finished and not (worker.reads_steps or self._epochs.counts_epochs):
             raise UsageError(
                 f"{run.session.out.path} holds a finished run, and this loop would train it all "
-                "over again. Name a new folder, or count with job.epochs or job.step."
+                "over again. Name a new folder, or count with job.epochs or job.steps."
+            )
+        if worker.replica.seat.size > 1 and not getattr(self._module, "was_called", True):
+            raise UsageError(
+                "The workers of this replica share no gradient. Call job.model(x) in the loop, not "
+                "model(x). Or shard the model, with fully_shard on looseknit.replica_mesh()."
             )
         worker.replica.growth.before_step()
 
     def after_step(self) -> None:
         if self._barriers.holding_mean:
             raise UsageError("optimizer.step() was called inside job.averaged(). Move it out.")
-        self._loop.after_step()
+        self._tracker.after_step()
         if self._activity:
             self._activity.write_if_due()
+
+    def _wrap(self) -> nn.Module:
+        worker = self._worker
+        if worker.policy.shares_gradients:
+            return worker.mixer.wrap(worker.replica.module, self._held)
+        return within_replica(worker.replica)
 
     def _enter(self) -> None:
         worker, strategy = self._worker, self._worker.strategy
@@ -143,7 +165,7 @@ class Lifetime:
 
     def _join(self) -> None:
         self._worker.is_founder = False
-        self._loop.rejoin_if_left_out()
+        self._tracker.rejoin_if_left_out()
         if run := self._run:
             self._occupy(run)
             run.session.overwrite &= not own_life()
@@ -156,9 +178,12 @@ class Lifetime:
 
     def _finish(self) -> None:
         worker = self._worker
-        if self._run and worker.is_founder and (more := self._loop.epochs_beyond_the_loop()):
+        unit, more = (
+            ("epochs", more) if (more := self._epochs.excess()) else ("steps", self._steps.excess())
+        )
+        if self._run and worker.is_founder and more:
             raise UsageError(
-                f"{self._run.session.out.path} has already trained for {more} more epochs than "
+                f"{self._run.session.out.path} has already trained for {more} more {unit} than "
                 "this script asks for. Begin a new run in another folder."
             )
         # The last average is not one of a repeatable strategy's steps, so those save before it.
@@ -186,8 +211,8 @@ class Lifetime:
     def _average_for_good(self) -> bool:
         """False if it must be done again, as this worker or its side was cut off from the job."""
         worker, group = self._worker, self._group
-        self._loop.rejoin_if_left_out()
-        if worker.is_behind_its_state and self._loop.has_epochs_left():
+        self._tracker.rejoin_if_left_out()
+        if worker.is_behind_its_state and self._epochs.has_epochs_left():
             raise LeftOutError(
                 f"Worker {group.rank} ended its loop while it was left out, and the others train "
                 "on. Decide to stop early only while job.is_live."
@@ -222,7 +247,7 @@ class Lifetime:
 
     def _save_last(self) -> None:
         if self._checkpointer and not self._worker.apart:
-            self._loop.skip_epochs_left()
+            self._tracker.skip_what_is_left()
             self._checkpointer.at_finish()
 
     def _salvage(self, error: Exception) -> BaseException:
@@ -240,6 +265,8 @@ class Lifetime:
         if not isinstance(lost, WorkerLostError) and not stop and not input_lost:
             return error
         worth_it = not lock_step or stop or input_lost
+        if worker.group.siblings.size > 1:  # all of them must be here
+            worth_it = isinstance(error, TooFewWorkersError)
         if checkpointer and worth_it and self._training and not worker.apart and not is_orphan():
             checkpointer.rescue()
         if stop:

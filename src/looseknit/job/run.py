@@ -9,8 +9,11 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from looseknit.errors import LooseknitError, UsageError
+from looseknit.job.recovery.gathering import Gathering
 from looseknit.job.worker import Worker
 from looseknit.replica.fragments import dense_parts
+from looseknit.replica.replica import plain_name
+from looseknit.replica.shards import is_sharded
 from looseknit.replica.tensor_file import serialize
 from looseknit.runs.checkpoints import Checkpoints
 from looseknit.runs.folder import RunFolder
@@ -76,7 +79,7 @@ class Run:
         setup = self._worker.setup
         ids = self._worker.group.barrier(setup.run or uuid.uuid4().hex)
         self.session.id = setup.run = next(iter(ids.values()))
-        self._on_keepers(self._begin_here)
+        self._until_settled(lambda: self._begin_here() if self.is_keeper() else None)
 
     def join(self) -> None:
         self.session.join_run(self._worker.setup.run)
@@ -85,14 +88,17 @@ class Run:
 
     def finish(self, trained: bool) -> None:
         """Every member calls it, when all have written their last checkpoint."""
-        session = self.session
+        session, worker = self.session, self._worker
 
         def write() -> None:
-            if trained or session.folder != session.out or not session.out.has_whole_model():
-                with self._worker.group.working():
-                    session.persistently(self._write_model)
+            gathering = Gathering(worker.group.siblings)
+            state = gathering.whole(_as_stored(worker.replica.model.state_dict()))
+            with gathering.serving() as is_first, worker.group.working():
+                is_new = trained or session.folder != session.out
+                if is_first and self.is_keeper() and (is_new or not session.out.has_whole_model()):
+                    session.persistently(lambda: self._write_model(state))
 
-        self._on_keepers(write)
+        self._until_settled(write)
         session.folder = session.out
 
     def _inspect_disk(self) -> dict[str, Any] | None:
@@ -117,21 +123,20 @@ class Run:
         self.session.begin(self.task, self.machine, self.files)
         self.folder.rewind(self._worker.position.epoch)
 
-    def _write_model(self) -> None:
+    def _write_model(self, state: dict[str, Any]) -> None:
         worker = self._worker
-        state = worker.replica.model.state_dict()
         summary = {"workers": len(worker.group.members), "strategy": worker.strategy.name}
         summary = {"step": worker.position.steps} | self.summary() | summary
-        data = serialize(_as_stored(state))
+        data = serialize(state)
         worker.group.check()  # one that was frozen meanwhile must not write
         self.session.finish(data, summary)
 
-    def _on_keepers(self, action: Callable[[], None]) -> None:
+    def _until_settled(self, action: Callable[[], None]) -> None:
         """Every member calls it. If one is lost meanwhile, the action is done again."""
         group, members = self._worker.group, None
         while members != group.members:
             members = group.members
-            self._on_all(lambda: action() if self.is_keeper() else None)
+            self._on_all(action)
 
     def _on_all(self, action: Callable[[], Result]) -> dict[int, Result]:
         """Each member's result. One's error is raised on all."""
@@ -149,10 +154,9 @@ class Run:
 
 
 def _as_stored(state: dict[str, Any]) -> dict[str, Tensor]:
-    """Under the names of the model as it was before `torch.compile`."""
     stored: dict[str, Tensor] = {}
     for key, tensor in (item for item in state.items() if isinstance(item[1], Tensor)):
-        name, parts = key.replace("_orig_mod.", ""), dense_parts(tensor)
+        name, parts = plain_name(key), [tensor] if is_sharded(tensor) else dense_parts(tensor)
         names = [name] if len(parts) == 1 else [f"{name}.indices", f"{name}.values"]
         stored |= dict(zip(names, parts, strict=True))
     return stored

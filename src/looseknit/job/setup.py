@@ -39,7 +39,9 @@ def describe_schedules(state: Mapping[str, Any]) -> dict[str, str]:
 
 
 def describe_code(model: nn.Module, state: Mapping[str, Any]) -> dict[str, str]:
-    layers = [(type(layer).__name__, layer.extra_repr()) for layer in model.modules()]
+    layers = [
+        (type(layer).__name__.removeprefix("FSDP"), layer.extra_repr()) for layer in model.modules()
+    ]
     facts = {"the layers": re.sub(r"0x[0-9a-f]+", "", ascii(layers))}
     for name, scheduler in _schedulers(state):
         for number, function in enumerate(getattr(scheduler, "lr_lambdas", ())):

@@ -30,6 +30,8 @@ class Place(Enum):
     """The optimizer has stepped since the last batch came."""
     AFTER_BATCHES = auto()
     AFTER_LAST_STEP = auto()
+    IN_STEPS = auto()
+    """In `job.steps`."""
 
 
 class Occurrence(Enum):
@@ -52,7 +54,10 @@ class Occurrence(Enum):
     BATCHES_ONLY_READ = auto()
     """They ended with no step, so that loader was not the one to train from."""
     EPOCH_ENDED = auto()
-    EPOCHS_LEFT = auto()
+    STEPS_BEGAN = auto()
+    STEP_ENDED = auto()
+    """The body of a loop over `job.steps` has."""
+    LOOP_LEFT = auto()
 
 
 class Action(Enum):
@@ -102,9 +107,11 @@ PLACES: dict[tuple[Place, Occurrence], tuple[Place, Actions]] = {
     # One step after the batches is the last of an accumulation, and the epoch is about to end.
     (_P.AFTER_BATCHES, _O.STEP_TAKEN): (_P.AFTER_LAST_STEP, ()),
     (_P.AFTER_LAST_STEP, _O.STEP_TAKEN): (_P.AFTER_LAST_STEP, _GAP_WITHOUT_NEWCOMERS),
+    (_P.OUTSIDE_EPOCHS, _O.STEPS_BEGAN): (_P.IN_STEPS, ()),
+    (_P.IN_STEPS, _O.STEP_ENDED): (_P.IN_STEPS, (_A.REJOIN_IF_LEFT_OUT, *_GAP)),
     **{(place, _O.EPOCH_BEGAN): (_P.BEFORE_BATCHES, ()) for place in Place},
     **{(place, _O.EPOCH_ENDED): (_P.OUTSIDE_EPOCHS, _GAP) for place in Place},
-    **{(place, _O.EPOCHS_LEFT): (_P.OUTSIDE_EPOCHS, ()) for place in Place},
+    **{(place, _O.LOOP_LEFT): (_P.OUTSIDE_EPOCHS, ()) for place in Place},
 }
 
 

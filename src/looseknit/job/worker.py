@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from looseknit.cluster.control.events import Admit
 from looseknit.cluster.control.membership import Membership
 from looseknit.cluster.group import Group, NotAMemberError
+from looseknit.cluster.reports import LeftOutError, own_life
 from looseknit.errors import LooseknitError, WorkerLostError
 from looseknit.job.data.position import Position
 from looseknit.job.data.random_states import set_random_states
@@ -32,6 +33,10 @@ from looseknit.strategies.policies import Policy
 _MOST_RELAPSES = 3
 _COMPARING_SECONDS = 2.0
 DIVERGED = "has weights that exploded or are not finite"
+
+
+class TooFewWorkersError(WorkerLostError):
+    pass
 
 
 class Stateful(Protocol):
@@ -70,9 +75,12 @@ class Worker:
     """The schedules as they were when this epoch's batches ran out: a resume repeats the rest."""
     offers: list[Admit] = field(default_factory=list)
     """To candidates that have not been given its state yet."""
+    has_begun: bool = False
+    """It has had a state to train from."""
     _relapses: int = 0
 
     def __post_init__(self) -> None:
+        self._relapses = own_life() if self.group.siblings.size > 1 else 0
         self.group.on_exclusion = self._note_exclusion
 
     @property
@@ -97,6 +105,7 @@ class Worker:
         return actions
 
     def note_state_loaded(self) -> None:
+        self.has_begun = True
         self.note(Occurrence.LOADED_IN_EPOCHS if self.position.in_epochs else Occurrence.LOADED)
 
     def start_mixer(self, saved: Mapping[str, Any] | None = None) -> None:
@@ -118,7 +127,12 @@ class Worker:
         if self.policy.keeps_own_pace and self.group.was_left_behind() and self.group.is_member:
             self.group.rejoin("was frozen while the others trained on")
         self.group.check()
-        self.require_enough(self.group.membership)
+        if self.group.siblings.size == 1 or not self.policy.spares_members:
+            self.require_enough(self.group.membership)  # a replica asks between steps, as one
+
+    def is_sound(self) -> bool:
+        """Each worker of the replica must ask."""
+        return all(self.group.siblings.gather("saving", self.replica.is_sound()))
 
     def note_step(self) -> None:
         self.replica.after_step()
@@ -136,7 +150,7 @@ class Worker:
         meter, weights = self.group.meter, self.replica.weights
         meter.wants_sample = False
         meter.read_losses()
-        if not self.group.alone:
+        if not self.group.alone and not self.group.siblings.index:
             meter.sample = weights.sample().half().cpu().numpy()
             share, norm = len(meter.sample) / weights.count, self.replica.growth.norm
             meter.sample_scale = 1 / (math.sqrt(share) * norm) if 0 < norm < math.inf else 0.0
@@ -156,7 +170,7 @@ class Worker:
 
     def verify_weights(self, wait: bool = True) -> None:
         """Before they mix. Without `wait`, what a GPU finds is acted on a step later."""
-        if len(self.group.membership.members) <= 1:
+        if self.group.replicas <= 1:
             return
         limit = SUSPECT if self.policy.spares_members else EXPLODED
         excess = self.replica.growth.excess(wait)
@@ -179,9 +193,13 @@ class Worker:
             raise WorkerLostError(self.group.first_loss())
         if fewest < self.min_workers:
             view = next(view for view in membership.views if view.fewest < self.min_workers)
-            raise WorkerLostError(
+            raise TooFewWorkersError(
                 f"{membership.fate(view.lost)} That left fewer than {self.min_workers} workers."
             )
 
     def _note_exclusion(self) -> None:
+        before = self.standing
         self.note(Occurrence.EXCLUDED)
+        is_news = self.has_begun and self.standing is not before
+        if is_news and self.group.siblings.size > 1 and self.policy.spares_members:
+            raise LeftOutError(f"The job has gone on without worker {self.group.rank}'s replica.")

@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from looseknit.errors import UsageError
 from looseknit.replica.checks import checksum
+from looseknit.replica.fragments import local
 from looseknit.replica.packing import load
+from looseknit.replica.shards import is_sharded
 
 Tensors = dict[str, Tensor]
 
@@ -93,6 +96,11 @@ class Buffers:
         if name not in self._changed and self._marks[name] != (mark := _mark(parameter)):
             self._marks[name] = mark
             if checksum([parameter]) != self.frozen_checksums[name]:
+                if is_sharded(parameter):
+                    raise UsageError(
+                        f"Parameter {name} is frozen and sharded, and the loop has changed it. "
+                        "Keep such a copy in a module of its own, and give that to `state`."
+                    )
                 self._changed.add(name)
         return name in self._changed
 
@@ -108,6 +116,6 @@ def _fits(value: Tensor, own: Tensor) -> bool:
 
 def _mark(parameter: Tensor) -> tuple[int, int]:
     """A change through `data` leaves the version as it was."""
-    flat = parameter.detach().reshape(-1)
+    flat = local(parameter).detach().reshape(-1)
     version = 0 if parameter.is_inference() else parameter._version
     return version, checksum([flat[:: len(flat) // _SAMPLED | 1]])

@@ -10,6 +10,11 @@ LENGTH = 1 << 20
 """Numbers in a fragment. It fixes the order of sums, so every worker must have the same."""
 
 
+def local(tensor: Tensor) -> Tensor:
+    """What this worker holds of one that may be sharded."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def fragments_of(count: int) -> list[slice]:
     return [slice(start, min(start + LENGTH, count)) for start in range(0, count, LENGTH)]
 
@@ -43,7 +48,7 @@ def pieces_of(tensor: Tensor) -> Iterator[Tensor]:
 
 def bytes_of(tensor: Tensor) -> Iterator[memoryview]:
     """In row-major order. They may be the tensor's own memory, so use each before it changes."""
-    for piece in pieces_of(tensor.detach()):
+    for piece in pieces_of(local(tensor).detach()):
         plain = piece.cpu().resolve_conj().contiguous()
         # Not `view(-1)`: a piece of one number counts as contiguous whatever its stride.
         yield plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data
@@ -61,6 +66,6 @@ def as_real(tensor: Tensor) -> Tensor:
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     """The tensor itself, or if it is sparse its indices and its values."""
     if tensor.layout == torch.strided:
-        return [tensor.detach()]
+        return [local(tensor).detach()]
     entries = tensor.detach().to_sparse().coalesce()
     return [entries.indices(), entries.values()]

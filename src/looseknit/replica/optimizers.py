@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from looseknit.replica.packing import load
+from looseknit.replica.packing import Packed, load
+from looseknit.replica.shards import is_sharded
 
 
 class Optimizers:
@@ -62,16 +64,38 @@ class Optimizers:
                 own["state"] = state
 
 
+def add_group_early(optimizer: Optimizer, parameters: list[Tensor]) -> None:
+    """For a loop that resumes, and may or may not come to the line that added it."""
+    add, ids = optimizer.add_param_group, set(map(id, parameters))
+    add({"params": parameters})
+
+    def add_unless_added(group: dict[str, Any]) -> None:
+        given = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        if ids != {id(each[1] if isinstance(each, tuple) else each) for each in given}:
+            add(group | {"params": given})
+
+    vars(optimizer)["add_param_group"] = add_unless_added
+
+
 def _load(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     """Each tensor is read to where it will stay, so `load_state_dict` has nothing to copy."""
     if not {"state", "param_groups"} <= saved.keys():
         return optimizer.load_state_dict(load(saved))
     keys = (key for group in saved["param_groups"] for key in group["params"])
     parameters = (p for group in optimizer.param_groups for p in group["params"])
-    devices = {key: p.device for key, p in zip(keys, parameters, strict=False)}
-    own = optimizer.state_dict()["state"]
+    by_key = dict(zip(keys, parameters, strict=False))
+    devices, own = {key: p.device for key, p in by_key.items()}, optimizer.state_dict()["state"]
+    for key in (key for key in saved["state"] if key not in own and is_sharded(by_key.get(key))):
+        own[key] = _room_for(saved["state"][key], by_key[key])
     state = {k: load(item, own.get(k), devices.get(k)) for k, item in saved["state"].items()}
     optimizer.load_state_dict(load({**saved, "state": None}) | {"state": state})
+
+
+def _room_for(saved: Mapping[str, Any], parameter: Tensor) -> dict[str, Tensor]:
+    """What has the shape of a sharded parameter is sharded as that is."""
+    stored = {name: value.stored for name, value in saved.items() if isinstance(value, Packed)}
+    alike = {name: each for name, each in stored.items() if each.shape == parameter.shape}
+    return {name: torch.empty_like(parameter, dtype=each.dtype) for name, each in alike.items()}
 
 
 def _nest(optimizer: Optimizer, outer: tuple[Optimizer, ...]) -> Iterator[Optimizer]:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from looseknit.errors import UsageError
-from looseknit.replica.fragments import as_real, dense_parts, dense_strides
-from looseknit.replica.tensor_file import Stored, read_header, serialize
+from looseknit.replica.fragments import as_real, dense_parts, dense_strides, local
+from looseknit.replica.shards import stored_for
+from looseknit.replica.tensor_file import Deferred, Stored, read_header, serialize
 
 _TREE = "tree"
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
@@ -46,7 +47,7 @@ class Packed:
 
 def pack(state: Any) -> Iterator[bytes | memoryview]:
     """What cannot be saved is refused at once. Tensors are read as their bytes are asked for."""
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Tensor | Deferred] = {}
     tree = json.dumps(_encode(state, tensors, "")).encode()
     tensors[_TREE] = torch.frombuffer(bytearray(tree), dtype=torch.uint8)
     return serialize(tensors)
@@ -63,9 +64,13 @@ def load(state: Any, into: Any = None, device: torch.device | None = None) -> An
     """Any part of what `unpack` gave, with its tensors read, and with the strides that they had.
 
     Where `into` has a tensor of the same kind under the same keys, that one is overwritten and
-    returned. Other tensors are new and on `device`, but for single numbers, which stay on the CPU.
+    returned, and a sharded one takes its part. Other tensors are new and on `device`, but for
+    single numbers, which stay on the CPU.
     """
     if isinstance(state, Packed):
+        if isinstance(into, Tensor) and local(into) is not into:
+            stored_for(into, state.stored).copy_to(local(into).detach())
+            return into
         if state.fits(into):
             return state.copy_to(into)
         return state.load(device if state.stored.shape else None)
@@ -74,19 +79,25 @@ def load(state: Any, into: Any = None, device: torch.device | None = None) -> An
         return type(state)(
             {load(key): load(item, own.get(key), device) for key, item in state.items()}
         )
+    if isinstance(state, list) and isinstance(into, list) and len(state) == len(into):
+        return [load(item, own, device) for item, own in zip(state, into, strict=True)]
     if isinstance(state, list | tuple | set):
         return type(state)(load(item, device=device) for item in state)
     return state
 
 
-def _encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
+def _encode(value: Any, tensors: dict[str, Tensor | Deferred], where: str) -> Any:
     """Plain values stand as they are, and the rest as [kind, content...]."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return [kind, _encode(torch.from_numpy(np.array(value, order="C")), tensors, where)]
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, Deferred):
+        tensors[key := str(len(tensors))] = value
+        return ["tensor", key, torch.empty(value.shape, device="meta").stride()]
     if isinstance(value, Tensor):
+        value = local(value)
         if value.layout != torch.strided:
             return ["entries", list(value.shape), _encode(dense_parts(value), tensors, where)]
         if value.is_complex():

@@ -7,7 +7,7 @@ costs as much resident memory as the tensors themselves.
 import itertools
 import json
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO
 
@@ -42,7 +42,16 @@ _NAMES = {
 _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 
 
-def serialize(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+@dataclass(frozen=True)
+class Deferred:
+    """A tensor that is fetched only when its turn comes to be written."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    fetch: Callable[[], Tensor]
+
+
+def serialize(tensors: Mapping[str, Tensor | Deferred]) -> Iterator[bytes | memoryview]:
     """The file's bytes. They are read from the tensors as they are asked for, so ask at once."""
     for name, tensor in tensors.items():
         if tensor.dtype not in _NAMES:
@@ -51,11 +60,12 @@ def serialize(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
     entries, end = {}, 0
     for name in names:
         tensor = tensors[name]
-        offsets = [end, end := end + tensor.nbytes]
+        offsets = [end, end := end + tensor.shape.numel() * tensor.dtype.itemsize]
         entries[name] = dict(dtype=_NAMES[tensor.dtype], shape=tensor.shape, data_offsets=offsets)
     header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     header += b" " * (-len(header) % 8)
-    bodies = itertools.chain.from_iterable(bytes_of(tensors[name]) for name in names)
+    fetched = (t.fetch() if isinstance(t := tensors[name], Deferred) else t for name in names)
+    bodies = itertools.chain.from_iterable(map(bytes_of, fetched))
     return itertools.chain([_HEADER_LENGTH.pack(len(header)) + header], bodies)
 
 

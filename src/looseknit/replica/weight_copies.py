@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from looseknit.replica.fragments import local
 from looseknit.replica.optimizers import Optimizers
 
 Pairs = list[tuple[Tensor, Tensor]]
@@ -59,7 +60,7 @@ class WeightCopies:
             for parameter, state in optimizer.state.items():
                 for name, value in state.items() if isinstance(state, dict) else ():
                     if _may_be_copy(value, parameter):
-                        found[index, name].append((value, parameter))
+                        found[index, name].append((local(value), local(parameter)))
         return found
 
 
@@ -67,7 +68,8 @@ def _may_be_copy(value: object, parameter: object) -> bool:
     if not (isinstance(value, Tensor) and isinstance(parameter, Tensor)):
         return False
     is_alike = value.shape == parameter.shape and value.layout == torch.strided
-    return is_alike and value.is_floating_point() and value.data_ptr() != parameter.data_ptr()
+    is_apart = is_alike and local(value).data_ptr() != local(parameter).data_ptr()
+    return is_apart and value.is_floating_point()
 
 
 def _are_near(pairs: Pairs) -> bool:

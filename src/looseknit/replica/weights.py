@@ -1,4 +1,4 @@
-"""A model's trainable parameters, seen as one vector."""
+"""A model's trainable parameters, or one worker's part of them, seen as one vector."""
 
 import bisect
 import itertools
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from looseknit.replica.fragments import as_real, dense_strides, fragments_of, views_of
+from looseknit.replica.fragments import as_real, dense_strides, fragments_of, local, views_of
 
 _PADDING = 256
 _SAMPLED = 64
@@ -21,10 +21,11 @@ class Weights:
     the vector in its order in memory, so that channels-last copies are straight.
     """
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self.parameters = list(parameters)
+    def __init__(self, parameters: Iterable[Tensor], label: str = "") -> None:
+        """`label` tells it from the vectors that the job mixed before."""
+        self.parameters, self.label = list(parameters), label
         # Not `detach`: a worker that waits in `job.mean` mixes, and may call `backward` after.
-        self._tensors = [as_real(parameter.data) for parameter in self.parameters]
+        self._tensors = [as_real(local(parameter).data) for parameter in self.parameters]
         self._strides = [dense_strides(tensor) for tensor in self._tensors]
         self._orders = [sorted(range(len(s)), key=lambda dim: -s[dim]) for s in self._strides]
         self._starts = [0, *itertools.accumulate(tensor.numel() for tensor in self._tensors)]
@@ -99,8 +100,8 @@ class Weights:
 
     def tensor(self, index: int) -> Tensor:
         # Some optimizers and loops assign to `.data`, which moves a parameter's storage.
-        if self.parameters[index].data_ptr() != self._tensors[index].data_ptr():
-            self._tensors[index] = as_real(self.parameters[index].data)
+        if (own := local(self.parameters[index])).data_ptr() != self._tensors[index].data_ptr():
+            self._tensors[index] = as_real(own.data)
         return self._tensors[index]
 
     def _pair(self, span: slice, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -77,14 +77,13 @@ class _Pair:
 class ADPSGDMixer(Mixer):
     def __init__(self, weights: Weights, network: Network, topology: Topology) -> None:
         super().__init__(weights)
+        self._network, self._topology, self._turn = network, topology, 0
+        self._neighbourhood = self._link_up()
 
-        def plan(view: MemberView) -> dict[int, bool]:
-            place = view.workers.index(network.id)
-            places = topology.neighbours(place, len(view.workers))
-            return {view.workers[other]: place % 2 == 0 for other in places}
-
-        self._neighbourhood = Neighbourhood(network, plan, functools.partial(_Pair, weights))
-        self._turn = 0
+    def restart(self, weights: Weights) -> None:
+        self._neighbourhood.close()
+        self.weights = weights
+        self._neighbourhood = self._link_up()
 
     def step(self) -> None:
         self._neighbourhood.follow()
@@ -102,3 +101,12 @@ class ADPSGDMixer(Mixer):
 
     def settle(self, steps: list[int]) -> None:
         self._neighbourhood.settle()
+
+    def _link_up(self) -> Neighbourhood[bool, _Pair]:
+        open_pair, name = functools.partial(_Pair, self.weights), self.weights.label
+        return Neighbourhood(self._network, self._plan, open_pair, name, founding=False)
+
+    def _plan(self, view: MemberView) -> dict[int, bool]:
+        place = view.workers.index(self._network.id)
+        places = self._topology.neighbours(place, len(view.workers))
+        return {view.workers[other]: place % 2 == 0 for other in places}

@@ -2,20 +2,24 @@
 
 import logging
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
 
 from looseknit.cluster.group import Group
 from looseknit.cluster.process_groups import new_process_group
 from looseknit.errors import UsageError, unknown_name
-from looseknit.replica import Replica, Weights
+from looseknit.replica import Replica
+from looseknit.replica.shards import sharded_modules
 from looseknit.strategies.base import Mixer, Strategy, require_at_least
-from looseknit.strategies.ddp import AdaptiveDDP
+from looseknit.strategies.ddp import AdaptiveDDP, reducing_by
 from looseknit.strategies.policies import LOCK_STEP
 
 log = logging.getLogger(__name__)
@@ -30,7 +34,7 @@ class AllReduce(Strategy):
     """Every backward pass waits for the mean gradient: one process on the whole batch."""
 
     name = "allreduce"
-    _policy = LOCK_STEP
+    _policy = LOCK_STEP._replace(shares_gradients=True)
     _sends_by_gloo = True
     compression: Literal["none", "fp16", "powersgd"] = "none"
     powersgd_rank: int | None = None
@@ -44,25 +48,35 @@ class AllReduce(Strategy):
                 raise UsageError("powersgd_rank has no effect unless compression is powersgd.")
 
     def _start(self, replica: Replica, group: Group) -> Mixer:
-        return AllReduceMixer(replica.weights, group, self)
+        if replica.is_sharded and self.compression == "powersgd":
+            raise UsageError("PowerSGD needs whole gradients, and FSDP2 shards them. Choose fp16.")
+        return AllReduceMixer(replica, group, self)
 
 
 class AllReduceMixer(Mixer):
-    def __init__(self, weights: Weights, group: Group, settings: AllReduce) -> None:
-        super().__init__(weights)
-        self._group, self._compression = group, settings.compression
-        self._process_group = new_process_group(group)
+    def __init__(self, replica: Replica, group: Group, settings: AllReduce) -> None:
+        super().__init__(replica.weights)
+        self._replica, self._group, self._compression = replica, group, settings.compression
+        self._process_group = new_process_group(group, of_counterparts=replica.is_sharded)
         self._powersgd = powerSGD_hook.PowerSGDState(
             self._process_group, settings.powersgd_rank or _DEFAULT_RANK, start_powerSGD_iter=2
         )
 
-    def wrap(self, model: nn.Module) -> nn.Module:
-        if {id(p) for p in self.weights.parameters} - {id(p) for p in model.parameters()}:
+    def wrap(self, module: nn.Module, until_end: ExitStack) -> nn.Module:
+        if set(map(id, self._replica.trainable.values())) - set(map(id, module.parameters())):
             raise UsageError(
                 "allreduce cannot average parameters that the optimizer has and the model has not. "
                 "Register them on the model, or choose another strategy."
             )
-        return AdaptiveDDP(model, self._process_group, self._reduce)
+        if self._replica.is_sharded:
+            for part in sharded_modules(module):
+                part.set_all_reduce_hook(self._reduce_shard)
+                until_end.callback(part.set_all_reduce_hook, None)
+            return module
+        if isinstance(module, DistributedDataParallel):
+            until_end.enter_context(reducing_by(module, self._reduce))
+            return module
+        return AdaptiveDDP(module, self._process_group, self._reduce, self._forget_buckets)
 
     def idle(self, rounds: int) -> None:
         if rounds > self.rounds:
@@ -97,10 +111,31 @@ class AllReduceMixer(Mixer):
         for name in _POWERSGD_MEMORIES:
             setattr(powersgd, name, {index: t.to(device) for index, t in state[name].items()})
 
+    def _forget_buckets(self) -> None:
+        """DDP has made new ones, and will sort them again after one step."""
+        self._powersgd.iter = 0
+        for name in _POWERSGD_MEMORIES:
+            getattr(self._powersgd, name).clear()
+
+    def _begin_round(self) -> None:
+        self.rounds += 1
+        self._group.report_rounds(self.rounds)
+
+    def _reduce_shard(self, gradient: Tensor) -> None:
+        """FSDP2 has reduced it within the replica."""
+        self._begin_round()
+        meter, replicas = self._group.meter, self._process_group.size()
+        sent = gradient.div_(replicas).to(
+            torch.half if self._compression == "fp16" else gradient.dtype
+        )
+        meter.add_sum(sent.nbytes, replicas)
+        with meter.waiting():
+            dist.all_reduce(sent, group=self._process_group)
+        gradient.copy_(sent)
+
     def _reduce(self, state: None, bucket: dist.GradBucket) -> Future[Tensor]:
         if bucket.index() == 0:
-            self.rounds += 1
-            self._group.report_rounds(self.rounds)
+            self._begin_round()
         if (gradient := bucket.buffer()).is_sparse:  # it is small already, and is not compressed
             self._group.meter.add_sum(gradient._values().nbytes, self._group.founders)
             return default_hooks.allreduce_hook(self._process_group, bucket)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -28,9 +28,9 @@ class Mixer:
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
 
-    def wrap(self, model: nn.Module) -> nn.Module:
-        """The module that the loop calls."""
-        return model
+    def wrap(self, module: nn.Module, until_end: ExitStack) -> nn.Module:
+        """If it shares gradients: the module that the loop calls."""
+        raise NotImplementedError
 
     def begin_epoch(self, epoch: int) -> Any:
         """Return a request, other than None, for every worker to `answer` before it goes on."""
@@ -50,6 +50,10 @@ class Mixer:
     def contribution(self) -> tuple[Read, float]:
         """This worker's x, by spans of `weights`, and its w: the job's model is sum(x) / sum(w)."""
         return self.weights.read, 1.0
+
+    def restart(self, weights: Weights) -> None:
+        """Mix these from now on. Every worker is here, has settled, and holds the same values."""
+        self.weights = weights
 
     def state_dict(self) -> dict[str, Any]:
         """What to save besides the weights. `rounds` is equal on workers that saved at one point.

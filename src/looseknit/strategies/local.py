@@ -75,7 +75,10 @@ class DiLoCoMixer(LocalMixer):
     def __init__(self, weights: Weights, group: Group, settings: DiLoCo) -> None:
         super().__init__(weights, group, settings.sync_every)
         self._settings = settings
-        self._anchor = weights.flat()
+        self.restart(weights)
+
+    def restart(self, weights: Weights) -> None:
+        self.weights, self._anchor = weights, weights.flat()
         self._velocity = torch.zeros_like(self._anchor)
 
     def state_dict(self) -> dict[str, Any]:

@@ -43,13 +43,19 @@ class Neighbourhood(Generic[Role, AnyEdge]):
         network: Network,
         plan: Callable[[MemberView], Mapping[int, Role]],
         open_edge: Callable[[Opening, Role], AnyEdge],
+        name: str,
+        founding: bool,
     ) -> None:
-        """`plan` gives the workers that a member links to. A new role means a new link."""
+        """`plan` gives the workers that a member links to. A new role means a new link.
+
+        `name` is for what the links carry. If `founding`, all members begin now, alike.
+        """
+        self._name = name
         self._network, self._plan, self._open, self._id = network, plan, open_edge, network.id
         self._edges: dict[tuple[int, Role], AnyEdge] = {}
         self._closing: list[AnyEdge] = []
         self._seen = sum(view.version <= network.version for view in network.views)
-        self._rewire(network.views[self._seen - 1], founding=network.id < network.founders)
+        self._rewire(network.views[self._seen - 1], founding)
 
     def edges(self) -> list[AnyEdge]:
         """Those that are up, and are to stay."""
@@ -81,6 +87,11 @@ class Neighbourhood(Generic[Role, AnyEdge]):
             edge.mailbox.link.close()
         self._forget_closed()
 
+    def close(self) -> None:
+        """Once it has settled."""
+        for edge in self._edges.values():
+            edge.mailbox.link.close()
+
     def _forget_closed(self) -> None:
         for edge in self._closing:
             if edge.mailbox.link.fault:
@@ -97,8 +108,8 @@ class Neighbourhood(Generic[Role, AnyEdge]):
         self._forget_closed()
         for peer, role in wanted:
             if (peer, role) not in self._edges:
-                link = self._network.link(peer, name=str(view.version))
-                with_newcomer = view.newcomer in (self._id, peer)
+                link = self._network.link(peer, name=f"{self._name} {view.version}")
+                with_newcomer = not founding and view.newcomer in (self._id, peer)
                 senior = peer == view.newcomer if with_newcomer else self._id < peer
                 opening = Opening(link, founding, senior, with_newcomer)
                 self._edges[peer, role] = self._open(opening, role)

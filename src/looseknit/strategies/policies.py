@@ -12,6 +12,8 @@ class Policy(NamedTuple):
     """Whether all save at one point of their loops, so that a resume repeats the run exactly."""
     mixes_every_step: bool
     """If not, it mixes only at barriers."""
+    shares_gradients: bool = False
+    """If so, all workers hold the same weights, and each backward pass waits for them all."""
 
 
 LOCK_STEP = Policy(

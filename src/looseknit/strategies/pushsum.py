@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,9 +123,16 @@ class PushSum:
         topology: Topology,
         delay: int = 0,
         shares: Shares = equal_shares,
+        workers: Sequence[int] | None = None,
     ) -> None:
-        self.x, self.w, self.rounds = x, 1.0, 0
+        """`workers` are the nodes of its graphs. Default: all the founders."""
+        self.rounds, self._workers = 0, workers or range(network.founders)
         self._network, self._topology, self._delay, self._shares = network, topology, delay, shares
+        self.restart(x)
+
+    def restart(self, x: Tensor) -> None:
+        """Whatever is in flight must have been read."""
+        self.x, self.w = x, 1.0
         self._fragments = fragments_of(len(x)) or [slice(0, 0)]  # w travels with them
         self._incoming: deque[_Incoming] = deque()
         self._unsent: Iterator[slice] = iter(())
@@ -134,13 +141,13 @@ class PushSum:
 
     def push(self, peers: int) -> None:
         """Begin a round. Never waits."""
-        rank = self._network.id
-        graph = self._topology.graph(self._network.founders, self.rounds, peers)
+        workers, node = self._workers, self._workers.index(self._network.id)
+        graph = self._topology.graph(len(workers), self.rounds, peers)
         self.rounds += 1
-        self._outgoing = {peer: self._shares(graph, rank, peer) for peer in graph[rank]}
+        self._outgoing = {workers[peer]: self._shares(graph, node, peer) for peer in graph[node]}
         self._unsent = iter(self._fragments)
         self._send(len(self._fragments) if self._delay else _WINDOW)
-        senders = (sender for sender, receivers in enumerate(graph) if rank in receivers)
+        senders = (workers[sender] for sender, receivers in enumerate(graph) if node in receivers)
         self._incoming.extend(
             _Incoming(self.rounds + self._delay, self._network.link(s)) for s in senders
         )
@@ -253,6 +260,10 @@ class PushSumMixer(Mixer):
 
         return read, self._state.w + sum(w for _, w in in_flight)
 
+    def restart(self, weights: Weights) -> None:
+        self.weights = weights
+        self._state.restart(weights.flat())
+
     def state_dict(self) -> dict[str, Any]:
         with self._group.working():
             return self._state.state_dict() | {"peers": self._peers}
@@ -268,5 +279,6 @@ class PushSumMixer(Mixer):
 
 
 def _mixer(settings: SGP, weights: Weights, group: Group, delay: int, shares: Shares) -> Mixer:
-    state = PushSum(weights.flat(), group, TOPOLOGIES[settings.topology], delay, shares)
+    topology, workers = TOPOLOGIES[settings.topology], group.views[0].workers
+    state = PushSum(weights.flat(), group, topology, delay, shares, workers)
     return PushSumMixer(weights, state, parse_peers(settings.peers), group)

@@ -30,11 +30,20 @@ def outputs_of(model: nn.Module, batches: Iterable[Any]) -> Iterator[tuple[Tenso
 
 
 def score(
-    task: FullTask, model: nn.Module, batches: Iterable[Any], job: Job | None = None
+    task: FullTask,
+    model: nn.Module,
+    batches: Iterable[Any],
+    job: Job | None = None,
+    distinct: int | None = None,
 ) -> dict[str, float]:
-    """The task's metrics, and `examples`. With a `job`, over every worker's batches."""
+    """The task's metrics, and `examples`. With a `job`, over every worker's batches.
+
+    Those after the first `distinct` are run only to keep a sharded model's other workers company.
+    """
     totals: dict[str, float] = defaultdict(float, examples=0)
-    for outputs, targets in outputs_of(model, batches):
+    for number, (outputs, targets) in enumerate(outputs_of(model, batches)):
+        if distinct is not None and number >= distinct:
+            continue
         totals["examples"] += len(targets)
         for name, values in task.scores(outputs, targets).items():
             sums = values.reshape(len(targets), -1).sum(dim=0, dtype=torch.float64).tolist()

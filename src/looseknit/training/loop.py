@@ -131,7 +131,8 @@ class Loop:
     def _score(self, epoch: int, batches: Any) -> dict[str, float]:
         with self.job.averaged():
             for _ in range(_SCORING_ATTEMPTS):  # a worker that is lost takes its share with it
-                scores = score(self.prepared.task, self.model, batches, self.job)
+                distinct = batches.distinct_batches()
+                scores = score(self.prepared.task, self.model, batches, self.job, distinct)
                 if scores["examples"] == len(self.prepared.scored) or not self.job.is_live:
                     break
             if epoch + 1 == len(self._ends):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from looseknit.errors import UsageError
-from looseknit.job.buffer_means import _is_direction
+from looseknit.job.buffer_means import is_direction
 from looseknit.job.recovery.snapshot import open_snapshot
 from looseknit.replica.fragments import as_real, pieces_of
 from looseknit.replica.packing import Packed, load
@@ -79,7 +79,7 @@ class SavedModel:
         saved = [(file.buffers if is_buffer else file.parameters).get(name) for file in files]
         tensor: Tensor = load(saved[0], into)
         has_mean = len(saved) > 1 and _are_alike(saved) and as_real(tensor).is_floating_point()
-        if has_mean and not (is_buffer and all(_is_direction(load(each)) for each in saved)):
+        if has_mean and not (is_buffer and all(is_direction(load(each)) for each in saved)):
             _average(saved, as_real(tensor.detach()))
         return tensor
 

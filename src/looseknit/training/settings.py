@@ -142,9 +142,12 @@ class StrategySettings(Settings):
     """For allreduce."""
     powersgd_rank: int | None = None
     """Default: 4."""
+    shard: bool | None = None
+    """With --replica-size: divide the model among a replica's workers by FSDP2, for one that is
+    too large for a GPU. Otherwise each of them has a copy, under DDP."""
 
     def options(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"strategy"}, exclude_none=True)
+        return self.model_dump(exclude={"strategy", "shard"}, exclude_none=True)
 
 
 class MachineSettings(Settings):

@@ -1,16 +1,21 @@
 """One worker's part in `looseknit train`: from prepared data to a finished run folder."""
 
 import logging
+from collections import Counter
+from collections.abc import Iterator
 
 import torch
+from torch import nn
 
+from looseknit.cluster.devices import choose_device
 from looseknit.cluster.fault_settings import FaultSettings
+from looseknit.cluster.mesh import replica_mesh
+from looseknit.cluster.reports import own_replica_size
 from looseknit.errors import UsageError
 from looseknit.job import distribute
 from looseknit.job.run import Run
 from looseknit.strategies.registry import create_strategy
 from looseknit.tasks.task import Prepared, in_brief
-from looseknit.training.devices import choose_device
 from looseknit.training.loop import Loop, Tally
 from looseknit.training.probe import Probe
 from looseknit.training.settings import (
@@ -38,7 +43,10 @@ def train(
     strategy = create_strategy(mixing.strategy, **mixing.options())
     device = choose_device(machine.device)
     torch.manual_seed(settings.seed)
-    model = prepared.task.first_model().to(device)
+    model = prepared.task.first_model()
+    if mixing.shard and own_replica_size() > 1:
+        _shard(model, device)
+    model.to(device)
     stepper, tally = Stepper(model, settings, device), Tally()
     probe = Probe(prepared.task, prepared.train, model, settings.batch_size)
     about = {"held_out": prepared.held_out, "train_examples": len(prepared.train)}
@@ -68,6 +76,23 @@ def train(
             _announce(prepared, f"{job.world_size} x {device.type}, by {strategy.name}")
         Loop(job, model, stepper, tally, probe, prepared, settings, machine).run()
     return job.is_leader
+
+
+def _shard(model: nn.Module, device: torch.device) -> None:
+    """Each of a stack of layers is gathered by itself, so that a GPU never holds them all."""
+    from torch.distributed.fsdp import fully_shard
+
+    mesh, owners = replica_mesh(device.type), Counter(map(id, _parameters_with_ties(model)))
+    for stack in reversed([part for part in model.modules() if isinstance(part, nn.ModuleList)]):
+        for layer in (layer for layer in stack if not isinstance(layer, nn.ModuleList)):
+            own = Counter(map(id, _parameters_with_ties(layer)))
+            if own and all(owners[parameter] == count for parameter, count in own.items()):
+                fully_shard(layer, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+
+
+def _parameters_with_ties(module: nn.Module) -> Iterator[nn.Parameter]:
+    return (parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
 def _announce(prepared: Prepared, how: str) -> None:

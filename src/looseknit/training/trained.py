@@ -9,13 +9,14 @@ from pydantic import ValidationError
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from looseknit.cluster.devices import choose_device
 from looseknit.errors import UsageError
 from looseknit.progress import showing_progress
 from looseknit.runs.folder import RunFolder
 from looseknit.tasks.lm.settings import Sampling
 from looseknit.tasks.registry import restore_task
 from looseknit.tasks.task import Examples, Task, in_brief
-from looseknit.training.devices import choose_device, loader_options
+from looseknit.training.devices import loader_options
 from looseknit.training.evaluation import batches_in_order, outputs_of, score
 from looseknit.training.restoring import restore_model
 from looseknit.training.settings import MachineSettings

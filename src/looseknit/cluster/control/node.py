@@ -263,8 +263,10 @@ class Node:
             self._due.setdefault(self.membership.addresses[self._follows], {})
 
     def _spread(self, worker: int, status: Status) -> None:
+        is_for_all = worker == self.id and bool(status.call)  # the leader often calls alone
         for other in self.membership.present if self.leads else ():
-            if other != worker and other in self.statuses and self.statuses[other].waiting:
+            is_waiting = other in self.statuses and self.statuses[other].waiting
+            if other != worker and (is_waiting or is_for_all):
                 self._due.setdefault(self.membership.addresses[other], {})[worker] = status
 
     def _note_change(self, before: Membership, now: float) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from looseknit.cluster.control.barrier import Barrier
-from looseknit.cluster.control.events import Admit, Join
+from looseknit.cluster.control.events import Join
 from looseknit.cluster.control.heartbeat import Heartbeat
 from looseknit.cluster.control.membership import Precedence
 from looseknit.cluster.control.membership_log import Head, LogEntry, MembershipLog
@@ -58,12 +58,11 @@ class Replication:
             self._change_sides(log.until(0).extended(beat.entries), beat.passed)
 
     def extend(self, entries: Sequence[LogEntry]) -> None:
-        self.log = self.log.extended(entries)
-        for event in (entry.event for entry in entries):
-            if isinstance(event, Join) and event.address == self._address:
-                self.old_electorates = ()
-            elif isinstance(event, Admit) and event.worker == self.id:
-                self.barrier = Barrier(event.barriers)
+        admitted, self.log = self.log.membership.admissions, self.log.extended(entries)
+        if any(isinstance(e.event, Join) and e.event.address == self._address for e in entries):
+            self.old_electorates = ()
+        if self.id not in admitted and (admission := self.log.membership.admissions.get(self.id)):
+            self.barrier = Barrier(admission.barriers)
 
     def has_news_for(self, address: str) -> bool:
         return bool(self._entries_for(self._progress[address])) or self._lacks_release(address)

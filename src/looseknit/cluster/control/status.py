@@ -24,6 +24,8 @@ class Status:
     """The usual one of its weights."""
     barrier: int = 0
     """The last that it came to."""
+    call: Sequence[int] = ()
+    """The barrier that its loop has asked for, and where in the loop."""
     ready: bool = False
     """Of a candidate: it waits for a member's state."""
     place: Sequence[int] = ()

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from looseknit.cluster.devices import choose_device
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.federated.founding import Data, as_examples, paths_in
 from looseknit.federated.joining.connection import Connection, DeclinedError, UnreachableError
@@ -31,7 +32,6 @@ from looseknit.runs.session import Session
 from looseknit.tasks.registry import restore_task
 from looseknit.tasks.settings import ReadingSettings
 from looseknit.tasks.task import Examples, Task, in_brief
-from looseknit.training.devices import choose_device
 from looseknit.training.evaluation import in_words
 
 log = logging.getLogger(__name__)

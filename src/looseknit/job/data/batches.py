@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.job.data.random_states import random_states, set_random_states
+from looseknit.job.data.sharding import Share
 from looseknit.job.data.steps import Steps
 
 Collate = Callable[[list[Any]], Any]
@@ -64,9 +65,9 @@ class StreamedBatches:
         self._reading = _Streamed(dataset, collate_fn or default_collate, describe, seed)
         self._loader = _data_loader(self._reading, **options)
 
-    def read(self, epoch: int, steps: Steps, seat: int, start: int) -> Iterator[Batch]:
+    def read(self, epoch: int, steps: Steps, share: Share, start: int) -> Iterator[Batch]:
         """A stream cannot seek, so what comes before `start` is read and dropped."""
-        self._reading.epoch, self._reading.steps, self._reading.seat = epoch, steps, seat
+        self._reading.epoch, self._reading.steps, self._reading.share = epoch, steps, share
         last = None
         for count, (beginning, batch) in enumerate(self._loader):
             if not count:
@@ -127,16 +128,17 @@ class _Streamed(IterableDataset[Any]):
     seed: int
     epoch: int = 0
     steps: Steps = field(default_factory=lambda: Steps(1, 1))
-    seat: int = 0
+    share: Share = field(default_factory=lambda: Share(0, 1))
 
     def __iter__(self) -> Iterator[Any]:
-        steps = (step for step in self.steps.of(self._examples()) if len(step) > self.seat)
+        share = self.share
+        steps = (step for step in self.steps.of(self._examples()) if share.of(step, share.seat))
         for count in itertools.count():
             with _own_random_states():
                 if (step := next(steps, None)) is None:
                     return
                 beginning = None if count else self.describe(step[:_DESCRIBED])
-                batch = self.collate(step[self.seat :: self.steps.seats])
+                batch = self.collate(share.of(step, share.seat))
             yield beginning, batch
 
     def _examples(self) -> Iterator[Any]:

@@ -73,9 +73,14 @@ class Loader:
         )
 
     def __len__(self) -> int:
-        seat, seats, _ = self._guide.share()
-        bounds = self._steps(seats).bounds(0, len(self.dataset))
-        return sum(end - start > seat for start, end in pairwise(bounds))
+        share = self._guide.share()
+        return self._batches_of(
+            share.seat if share.stand_in is None else share.stand_in, share.seats
+        )
+
+    def distinct_batches(self) -> int:
+        """Any more repeat a sibling's."""
+        return self._batches_of(*self._guide.share()[:2])
 
     def __iter__(self) -> Iterator[Any]:
         return self._guide.lead(self)
@@ -92,16 +97,20 @@ class Loader:
             self.examples = len(self.dataset)
             yield from self._batches.read(plan.epoch, self._indices(plan, steps))
             return
-        for done, batch in self._batches.read(plan.epoch, steps, plan.share.seat, plan.done):
+        for done, batch in self._batches.read(plan.epoch, steps, plan.share, plan.done):
             reached = done + steps.size
             yield done, batch
         self.examples = len(self.dataset) if isinstance(self.dataset, Sized) else reached
+
+    def _batches_of(self, seat: int, seats: int) -> int:
+        bounds = self._steps(seats).bounds(0, len(self.dataset))
+        return sum(end - start > seat for start, end in pairwise(bounds))
 
     def _steps(self, seats: int) -> Steps:
         return Steps(seats, self.batch_size, self._drop_last)
 
     def _indices(self, plan: Pass, steps: Steps) -> Iterator[tuple[int, list[int]]]:
-        seat, seats, start = plan.share
+        seat, seats, start, _ = plan.share
         generator, count = np.random.default_rng(hash_of(self._seed, plan.epoch)), self.examples
         order = generator.permutation(count) if self._shuffle else np.arange(count)
         bounds = steps.bounds(start, count)
@@ -117,5 +126,5 @@ class Loader:
         for step, place in places():
             if step + 1 >= len(bounds):
                 return
-            if batch := order[bounds[step] : bounds[step + 1]][place::seats].tolist():
+            if batch := plan.share.of(order[bounds[step] : bounds[step + 1]].tolist(), place):
                 yield bounds[step], batch

@@ -1,6 +1,6 @@
 """Where a worker's loop stands."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -16,4 +16,8 @@ class Position:
     """How many examples all workers then took in one step."""
     steps: int = 0
     fraction: float = 0.0
-    """Of the current `job.epochs`."""
+    """Of the current `job.epochs` or `job.steps`."""
+    number: int = 0
+    """Of the step that it is in or comes to, over every `job.steps` so far."""
+    reading: dict[int, list[int]] = field(default_factory=dict)
+    """By loader, outside `job.epochs`: its pass, and the examples before the batch it gave last."""

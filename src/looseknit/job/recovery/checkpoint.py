@@ -1,22 +1,22 @@
 """When a worker writes a checkpoint, and how a job stops on a signal.
 
-Each worker writes its own file, and none waits for another's disk. A worker stands still while its
+Each replica writes its own file, and none waits for another's disk. A worker stands still while its
 state streams into a local draft, so no copy is needed, and trains on while that is flushed or
 uploaded. Unless they run free, workers save at the same point of their loops, so that the job can
 go on exactly as it would have.
 """
 
 import contextlib
-import functools
 import logging
 import signal
 from dataclasses import dataclass
 
 from looseknit.cluster.control.events import STOPPED, Save
+from looseknit.cluster.control.membership import Membership
 from looseknit.cluster.control.status import Status
 from looseknit.cluster.signals import Stopped, StopSignals
 from looseknit.errors import UsageError, WorkerLostError
-from looseknit.job.recovery.snapshot import take_snapshot
+from looseknit.job.recovery.snapshot import snapshot_of
 from looseknit.job.run import Run
 from looseknit.job.worker import Worker
 from looseknit.runs.checkpoints import Draft, Name
@@ -40,7 +40,7 @@ class Checkpointer:
         self._worker, self._group = worker, worker.group
         self._run, self._every = run, every
         self._saved_at = worker.group.now()
-        self._saved_place = (0, 0)
+        self._saved_place = (0, 0, 0)
         self._is_writing = False
 
     def at_epochs_end(self, last: bool) -> None:
@@ -50,9 +50,8 @@ class Checkpointer:
 
     def at_finish(self) -> None:
         """So that a script that is run again finds nothing left to train."""
-        position, members = self._worker.position, self._group.members
-        averaged = not self._worker.policy.aligns_checkpoints and len(members) > 1
-        if averaged or (position.epoch, position.steps) != self._saved_place:
+        averaged = not self._worker.policy.aligns_checkpoints and len(self._group.counterparts) > 1
+        if averaged or self._place() != self._saved_place:
             self._save(number=2 * self._group.own.saves + 1)
 
     def between_steps(self, place: list[int]) -> None:
@@ -63,18 +62,31 @@ class Checkpointer:
         elif group.is_leader and group.now() - self._saved_at >= self._every.seconds:
             self._ask(wait=False)
         try:
-            while own.saves < group.membership.saves and self._all_come_to(place):
-                self._serve()
+            while own.saves < (known := group.known_to_replica()).saves and self._all_come_to(
+                place
+            ):
+                self._serve(known)
         finally:
             own.place = [*place, _PAST]
 
-    def stop_if_asked(self) -> None:
-        """For any moment. Free-running workers need not finish a validation, or a wait, first."""
-        self._group.refresh()
-        asked, worker = self.signals.received or self._group.membership.stop, self._worker
+    def stop_if_asked(self, with_siblings: bool = False) -> None:
+        """For any moment. Free-running workers need not finish a validation, or a wait, first.
+
+        A replica of several can stop only at a place that all of them come to.
+        """
+        worker, group, siblings = self._worker, self._group, self._group.siblings
+        group.refresh()
+        asked = self.signals.received or group.membership.stop
         if asked and worker.apart:
             raise Stopped(asked)
-        if asked and not worker.policy.aligns_checkpoints and self._group.membership.world_size > 1:
+        runs_free = (
+            not worker.policy.aligns_checkpoints and group.membership.world_size > siblings.size
+        )
+        if (
+            runs_free
+            and (with_siblings or siblings.size == 1)
+            and any(siblings.gather("a stop", asked))
+        ):
             self.between_steps([])
 
     def rescue(self) -> None:
@@ -85,6 +97,10 @@ class Checkpointer:
 
     def flush(self) -> None:
         self._group.runtime.wait(lambda: not self._is_writing, _WRITING_SECONDS)
+
+    def _place(self) -> tuple[int, int, int]:
+        position = self._worker.position
+        return position.epoch, position.number, position.steps
 
     def _leaves_alone(self) -> bool:
         return self.signals.received == signal.SIGTERM and self._worker.policy.keeps_own_pace
@@ -124,13 +140,14 @@ class Checkpointer:
             group.own.waiting = False
         return bool(answer)
 
-    def _serve(self) -> None:
+    def _serve(self, known: Membership) -> None:
         group = self._group
         group.own.saves += 1
-        stop = group.membership.stop if group.own.saves == group.membership.saves else 0
+        known = group.membership if self._worker.policy.aligns_checkpoints else known
+        stop = known.stop if group.own.saves == known.saves else 0
         group.hurry()
         self._save(number=2 * group.own.saves)
-        if stop or self._leaves_alone():
+        if stop or any(group.siblings.gather("saving", self._leaves_alone())):
             self.flush()
             if self._worker.policy.aligns_checkpoints:
                 with contextlib.suppress(WorkerLostError):
@@ -143,17 +160,21 @@ class Checkpointer:
         self.flush()
         self._saved_at = self._group.now()
         worker.replica.statistics.repair()
-        if not worker.replica.is_sound():
+        if not worker.is_sound():
             log.warning("Worker %d saves no checkpoint: it has diverged.", self._group.rank)
             return
-        self._saved_place = (worker.position.epoch, worker.position.steps)
+        self._saved_place = self._place()
         name = Name(worker.generation, worker.position.epoch, number)
-        data = functools.partial(take_snapshot, worker, together or worker.policy.spares_members)
-        workers = len(self._group.membership.members) if together else 0
+        replica, workers = (
+            self._group.rank // self._group.siblings.size,
+            self._group.replicas * together,
+        )
         try:
-            draft = self._run.checkpoints.draft(
-                name, self._group.rank, workers, data, self._confirmed()
-            )
+            with snapshot_of(worker, together or worker.policy.spares_members) as data:
+                if data is None:
+                    self._group.own.saved = list(name)
+                    return
+                draft = self._run.checkpoints.draft(name, replica, workers, data, self._confirmed())
         except UsageError as error:
             log.warning(_NOT_SAVED, error)
             return

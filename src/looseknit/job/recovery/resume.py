@@ -3,17 +3,25 @@
 import io
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 from looseknit.cluster.collectives import all_mean
 from looseknit.cluster.file_transfer import receive_file, send_file
 from looseknit.errors import UsageError, WorkerLostError
+from looseknit.files.paths import AccessError
 from looseknit.job.agreement import changes
+from looseknit.job.data.position import Position
 from looseknit.job.data.random_states import fresh_random_states
-from looseknit.job.recovery.snapshot import Snapshot, load_training_state, open_snapshot
+from looseknit.job.recovery.snapshot import (
+    Snapshot,
+    has_same_layout,
+    load_training_state,
+    open_snapshot,
+    own_part,
+)
 from looseknit.job.run import Run
 from looseknit.job.setup import Setup
 from looseknit.job.worker import Worker
@@ -48,12 +56,18 @@ class _Found:
         return all(shard.workers == len(self.shards) for shard in self.shards)
 
 
+def _place_of(saved: Mapping[str, Any]) -> list[int]:
+    position = Position(**saved)
+    return [position.epoch, position.number, position.done, position.steps]
+
+
 class Resumption:
     def __init__(self, worker: Worker, run: Run, files: ExitStack) -> None:
         """`files` holds open whatever the mixer's state has yet to be loaded from."""
         self._worker, self._group, self._checkpoints = worker, worker.group, run.checkpoints
         self._run, self._files = run, files
         self._damaged: set[tuple[int, Name, Shard]] = set()
+        self._siblings, self._failure = worker.group.siblings, ""
 
     def restore(self) -> Mapping[str, Any] | None:
         """Every founder calls it. Returns the state for the mixer, if there is any."""
@@ -66,8 +80,11 @@ class Resumption:
 
     def _choose(self) -> _Found | None:
         found: dict[Name, _Found] = {}
-        own = self._checkpoints.shards() if self._run.session.resumes else []
-        for holder, listed in self._group.barrier(own).items():
+        own: list[tuple[Name, Shard]] = []
+        with self._noting_failure():
+            if self._run.session.resumes and not self._siblings.index:
+                own = self._checkpoints.shards()
+        for holder, listed in self._barrier(own).items():
             for name, shard in ((Name(*name), Shard(*shard)) for name, shard in listed):
                 checkpoint = found.setdefault(name, _Found(name))
                 if (holder, name, shard) in self._damaged:
@@ -101,15 +118,20 @@ class Resumption:
         if snapshot is None:
             snapshot, own = self._mean_of_shards(found)
         self._adopt_setup(snapshot)
+        own = own and own_part(own, worker)
         # In lock-step, optimizers that began apart would never come together.
-        load_training_state(worker, snapshot, own if worker.policy.spares_members else None)
+        load_training_state(
+            worker, snapshot, own if exact or worker.policy.spares_members else None
+        )
         steps, device = worker.position.steps, worker.replica.weights.device
         worker.random_states = load(own["random"]) if own else fresh_random_states(steps, device)
         self._group.own.saved = list(found.name)
         if self._group.is_leader:
             log.warning("Resuming from %s.", self._checkpoints.path / str(found.name))
         same = snapshot["facts"]["the strategy"] == worker.facts["the strategy"]
-        return snapshot["mixer"] if same and (exact or worker.policy.spares_members) else None
+        if same and has_same_layout(snapshot, worker) and (exact or worker.policy.spares_members):
+            return (own_part(snapshot, worker) or snapshot)["mixer"]
+        return None
 
     def _adopt_setup(self, snapshot: Snapshot) -> None:
         worker, out, finished = self._worker, self._run.session.out.path, self._run.was_finished
@@ -133,42 +155,62 @@ class Resumption:
             )
         worker.setup = replace(saved, run=saved.run or ours.run, code=ours.code)
 
+    @property
+    def _readers(self) -> dict[int, int]:
+        """The first worker of each replica, which opens files for the rest, with its number."""
+        ranks, size = self._group.agreed.ranks, self._siblings.size
+        return {w: ranks[w] // size for w in self._group.members if not ranks[w] % size}
+
+    @property
+    def _own_reader(self) -> int:
+        return self._group.agreed.replica_of(self._group.id)[0]
+
     def _own_shard(self, found: _Found) -> Snapshot | None:
-        """If each worker can go on exactly as one that saved would have."""
-        members, shards = self._group.members, found.shards
-        free = not self._worker.policy.aligns_checkpoints and len(members) > 1
-        if free or not found.whole or len(shards) != len(members):
+        """If each replica can go on exactly as one that saved would have."""
+        readers, shards = self._readers, found.shards
+        free = not self._worker.policy.aligns_checkpoints and len(readers) > 1
+        if free or not found.whole or len(shards) != len(readers):
             return None
-        snapshot = self._fetch(found, dict(zip(members, shards, strict=True)))
+        snapshot = self._fetch(found, dict(zip(readers, shards, strict=True)))
         position, strategy = snapshot["position"], snapshot["facts"]["the strategy"]
-        point = [position["epoch"], position["done"], snapshot["mixer"].get("rounds")]
+        point = [*_place_of(position)[:-1], snapshot["mixer"].get("rounds")]
         points = list(self._group.barrier(point).values())
-        if points != [point] * len(members) or strategy != self._worker.facts["the strategy"]:
+        is_alike = strategy == self._worker.facts["the strategy"] and has_same_layout(
+            snapshot, self._worker
+        )
+        if points != [point] * len(points) or not is_alike:
             return None
         self._worker.replica.load_parameters(snapshot["parameters"])
         return snapshot
 
     def _mean_of_shards(self, found: _Found) -> tuple[Snapshot, Snapshot | None]:
         """Sets the mean of the saved weights. Returns the shard that had come furthest, and the
-        one of this worker's rank, if there is one."""
+        one that this replica saved, if there is one."""
         replica, shards = self._worker.replica, found.shards
         reached: list[list[int]] = []
         damaged: list[Shard] = []
         for index, shard in enumerate(shards):
             holders = found.holders[shard]
-            if holders[index % len(holders)] != self._group.id:
+            if holders[index % len(holders)] != self._own_reader:
                 continue
-            with self._read(found.name, shard, damaged) as file:
-                if shard not in damaged:
+            with ExitStack() as files:
+                file = (
+                    None
+                    if self._siblings.index
+                    else files.enter_context(self._read(found.name, shard, damaged))
+                )
+                if self._siblings.first("a checkpoint", shard not in damaged and not self._failure):
+                    file = files.enter_context(self._siblings.open_firsts(file))
                     snapshot = self._open(file, found.name, shard)
-                    position = snapshot["position"]
-                    reached.append([position["epoch"], position["done"], position["steps"], -index])
+                    reached.append([*_place_of(snapshot["position"]), -index])
                     replica.load_parameters(snapshot["parameters"], share=1 / len(reached))
-        places = [place for own in self._confer(found, damaged, reached) for place in own]
+        said = self._confer(found, damaged, [reached, replica.thawed()])
+        places = [place for theirs, _ in said for place in theirs]
+        replica.thaw(name for _, names in said for name in names)
         furthest = shards[-max(places)[-1]]
-        snapshot = self._fetch(found, dict.fromkeys(self._group.members, furthest))
-        by_rank, ranks = {shard.rank: shard for shard in shards}, self._group.agreed.ranks
-        owns = {w: by_rank.get(ranks[w], furthest) for w in self._group.members}
+        snapshot = self._fetch(found, dict.fromkeys(self._readers, furthest))
+        by_number = {shard.rank: shard for shard in shards}
+        owns = {w: by_number.get(number, furthest) for w, number in self._readers.items()}
         own = self._fetch(found, {w: s for w, s in owns.items() if s != furthest}, snapshot)
         if not reached:  # it counts a little, in case all that read a shard are lost
             replica.load_parameters(snapshot["parameters"])
@@ -181,22 +223,27 @@ class Resumption:
                 weights.write,
                 w,
             )
-        return snapshot, own if self._group.rank in by_rank else None
+            replica.share_weights()
+        return snapshot, own if self._readers[self._own_reader] in by_number else None
 
     def _fetch(
         self, found: _Found, wanted: Mapping[int, Shard], held: Snapshot | None = None
     ) -> Snapshot:
         """This worker's, from its own disk or from one that has it; `held` if it wants none."""
-        group, own, link = self._worker.group, self._group.id, f"shard{self._group.barriers}"
+        group, own, link = self._worker.group, self._own_reader, f"shard{self._group.barriers}"
         damaged: list[Shard] = []
         for reader, shard in wanted.items():
             holders = found.holders[shard]
-            if reader not in holders and holders[reader % len(holders)] == own:
+            if reader not in holders and holders[reader % len(holders)] == group.id:
                 send_file(group, reader, link, self._read(found.name, shard, damaged))
         if own not in wanted:
             assert held is not None
             self._require_all_fetched(found, damaged, True)
             return held
+        if self._siblings.index:
+            self._require_all_fetched(found, damaged, True)
+            shared = self._files.enter_context(self._siblings.open_firsts(None))
+            return self._open(shared, found.name, wanted[own])
         file: IO[bytes] = io.BytesIO()
         if own in (holders := found.holders[wanted[own]]):
             file = self._read(found.name, wanted[own], damaged)
@@ -207,7 +254,7 @@ class Resumption:
                 self._group.check()
         self._files.enter_context(file)
         self._require_all_fetched(found, damaged, file.seek(0, io.SEEK_END) > 0)
-        return self._open(file, found.name, wanted[own])
+        return self._open(self._siblings.open_firsts(file), found.name, wanted[own])
 
     def _require_all_fetched(self, found: _Found, damaged: list[Shard], has_own: bool) -> None:
         if not all(self._confer(found, damaged, has_own)):
@@ -216,7 +263,7 @@ class Resumption:
     def _confer(self, found: _Found, damaged: list[Shard], value: Any) -> list[Any]:
         """Every worker's value, unless one has found damage or is lost."""
         members = self._group.members
-        reports = self._group.barrier([damaged, value])
+        reports = self._barrier([damaged, value])
         news = {(w, found.name, Shard(*s)) for w, (shards, _) in reports.items() for s in shards}
         for shard in {shard for *_, shard in news} - {shard for *_, shard in self._damaged}:
             if self._group.is_leader:
@@ -228,13 +275,28 @@ class Resumption:
         return [value for _, value in reports.values()]
 
     def _read(self, name: Name, shard: Shard, damaged: list[Shard]) -> IO[bytes]:
-        """Empty if it is damaged."""
+        """Empty if it is damaged, or out of reach."""
         self._group.own.work += 1
         try:
-            return self._checkpoints.open(name, shard)
+            with self._noting_failure():
+                return self._checkpoints.open(name, shard)
         except DamagedError:
             damaged.append(shard)
-            return io.BytesIO()
+        return io.BytesIO()
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """For all to raise: without this worker's disk, the rest might take an older checkpoint."""
+        try:
+            yield
+        except AccessError as error:
+            self._failure = str(error)
+
+    def _barrier(self, value: Any) -> dict[int, Any]:
+        said = self._group.barrier([self._failure, value])
+        for failure in filter(None, (failure for failure, _ in said.values())):
+            raise AccessError(failure)
+        return {worker: value for worker, (_, value) in said.items()}
 
     def _open(self, file: IO[bytes], name: Name, shard: Shard) -> Snapshot:
         path, worker = self._checkpoints.file(name, shard), self._worker

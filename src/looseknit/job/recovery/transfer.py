@@ -22,7 +22,8 @@ from looseknit.job.recovery.snapshot import (
     FORMAT_VERSION,
     load_training_state,
     open_snapshot,
-    take_snapshot,
+    own_part,
+    snapshot_of,
 )
 from looseknit.job.setup import Setup
 from looseknit.job.states import Occurrence
@@ -36,14 +37,18 @@ _ATTEMPTS = 10
 
 def admit_candidates(worker: Worker) -> None:
     """Call it between two steps. Whichever member gets there first hands over its state."""
-    group = worker.group
-    for candidate in group.membership.candidates:
-        status, offer = group.statuses.get(candidate), Admit(group.id, candidate, group.barriers)
-        is_due = status and status.ready and group.membership.allows(offer)
-        if is_due and offer not in worker.offers and worker.replica.is_sound():
+    group, siblings = worker.group, worker.group.siblings
+    offers = (Admit(group.id, each, group.barriers) for each in group.membership.candidates)
+    due = [offer for offer in offers if _is_due(worker, offer)]
+    has_due, has_made = siblings.first("the end of a step", [bool(due), bool(worker.offers)])
+    for offer in due if has_due and worker.is_sound() else ():
+        if _is_due(worker, offer):
             worker.offers.append(offer)
             group.propose(offer, _ADMITTING_SECONDS)
-    _honour_offers(worker, _welcome)
+    if has_due or has_made:
+        for newcomer in siblings.first("a newcomer", _take_admitted(worker)):
+            if file := _welcome(worker):
+                send_file(group, newcomer, _LINK, file)
 
 
 def admit_returning(worker: Worker) -> None:
@@ -60,18 +65,27 @@ def admit_returning(worker: Worker) -> None:
 
 def turn_away_newcomers(worker: Worker) -> None:
     """At a barrier, where there is no state to give to one that was admitted too late."""
-    _honour_offers(worker, lambda _: io.BytesIO())
+    for newcomer in _take_admitted(worker):
+        send_file(worker.group, newcomer, _LINK, io.BytesIO())
 
 
-def _honour_offers(worker: Worker, state: Callable[[Worker], IO[bytes]]) -> None:
-    group = worker.group
+def _is_due(worker: Worker, offer: Admit) -> bool:
+    membership, statuses = worker.group.membership, worker.group.statuses
+    are_ready = (w in statuses and statuses[w].ready for w in membership.replica_of(offer.worker))
+    return membership.allows(offer) and offer not in worker.offers and all(are_ready)
+
+
+def _take_admitted(worker: Worker) -> list[int]:
+    """Those who have become members by this worker's offers, and are owed an answer."""
+    group, admitted = worker.group, []
     for offer in list(worker.offers):
         is_current = offer.by == group.id and offer.barriers == group.barriers
         if is_current and group.membership.admissions.get(offer.worker) == offer:
-            send_file(group, offer.worker, _LINK, state(worker))
+            admitted.append(offer.worker)
         elif is_current and offer.worker in group.membership.candidates:
             continue
         worker.offers.remove(offer)
+    return admitted
 
 
 def join(worker: Worker, idle: Callable[[], None]) -> None:
@@ -79,12 +93,13 @@ def join(worker: Worker, idle: Callable[[], None]) -> None:
         worker.start_mixer()
         worker.note(Occurrence.LOADED)
         return
-    with file:
-        snapshot, own = open_snapshot(file, "The job's state"), worker.group.own
+    with file, worker.group.siblings.open_firsts(file) as state:
+        snapshot, own = open_snapshot(state, "The job's state"), worker.group.own
         if "refusal" in snapshot:
             raise UsageError(snapshot["refusal"])
         if listed := changes(snapshot["facts"], worker.facts, "in the job"):
             raise UsageError(f"This worker differs:{listed}\nGive it the job's model and settings.")
+        snapshot = own_part(snapshot, worker) or snapshot
         for optimizer in worker.replica.optimizers.given:
             optimizer.zero_grad()
         worker.replica.load_parameters(snapshot["parameters"])
@@ -98,12 +113,16 @@ def join(worker: Worker, idle: Callable[[], None]) -> None:
     worker.note_state_loaded()
 
 
-def _welcome(worker: Worker) -> IO[bytes]:
+def _welcome(worker: Worker) -> IO[bytes] | None:
+    """On the first worker of the replica."""
     own = worker.group.own
     job = [worker.token, worker.generation, own.saves, own.saved, worker.resumed_at]
     try:
-        with spooling() as file:
-            file.writelines(take_snapshot(worker, job=job))
+        with snapshot_of(worker, job=job) as data:
+            if data is None:
+                return None
+            with spooling() as file:
+                file.writelines(data())
     except UsageError as error:  # no reason to stop those that are training
         refusal = f"Worker {worker.group.rank} cannot hand on the job's state. {error}"
         return io.BytesIO(b"".join(pack({"format_version": FORMAT_VERSION, "refusal": refusal})))
@@ -122,8 +141,13 @@ def _fetch(worker: Worker, idle: Callable[[], None]) -> IO[bytes] | None:
             break
         with contextlib.suppress(NotAMemberError, LinkDownError):
             group.check()
-            file = receive_file(group, group.membership.admissions[group.id].by, _LINK)
+            # The state crosses to the replica's first worker, which tells the others that it has.
+            first, *others = group.membership.replica_of(group.id)
+            donor = group.membership.admissions[first].by if first == group.id else first
+            file = receive_file(group, donor, _LINK)
             if file.seek(0, io.SEEK_END):
+                for other in others if first == group.id else ():
+                    send_file(group, other, _LINK, io.BytesIO(b"here"))
                 group.agent.pauses.left_behind = False
                 return file
             file.close()

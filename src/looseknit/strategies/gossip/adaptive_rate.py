@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, optim
 
 from looseknit.optim import MomentumRMSprop
+from looseknit.replica.fragments import local
 
 _ADAMS = (optim.Adam, optim.NAdam, optim.RAdam, optim.Adamax)
 _ADAPTIVE = (*_ADAMS, optim.RMSprop, optim.Adagrad, MomentumRMSprop)
@@ -72,10 +73,11 @@ class Gain:
     def _sample(self) -> list[Tensor]:
         samples = []
         for parameter in self._sampled:
-            stride = parameter.numel() // _NUMBERS | 1  # odd, so as not to follow one column
-            places = torch.arange(0, parameter.numel(), stride, device=parameter.device)
+            count = local(parameter).numel()
+            stride = count // _NUMBERS | 1  # odd, so as not to follow one column
+            places = torch.arange(0, count, stride, device=parameter.device)
             if parameter.grad is None or parameter.grad.is_sparse:
                 samples.append(torch.zeros(len(places), device=parameter.device))
             else:
-                samples.append(parameter.grad.detach().take(places).real.float())
+                samples.append(local(parameter.grad).detach().take(places).real.float())
         return samples

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from looseknit.replica import Replica
+from looseknit.replica.step_hooks import is_skipping
 from looseknit.strategies.gossip.adaptive_rate import Gain, is_adaptive, is_muon
 from looseknit.strategies.gossip.momentum import AT_ONCE, Group, Momentum
 
@@ -47,6 +48,8 @@ class _Step:
     @torch.compiler.disable
     def before(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         self._end(taken=False)  # after a step that raised
+        if is_skipping(self._optimizer):
+            return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
             self._begin()
@@ -64,7 +67,7 @@ class _Step:
     @torch.compiler.disable
     def after(self, *_: object) -> None:
         self._end(taken=True)
-        if self._workers() > 1:
+        if self._workers() > 1 and not is_skipping(self._optimizer):
             self._gain.measure()
 
     def restore(self, *_: object) -> None:

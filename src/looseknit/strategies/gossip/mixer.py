@@ -31,11 +31,24 @@ class GossipMixer(Mixer):
         super().__init__(weights)
         self._network, self._clock, self._timer = network, clock, Timer(clock.monotonic())
         self._pending = pending
+        self._neighbourhood = self._link_up(founding=network.id < network.founders)
+
+    def restart(self, weights: Weights) -> None:
+        self._neighbourhood.close()
+        self.weights = weights
+        self._neighbourhood = self._link_up(founding=True)
+
+    def _link_up(self, founding: bool) -> Neighbourhood[None, Edge]:
+        weights, network, pending = self.weights, self._network, self._pending
         parts = divide([tensor.shape for tensor in weights.tensors()])
         # Made with the first link, so that a worker that is alone pays nothing.
         workspace = functools.cache(lambda: Workspace(weights, parts, pending, seed=network.id))
-        self._neighbourhood = Neighbourhood(
-            network, self._plan, lambda opening, _: Edge(opening, workspace(), self._timer)
+        return Neighbourhood(
+            network,
+            self._plan,
+            lambda opening, _: Edge(opening, workspace(), self._timer),
+            name=weights.label,
+            founding=founding,
         )
 
     def step(self) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from looseknit.replica import Weights
+from looseknit.replica.fragments import local
 from looseknit.strategies.gossip.codec import Format
 from looseknit.strategies.gossip.coder import Coder
 from looseknit.strategies.gossip.momentum import AT_ONCE
@@ -118,7 +119,7 @@ class Workspace:
                 plain.append(pair)
             else:
                 held_back.append(pair)
-                moves.append((tile.of(move), view))
+                moves.append((tile.of(local(move)), view))
         return plain, held_back, moves
 
 
