@@ -1,5 +1,5 @@
 #!/bin/bash
-# sbatch examples/train.sbatch DATA RUN
+# sbatch examples/train.sbatch DATA RUN [OPTIONS...]
 # Two minutes before the time limit the job saves and requeues itself, and then goes on.
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1
@@ -16,4 +16,4 @@ first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 # One launcher on each node. srun's three options keep the job going when a node fails.
 srun --kill-on-bad-exit=0 --wait=0 --no-kill \
     looseknit train image "$1" --out "$2" --workers 2 --max-restarts 3 \
-    --coordinator "$first:$((20000 + SLURM_JOB_ID % 10000))" --hosts "$SLURM_JOB_NUM_NODES"
+    --coordinator "$first:$((20000 + SLURM_JOB_ID % 10000))" --hosts "$SLURM_JOB_NUM_NODES" "${@:3}"

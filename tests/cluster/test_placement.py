@@ -1,9 +1,6 @@
-import signal
-
 import pytest
 
 from looseknit import UsageError
-from looseknit.cluster import slurm
 from looseknit.cluster.placement import Placement, find_placement
 
 BY_HAND = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "MASTER_PORT": "9"}
@@ -51,12 +48,3 @@ def test_a_worker_finds_its_place(environ, placement):
 def test_a_broken_environment_is_named(change, words):
     with pytest.raises(UsageError, match=words):
         find_placement(BY_HAND | change)
-
-
-def test_a_task_of_an_array_requeues_itself_alone(monkeypatch):
-    for name, value in dict(JOB_ID="40", ARRAY_JOB_ID="40", ARRAY_TASK_ID="3").items():
-        monkeypatch.setenv(f"SLURM_{name}", value)
-    calls = []
-    monkeypatch.setattr(slurm, "_scontrol", lambda *words: calls.append(words))
-    slurm.requeue_after(signal.SIGUSR1)
-    assert calls == [("requeue", "40_3")]

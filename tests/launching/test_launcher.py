@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import signal
 from pathlib import Path
 
@@ -102,6 +103,17 @@ def test_a_stopped_launcher_leaves_no_worker_and_no_child_of_one(tmp_path, stop)
         launcher.send_signal(stop)
         assert launcher.wait(60) == (-stop if stop == signal.SIGKILL else 128 + stop)
     assert_gone(pids)
+
+
+def test_a_script_with_nothing_to_resume_from_is_not_requeued(tmp_path):
+    (tmp_path / "scontrol").write_text(f"#!/bin/sh\ntouch {tmp_path}/called")
+    (tmp_path / "scontrol").chmod(0o755)
+    slurm = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "42"}
+    with Command("launch", script(tmp_path, SLEEP), "none", env=os.environ | slurm) as job:
+        wait_until(lambda: job.stdout)
+        job.send_signal(signal.SIGUSR1)
+        job.ending(128 + signal.SIGUSR1)
+    assert not (tmp_path / "called").exists()
 
 
 def faulty(folder, strategy, victim, until_workers):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from looseknit.cluster.control import pulse
 from looseknit.cluster.control.coordinator import Coordinator, CoordinatorError
 from looseknit.cluster.control.enrolment import Enrolment, Seat
+from looseknit.cluster.descriptors import make_room
 from looseknit.cluster.limits import JOINING_SECONDS, Limits
 from looseknit.cluster.reports import Death, deaths_key, scope_of
 from looseknit.launching.coordinators import coordinator_finder
@@ -55,6 +56,7 @@ class Hosts:
         """Until the job has a leader, its launchers give its pulse."""
         self.finder, self._settings = coordinator_finder(settings), settings
         self.coordinates, workers = self.finder.holds_it, settings.workers or 1
+        make_room(served=workers * settings.hosts * self.coordinates, children=workers)
         self._seconds = JOINING_SECONDS if settings.join else start_seconds
         self._pulse, self._pulsed_at, self._refused = "", -math.inf, False
         self._others: dict[int, HostStatus] = {}
@@ -81,6 +83,12 @@ class Hosts:
         """From the coordinator, for now. The workers do not need it."""
         is_silent = time.monotonic() - self._answered_at > Limits().lease
         return not self.coordinates and (self._refused or is_silent)
+
+    @property
+    def all_workers_have_left(self) -> bool:
+        """It is known only once this host's own have."""
+        last = pulse.Pulse.decode(self._pulse)
+        return bool(last and last.state == pulse.STOPPED)
 
     def others(self) -> list[HostStatus]:
         return [] if self.is_cut_off else list(self._others.values())

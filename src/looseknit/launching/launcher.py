@@ -58,7 +58,7 @@ def launch(
             with launcher.catching_signals():
                 launcher.run()
         error = launcher.error()
-    if isinstance(error, StoppedError) and hosts.coordinates:
+    if isinstance(error, StoppedError) and hosts.coordinates and launcher.can_resume:
         slurm.requeue_after(error.exit_code - 128)
     if error:
         raise error
@@ -80,6 +80,11 @@ class _Launcher:
         self._failed_at: float | None = None
         self._owed: set[int] = set()
         """Ranks whose restart has been paid for, and has yet to bring them back."""
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether training has begun, with a run folder to save in."""
+        return bool(self._advice)
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -134,13 +139,13 @@ class _Launcher:
                     self._lock_step, self._advice = report["lock_step"], report["advice"]
                     self._patience = report["patience"]
                 self._own.finished = report.get("finished", self._own.finished)
-        while process := next((each for each in self._crew.running if each.code is not None), None):
-            self._crew.bury(process)
-            self._ended.append(process)
-            if process.address and process.code:
-                self._hosts.finder.announce_end(process.address)
-            if process.code:
-                self._on_failure(process)
+        while ended := next((each for each in self._crew.running if each.code is not None), None):
+            self._crew.bury(ended)
+            self._ended.append(ended)
+            if ended.address and ended.code:
+                self._hosts.finder.announce_end(ended.address)
+            if ended.code:
+                self._on_failure(ended)
         for process in self._crew.running:
             if self._is_in_the_way(process):
                 process.send(signal.SIGKILL)
@@ -251,7 +256,8 @@ class _Launcher:
 
         while is_needed() and time.monotonic() < self._deadline:
             # A host that has died is busy for good, but then the job ends, and its pulse with it.
-            longest = SILENCE_SECONDS if hosts.finishers() else _FAILING_SECONDS
+            has_ended = hosts.finishers() or (self._stop and hosts.all_workers_have_left)
+            longest = SILENCE_SECONDS if has_ended else _FAILING_SECONDS
             is_over = time.monotonic() - hosts.pulse_at > longest
             if is_over or not any(other.busy for other in self._peers()):
                 break
@@ -276,6 +282,6 @@ class _Launcher:
             *(os.getpid(), sum(hosts.seat.plan), life, settings.min_workers, hosts.seat.job),
         )
         if (size := settings.replica_size) > 1:
-            store = os.path.join(self._crew.folder, f"{self._own.attempt}-{rank // size}-{life}")
+            store = f"{self._crew.folder}/{self._own.attempt}-{rank // size}-{life}"
             briefing = briefing._replace(replica_size=size, replica_store=store)
         self._crew.start(rank, environment_of(rank, hosts), briefing)
