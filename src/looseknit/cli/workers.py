@@ -8,7 +8,12 @@ import sys
 from collections.abc import Callable
 
 from looseknit.cluster.hub.invitation import INVITE_VARIABLE, refusal_of
-from looseknit.cluster.placement import Placement, find_placement, was_restarted
+from looseknit.cluster.placement import (
+    Placement,
+    find_placement,
+    is_torchruns_worker,
+    was_restarted,
+)
 from looseknit.cluster.reports import briefing
 from looseknit.errors import UsageError
 from looseknit.launching.settings import LaunchSettings
@@ -27,10 +32,10 @@ def run_training(
     json: bool,
 ) -> None:
     """`work` returns whether this worker ended as the leader."""
-    out = session.out
-    if was_restarted() and Session(out, session.command).unfinished():
+    out, is_again = session.out, _is_new_attempt()
+    if is_again and Session(out, session.command).unfinished():
         session.overwrite = False
-    elif was_restarted() and not (briefing() or session.overwrite) and out.is_of(session.command):
+    elif is_again and not (briefing() or session.overwrite) and out.is_of(session.command):
         log.info("This run has finished.")  # the script was requeued during a later command
         return show_result(out, json)
     if briefing():
@@ -47,6 +52,14 @@ def run_training(
         launch_again(arguments, launching)
     if launches or work(session):
         show_result(session.out, json)
+
+
+def _is_new_attempt() -> bool:
+    if was_restarted() or not is_torchruns_worker():
+        return was_restarted()
+    from looseknit.cluster.environment import torchrun_began_before
+
+    return torchrun_began_before()
 
 
 def needs_launcher(launching: LaunchSettings) -> bool:

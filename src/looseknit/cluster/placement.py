@@ -47,6 +47,16 @@ def was_restarted(environ: Mapping[str, str] = os.environ) -> bool:
     return any(environ.get(name, "0") != "0" for name in counts)
 
 
+def is_torchruns_worker(environ: Mapping[str, str] = os.environ) -> bool:
+    return "TORCHELASTIC_RUN_ID" in environ and LAUNCHER_VARIABLE not in environ
+
+
+def torchrun_dies_of_slurms_warning(environ: Mapping[str, str] = os.environ) -> bool:
+    """SLURM then kills its workers, whether they have saved or not."""
+    handled = environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "")
+    return is_torchruns_worker(environ) and "SLURM_JOB_ID" in environ and "SIGUSR1" not in handled
+
+
 def is_torchrun_on_one_machine(environ: Mapping[str, str] = os.environ) -> bool:
     """Nobody joins such a job, whichever of the machine's names torchrun gives it."""
     marks = "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from looseknit.cluster.control.attempts import AttemptRoll
 from looseknit.cluster.control.coordinator import CoordinatorError
 from looseknit.cluster.control.events import Lose
 from looseknit.cluster.control.membership_log import LogEntry, MembershipLog
@@ -11,7 +12,7 @@ from looseknit.cluster.environment import Environment
 from looseknit.cluster.limits import Limits
 from looseknit.cluster.reports import Death, deaths_key
 from looseknit.cluster.transport.transport import Transport
-from looseknit.errors import UsageError
+from looseknit.errors import UsageError, WorkerLostError
 
 Result = TypeVar("Result")
 
@@ -25,10 +26,14 @@ class Rendezvous:
         """Why each founder that did not come to some gathering did not."""
         self._coordinator, self._runtime = environment.coordinator, environment.runtime
         self._environment, self._limits = environment, limits
-        self._job, self._rank = environment.job, environment.rank
-        self._deaths = deaths_key(environment.scope)
+        self._rank, self._deaths = environment.rank, deaths_key(environment.scope)
+        self.job = environment.job
+        """Begins its keys at the coordinator."""
+        if environment.shares_scope:
+            self.job = f"{self.job}/{self._agree_on_attempt()}"
+            self._deaths = deaths_key(self.job)
         # As the first to come said: a newcomer's own count includes itself.
-        key, ours = f"{self._job}/founders", f"{environment.size} {PROTOCOL}"
+        key, ours = f"{self.job}/founders", f"{environment.size} {PROTOCOL}"
         size, _, protocol = self.ask(lambda: self._coordinator.claim(key, ours)).partition(" ")
         self.founders = int(size)
         if protocol != str(PROTOCOL):
@@ -63,7 +68,7 @@ class Rendezvous:
 
     def gather(self, name: str, value: Any) -> dict[int, Any]:
         """Each founder's JSON value, by rank. All get the same answer, even those who are late."""
-        coordinator, key, began = self._coordinator, f"{self._job}/{name}", self._now()
+        coordinator, key, began = self._coordinator, f"{self.job}/{name}", self._now()
         if self._rank < (founders := self.founders):
             self.ask(lambda: coordinator.append(key, json.dumps([self._rank, value]) + "\n"))
 
@@ -84,7 +89,7 @@ class Rendezvous:
             return coordinator.claim(f"{key}/decided", json.dumps(outcome))
 
         while not (decided := self.ask(look)):
-            self._runtime.sleep(min(max((self._now() - began) / 10, _FASTEST_POLL), _SLOWEST_POLL))
+            self._pause(began)
         values, absent = json.loads(decided)
         self.absent |= dict(absent)
         return dict(values)
@@ -115,6 +120,21 @@ class Rendezvous:
             f"The coordinator has not answered for {self._limits.lease:g} s, and a worker cannot "
             "start or join without it. It is the hub, or the first launcher or worker 0 holds it."
         )
+
+    def _agree_on_attempt(self) -> str:
+        roll = AttemptRoll(self._coordinator, self.job, self._rank, self._environment.size)
+        began, patience = self._now(), self._limits.patience
+        while not (attempt := self.ask(roll.sign)):
+            if self._now() - began > patience:
+                raise WorkerLostError(
+                    f"Worker {min(roll.missing)} did not start within {patience:g} s. Check that "
+                    "it runs the same script and version of looseknit, or raise `patience`."
+                )
+            self._pause(began)
+        return attempt
+
+    def _pause(self, began: float) -> None:
+        self._runtime.sleep(min(max((self._now() - began) / 10, _FASTEST_POLL), _SLOWEST_POLL))
 
     def _withdraw(self, cause: str) -> None:
         """So that the other founders need not wait for this one."""

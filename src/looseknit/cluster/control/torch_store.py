@@ -1,7 +1,9 @@
 """The coordinator as a store of torch's, which is what torchrun and `init_process_group` offer."""
 
 import contextlib
+import hashlib
 import os
+import re
 import selectors
 import socket
 import threading
@@ -19,6 +21,8 @@ from looseknit.cluster.transport.forks import open_sockets
 _PREFIX = "looseknit"
 _CALLING_SECONDS = 6.0
 _FRESH_SECONDS = 1.5
+_LONGEST_VALUE = 4 << 20  # the store hangs up on one of over 8 MiB
+_REFERENCE = re.compile(rb"\xff(\w+) (\d+)\xff")  # that byte is in no UTF-8
 
 
 class TorchStoreCoordinator:
@@ -32,21 +36,22 @@ class TorchStoreCoordinator:
 
     def read(self, key: str) -> str:
         with self._calling() as client:
-            return client.get(key).decode() if client.check([key]) else ""
+            return _unpacked(client, client.get(key)) if client.check([key]) else ""
 
     def put(self, key: str, text: str) -> None:
         with self._calling() as client:
-            client.set(key, text)
+            client.set(key, _packed(client, text))  # type: ignore[arg-type]
             client.check([key])  # `set` does not wait for an answer
 
     def append(self, key: str, text: str) -> None:
         with self._calling() as client:
-            client.append(key, text)  # type: ignore[attr-defined]
+            client.append(key, _packed(client, text))  # type: ignore[attr-defined]
             client.check([key])
 
     def claim(self, key: str, text: str) -> str:
         with self._calling() as client:
-            return client.compare_set(key, "", text).decode()
+            first = client.compare_set(key, "", _packed(client, text))  # type: ignore[arg-type]
+            return _unpacked(client, first)
 
     def new_client(self, prefix: str) -> dist.Store:
         """For one of torch's process groups, which meet through it."""
@@ -106,6 +111,25 @@ class TorchStoreCoordinator:
                 if os.fstat(descriptor).st_ino == inode:
                     with socket.socket(fileno=os.dup(descriptor)) as copy:
                         yield copy
+
+
+def _packed(client: dist.Store, text: str) -> bytes:
+    """A long text is stored in parts, and a reference takes its place, so a write stays atomic."""
+    if len(value := text.encode()) <= _LONGEST_VALUE:
+        return value
+    name, starts = hashlib.sha256(value).hexdigest(), range(0, len(value), _LONGEST_VALUE)
+    for number, start in enumerate(starts):
+        if not client.check([key := f"parts/{name}/{number}"]):
+            client.set(key, value[start : start + _LONGEST_VALUE])  # type: ignore[arg-type]
+    return b"\xff%s %d\xff" % (name.encode(), len(starts))
+
+
+def _unpacked(client: dist.Store, value: bytes) -> str:
+    def whole(reference: re.Match[bytes]) -> bytes:
+        name, count = reference[1].decode(), int(reference[2])
+        return b"".join(client.get(f"parts/{name}/{number}") for number in range(count))
+
+    return _REFERENCE.sub(whole, value).decode()
 
 
 def _is_broken(connection: socket.socket) -> bool:

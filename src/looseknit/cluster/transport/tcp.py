@@ -6,16 +6,21 @@ can refuse connections as a dead process does, but it closes none in good order.
 """
 
 import asyncio
+import logging
 import math
 import socket
 import struct
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from looseknit.cluster.addresses import family_of, listen
+from looseknit.cluster.descriptors import shortage_behind
 from looseknit.cluster.transport.forks import hide_from_forks
 from looseknit.cluster.transport.transport import Pieces, Receiver
+
+log = logging.getLogger(__name__)
 
 _LENGTH = struct.Struct("<I")
 _LONGEST_PACKET = 2 << 20
@@ -38,14 +43,22 @@ class _Outgoing:
 
 
 class TcpTransport:
-    may_relay, is_online, refusal = True, True, ""
+    may_relay, is_online = True, True
 
-    def __init__(self, host: str, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self,
+        host: str,
+        loop: asyncio.AbstractEventLoop,
+        who: str = "This worker",
+        on_refusal: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self.refusal, self._who, self._on_refusal = "", who, on_refusal
         self._listener, self._host, self._loop = listen(host, 0), host, loop
         hide_from_forks(self._listener)
         self.address = f"{uuid.uuid4().hex[:12]}@{host}:{self._listener.getsockname()[1]}"
         self._outgoing: dict[str, _Outgoing] = {}
         self._incoming: dict[asyncio.Transport, str] = {}
+        self._answers: set[asyncio.Task[Any]] = set()
         self._hung_up: set[str] = set()
         """Those that have closed their last connection in good order."""
         self._last_end_on: dict[str, float] = {}
@@ -54,7 +67,9 @@ class TcpTransport:
 
     def start(self, receiver: Receiver) -> None:
         self._receiver = receiver
-        self._serving = self._loop.create_task(self._serve())
+        self._listener.setblocking(False)
+        self._listener.listen(socket.SOMAXCONN)
+        self._listen()
 
     def send(self, address: str, packet: Pieces) -> None:
         peer = self._outgoing.setdefault(address, _Outgoing())
@@ -68,18 +83,31 @@ class TcpTransport:
         self._replace(address, both_ways=True)
 
     def close(self) -> None:
+        if not self._closed:
+            self._loop.remove_reader(self._listener)
+            self._listener.close()
         self._closed = True
-        self._serving.cancel()
         for connection in [*self._incoming, *(p.connection for p in self._outgoing.values())]:
             if connection:
                 connection.abort()
 
-    async def _serve(self) -> None:
-        with self._listener:
-            server = await self._loop.create_server(
-                lambda: _Reader(self), sock=self._listener, backlog=socket.SOMAXCONN
-            )
-            await server.serve_forever()
+    def _listen(self) -> None:
+        if not self._closed:
+            self._loop.add_reader(self._listener, self._accept)
+
+    def _accept(self) -> None:
+        """asyncio's own server would only log that it has no descriptor for a caller."""
+        try:
+            call, _ = self._listener.accept()
+        except OSError as error:
+            self._note_shortage(error)
+            self._loop.remove_reader(self._listener)
+            self._loop.call_later(_BETWEEN_FAILURES, self._listen)
+            return
+        hide_from_forks(call)
+        answer = self._loop.connect_accepted_socket(lambda: _Reader(self), call)
+        self._answers.add(task := self._loop.create_task(answer))
+        task.add_done_callback(self._answers.discard)
 
     def _replace(self, address: str, both_ways: bool) -> None:
         peer = self._outgoing.setdefault(address, _Outgoing())
@@ -98,7 +126,11 @@ class TcpTransport:
     async def _connect(self, address: str, both_ways: bool, delay: float) -> None:
         peer, (host, _, port) = self._outgoing[address], address.partition("@")[2].rpartition(":")
         await asyncio.sleep(delay)
-        plug = socket.socket(family_of(host), socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        try:
+            plug = socket.socket(family_of(host), socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        except OSError as error:
+            peer.waiting.clear()
+            return self._note_shortage(error)
         hide_from_forks(plug)
         try:
             plug.setblocking(False)
@@ -123,6 +155,13 @@ class TcpTransport:
         hello = f"{self.address} {address} {both_ways:d}".encode()
         connection.write(b"".join([_framed([hello]), *peer.waiting]))
         peer.waiting.clear()
+
+    def _note_shortage(self, error: OSError) -> None:
+        """Unable to connect, a worker would take the others for lost, and train on alone."""
+        if not self.refusal and (shortage := shortage_behind(error)):
+            self.refusal = f"{self._who} {shortage}"
+            log.error("%s", self.refusal)
+            self._on_refusal(self.refusal)
 
     def _note_refusal(self, address: str, host: str) -> None:
         now = self._loop.time()
@@ -164,7 +203,6 @@ class _Reader(asyncio.BufferedProtocol):
     def connection_made(self, transport: Any) -> None:
         self._connection: asyncio.Transport = transport
         self._owner._incoming[transport] = ""
-        hide_from_forks(transport.get_extra_info("socket"))
 
     def connection_lost(self, error: Exception | None) -> None:
         del self._owner._incoming[self._connection]
