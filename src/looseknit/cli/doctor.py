@@ -99,4 +99,6 @@ def _in_words(findings: Findings) -> str:
         lines.append("There is one worker. To check links, give --workers or --coordinator.")
     elif not findings["problems"]:
         lines.append("The workers reach each other, and their versions agree.")
+        if findings["workers"][0]["nccl"]:
+            lines.append("NCCL works between their GPUs.")
     return "\n".join(lines)

@@ -14,6 +14,8 @@ from looseknit.cluster.control.rendezvous import PROTOCOL
 from looseknit.cluster.group import Group, join_group
 from looseknit.cluster.hub import subjects
 from looseknit.cluster.limits import Limits
+from looseknit.cluster.placement import find_placement
+from looseknit.cluster.process_groups import NcclTrial, try_nccl
 from looseknit.cluster.transport.link import Link
 from looseknit.cluster.transport.message import Message
 from looseknit.doctor import probe
@@ -38,12 +40,24 @@ def examine(timeout: float, patience: float) -> Findings:
             for found in gather(f"links{number}", _probe(group, pairs)).values():
                 links += [found] if isinstance(found, dict) else []
                 broken += [tuple(found)] if isinstance(found, list) else []
+        is_whole = not (problems or broken or group.rendezvous.absent)
+        nccl = _try_nccl(group, workers) if is_whole else NcclTrial()
         gather("end", None)
     problems += [f"Worker {rank} {why}." for rank, why in group.rendezvous.absent.items()]
     explain = _unreachable if group.environment.route else _silent_through_hub
     problems += [explain(workers, a, b) for a, b in sorted(set(broken))]
     links.sort(key=lambda link: (link["from"], link["to"]))
-    return {"workers": list(workers.values()), "links": links, "problems": problems}
+    problems += [nccl.failure] if nccl.failure else []
+    listed = [about | {"nccl": nccl.backend is not None} for about in workers.values()]
+    return {"workers": listed, "links": links, "problems": problems}
+
+
+def _try_nccl(group: Group, workers: dict[int, dict[str, Any]]) -> NcclTrial:
+    """On the GPUs that training would take. It cannot go through a hub."""
+    if not group.environment.route or not all(about["gpus"] for about in workers.values()):
+        return NcclTrial()
+    local_rank = placement.local_rank if (placement := find_placement()) else 0
+    return try_nccl(group, torch.device("cuda", local_rank % workers[group.rank]["gpus"]))
 
 
 def _about(group: Group) -> dict[str, Any]:

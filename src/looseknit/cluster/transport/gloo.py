@@ -34,19 +34,12 @@ def sever(group: Any) -> None:
             group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-def with_collectives(gloo: Any, store: dist.Store, nccl: bool, timeout: float) -> dist.ProcessGroup:
-    """The group that DDP takes. GPU tensors go by NCCL if `nccl`, and all else by gloo."""
+def with_collectives(gloo: Any, store: dist.Store, nccl: Any = None) -> dist.ProcessGroup:
+    """The group that DDP takes. GPU tensors go by `nccl` if there is one, and all else by gloo."""
     kinds = dist.ProcessGroup.BackendType
+    kind, on_gpus = (kinds.GLOO, gloo) if nccl is None else (kinds.NCCL, nccl)
     group: Any = dist.ProcessGroup(store, gloo.rank(), gloo.size())
-    group._set_default_backend(kinds.NCCL if nccl else kinds.GLOO)
+    group._set_default_backend(kind)
     group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
-    if nccl:
-        options: Any = dist.ProcessGroupNCCL.Options()
-        options._timeout = timedelta(seconds=timeout)
-        on_gpus = dist.ProcessGroupNCCL(
-            dist.PrefixStore("nccl", store), gloo.rank(), gloo.size(), options
-        )
-        group._register_backend(torch.device("cuda"), kinds.NCCL, on_gpus)
-    else:
-        group._register_backend(torch.device("cuda"), kinds.GLOO, gloo)
+    group._register_backend(torch.device("cuda"), kind, on_gpus)
     return group
