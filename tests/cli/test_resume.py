@@ -57,7 +57,7 @@ def test_a_signal_saves_and_requeues_and_the_same_command_goes_on(tmp_path, slur
         has_an_epoch(run)
         job.send_signal(stop)
         assert f"looseknit resume {run}" in job.ending(128 + stop).stderr
-    assert (tmp_path / "calls").read_text().count("requeue 42") == (stop != signal.SIGINT)
+    assert (tmp_path / "calls").read_text().count("requeue 42") == (stop == signal.SIGUSR1)
     assert main([*map(str, command), "--lr=0.1"]) == 2
     assert main([*map(str, command)]) == 0
     assert epochs_in(run) == list(range(1, 9))

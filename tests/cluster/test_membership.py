@@ -33,10 +33,10 @@ def test_a_replica_goes_and_comes_as_one_each_worker_beside_its_counterpart():
     events = [Lose(1, "died", abstains=True), Join("f", 1, NOBODY, ""), Join("e", 0, NOBODY, "")]
     membership = after(*events[:1], founders="abcd", replica_size=2)
     assert (membership.members, membership.has_quorum) == ((2, 3), True)
-    assert not after(*events[:2], founders="abcd", replica_size=2).allows(Admit(2, 5, 0))
-    membership = after(*events, Admit(2, 6, 7), founders="abcd", replica_size=2)
-    assert membership.members == (2, 3, 6, 5)
-    assert membership.admissions == {6: Admit(2, 6, 7), 5: Admit(3, 5, 7)}
+    assert not after(*events[:2], founders="abcd", replica_size=2).allows(Admit(2, 6, 0))
+    membership = after(*events, Admit(2, 7, 9), founders="abcd", replica_size=2)
+    assert membership.members == (2, 3, 7, 6)
+    assert membership.admissions == {7: Admit(2, 7, 9), 6: Admit(3, 6, 9)}
 
 
 @pytest.mark.parametrize("seed", range(20))

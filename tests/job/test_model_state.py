@@ -1,5 +1,7 @@
 """What a model holds beside its trained weights: averaged where that has a meaning, and kept."""
 
+import io
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -12,6 +14,7 @@ from torch.utils.data import IterableDataset
 import looseknit
 from looseknit import UsageError
 from looseknit.job.buffer_means import is_direction
+from looseknit.replica.packing import unpack
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant", "ignore:`torch.jit")
 
@@ -86,7 +89,9 @@ def test_a_resume_has_them_all_and_each_worker_its_own_extra_state(tmp_path):
     saved = load_file(tmp_path / "model.safetensors")
     assert saved["edges.values"].tolist() == [1, 4]
     (shard, *_) = sorted(tmp_path.glob("checkpoints/*/worker0*"))
-    assert (b'"teacher"' in shard.read_bytes(), b'"base"' in shard.read_bytes()) == (True, False)
+    saved = unpack(io.BytesIO(shard.read_bytes()))
+    assert {"teacher", "base"} & {*saved["buffers"], *saved["parameters"]} == {"teacher"}
+    assert (saved["names"]["teacher"], saved["names"]["base"]) == ("teacher", None)
 
 
 def update_from_the_mean(rank):

@@ -40,16 +40,18 @@ class NcclTrial(NamedTuple):
     failure: str = ""
 
 
-def new_process_group(group: Group) -> dist.ProcessGroup:
-    """Of all the founders. Its operations fail once one of them is lost."""
-    nccl, failure = try_nccl(group, group.device)
+def new_process_group(group: Group, of_counterparts: bool = False) -> dist.ProcessGroup:
+    """Of all the founders, or of this one's counterparts. It fails once any founder is lost."""
+    step = group.siblings.size if of_counterparts else 1
+    workers = range(group.id % step, group.founders, step)
+    nccl, failure = try_nccl(group, group.device, workers)
     if failure and group.is_leader:
         log.warning("%s", failure)
-    open_store = _store_opener(group)
+    open_store, rank = _store_opener(group, workers), workers.index(group.id)
 
     def connect() -> tuple[dist.Store, Any]:
         store, lease = open_store(), group.limits.lease
-        return store, gloo_group(store, group.id, group.founders, group.host, lease, _THREADS)
+        return store, gloo_group(store, rank, len(workers), group.host, lease, _THREADS)
 
     connected = _in_background(group, connect)
     group.await_members(connected.done)
@@ -66,18 +68,19 @@ def new_process_group(group: Group) -> dist.ProcessGroup:
     return process_group
 
 
-def try_nccl(group: Group, device: torch.device) -> NcclTrial:
+def try_nccl(group: Group, device: torch.device, workers: range | None = None) -> NcclTrial:
     """Every founder calls it. Either all get a backend, or none does."""
+    workers = workers or range(group.founders)
     gpus = group.barrier(gpu_behind(device))
     group.require_all()
-    if not len(set(gpus.values()) - {None}) == len(gpus) > 1:  # NCCL shares no GPU
+    if len(set(gpus.values()) - {None}) < len(gpus) or len(workers) == 1:  # NCCL shares no GPU
         return NcclTrial()
     timeout, made = group.limits.timeout, Future[Any]()
-    seconds, open_store = _NCCL_TIMEOUTS * timeout, _store_opener(group)
+    seconds, open_store = _NCCL_TIMEOUTS * timeout, _store_opener(group, workers)
 
     def connect() -> None:
-        patience = group.limits.patience
-        made.set_result(nccl_group(open_store(), group.id, len(gpus), group.host, patience))
+        rank, patience = workers.index(group.id), group.limits.patience
+        made.set_result(nccl_group(open_store(), rank, len(workers), group.host, patience))
         prove(made.result(), device, seconds)
 
     def abort() -> None:  # on a thread, as it may block for minutes
@@ -117,11 +120,13 @@ def explain(group: Group, error: BaseException) -> WorkerLostError | None:
     return WorkerLostError(str(error)) if isinstance(error, WorkerLostError) else None
 
 
-def _store_opener(group: Group) -> Callable[[], dist.Store]:
+def _store_opener(group: Group, workers: range) -> Callable[[], dist.Store]:
     """Under keys that no other group has, as long as a barrier lies between any two."""
     if (open_store := group.environment.open_store) is None:
         raise refusal_of("A process group of torch's")
-    return functools.partial(open_store, f"{group.rendezvous.job}/group{group.barriers}")
+    return functools.partial(
+        open_store, f"{group.rendezvous.job}/group{group.barriers}/{workers[0]}"
+    )
 
 
 def _in_background(group: Group, call: Callable[[], Result]) -> Future[Result]:

@@ -40,7 +40,7 @@ class NatsTransport:
 
     @property
     def refusal(self) -> str:
-        return self._connection.refusal
+        return self._connection.refusal or self._local.refusal
 
     def start(self, receiver: Receiver) -> None:
         self._receiver, self._connection.on_change = receiver, self._on_change
