@@ -147,7 +147,7 @@ def by_steps(rank):
                 numbers.append(number)
                 if number % 30 == 0 and job.replica_leads:
                     with job.averaged(), torch.no_grad():
-                        seen.append(sum(len(model(batch)) for batch in job.loader(x[:8], 2)))
+                        seen.append(job.sum(sum(len(model(x)) for x in job.loader(x[:8], 2))))
         found.append((numbers, seen, whole(model)))
     return found
 
@@ -155,7 +155,7 @@ def by_steps(rank):
 def test_a_replica_takes_its_steps_as_one():
     for first, second, third, fourth in zip(*run_replicas(2, 2, by_steps), strict=True):
         assert (first[0], third[0]) == (second[0], fourth[0])
-        assert [worker[1] for worker in (first, second, third, fourth)] == [[4, 4]] * 2 + [[]] * 2
+        assert [worker[1] for worker in (first, second, third, fourth)] == [[8, 8]] * 2 + [[]] * 2
         torch.testing.assert_close(first[2], fourth[2], rtol=0, atol=0)
         assert not first[2]["2.bias"].equal(parts()[1][2].bias)
 

@@ -102,7 +102,7 @@ class Barriers:
                 "loop over job.epochs or job.steps."
             )
         values = None if self.lone_call else self._attend(Purpose.METRICS, value, call)
-        return list(values or [value])
+        return list(values or self._group.siblings.gather("job.mean", value))
 
     @contextmanager
     def averaged(self, call: Call) -> Iterator[None]:
