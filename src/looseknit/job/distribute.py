@@ -46,6 +46,7 @@ def distribute(
     timeout: float = SILENCE_SECONDS,
     patience: float = PATIENCE_SECONDS,
     invite: str | os.PathLike[str] | None = None,
+    _step: int = 0,
 ) -> Iterator["Job"]:
     """Train `model` together with the job's other workers, for the length of the block.
 
@@ -71,6 +72,7 @@ def distribute(
         timeout: seconds without an answer after which a worker counts as lost.
         patience: seconds that all the others wait for one that is alive but does nothing.
         invite: an invitation to a hub, or a file that holds one. Default: LOOSEKNIT_INVITE.
+        _step: for the integrations: that of a checkpoint which the library has loaded.
     """
     if isinstance(strategy, str):
         strategy = create_strategy(strategy)
@@ -91,8 +93,10 @@ def distribute(
             facts = describe(replica, strategy, settings or {}, state)
             facts |= {"the run folder": f"saved to every {intervals.epochs} epochs"} if run else {}
         rates = describe_optimizers(replica.optimizers) | describe_schedules(state)
+        rates = {} if _step else rates  # a schedule has moved them since
         setup = Setup(workers=group.founders, rates=rates, code=describe_code(replica.model, state))
         worker = Worker(replica, state, strategy, facts, group, least, setup)
+        worker.position.steps = worker.position.number = _step
         lifetime = Lifetime(worker, run, intervals)
 
         def after_step() -> None:

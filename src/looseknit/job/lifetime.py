@@ -23,7 +23,7 @@ from looseknit.job.datasets import Datasets
 from looseknit.job.epoch_loop import EpochLoop
 from looseknit.job.job import Job
 from looseknit.job.parallelism import within_replica
-from looseknit.job.recovery import transfer
+from looseknit.job.recovery import head_start, transfer
 from looseknit.job.recovery.checkpoint import Checkpointer, Intervals
 from looseknit.job.recovery.resume import Resumption
 from looseknit.job.replica_loss import as_replicas_loss, follow_replica
@@ -140,11 +140,12 @@ class Lifetime:
 
     def _found(self) -> None:
         worker, group = self._worker, self._group
-        group.barrier(None)
+        steps = group.barrier(worker.position.steps)
         worker.require_enough(self._group.agreed)
         group.require_quorum(_UNREACHABLE)
         if not self._group.alone:
             require_agreement(group, worker.facts)
+            head_start.catch_up(worker, steps)
             if warn_of(group, describe_optimizers(worker.replica.optimizers)):
                 worker.setup.rates = {}
         worker.token = next(iter(self._group.barrier(uuid.uuid4().hex).values()))
@@ -159,7 +160,9 @@ class Lifetime:
     def _resume(self, run: Run, files: ExitStack) -> Mapping[str, Any] | None:
         self._occupy(run)
         run.find()
-        mixer_state = Resumption(self._worker, run, files).restore()
+        mixer_state = head_start.unless_older(
+            self._worker, Resumption(self._worker, run, files).restore
+        )
         run.begin()
         return mixer_state
 
