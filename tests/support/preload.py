@@ -2,10 +2,11 @@
 
 import gc
 
+import lightning  # noqa: F401
 import sklearn.datasets  # noqa: F401
 import torch._dynamo  # the first optimizer imports it
 import torch.distributed.fsdp  # noqa: F401
-from transformers import BertForSequenceClassification  # noqa: F401
+from transformers import BertForSequenceClassification, Trainer  # noqa: F401
 
 import looseknit.cli.train
 import looseknit.tasks.registry
