@@ -9,10 +9,10 @@ import pytest
 import torch
 from support.commands import ROOT
 from support.forked import looseknit
+from support.trainers import Stream
 from support.workers import Team, run_workers
 from torch.utils.data import DataLoader
 
-from looseknit import UsageError
 from looseknit.integrations.lightning import GossipStrategy
 from looseknit.strategies import Local
 
@@ -83,9 +83,47 @@ def test_the_others_finish_and_save_when_the_first_worker_dies(tmp_path):
     assert list(tmp_path.rglob("*.ckpt"))
 
 
-def test_allreduce_is_left_to_lightning():
-    with pytest.raises(UsageError, match="allreduce is DDP"):
-        GossipStrategy("allreduce")
+class Pair(lightning.LightningModule):
+    """Two optimizers, and a stream that is longer on worker 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = torch.nn.Parameter(torch.zeros(1)), torch.nn.Parameter(torch.zeros(1))
+        self.automatic_optimization, self.validated = False, []
+
+    def train_dataloader(self):
+        return DataLoader(Stream(lambda: torch.full([6 + 3 * self.global_rank], self.global_rank)))
+
+    def training_step(self, batch):
+        for optimizer, error in zip(
+            self.optimizers(), (self.a - batch, self.b + batch), strict=True
+        ):
+            optimizer.zero_grad()
+            self.manual_backward(error.square().sum())
+            optimizer.step()
+
+    def validation_step(self, batch):
+        self.validated.append((self.a.item(), self.b.item()))
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD([self.a], 0.1), torch.optim.SGD([self.b], 0.1)]
+
+
+def fit_pair(rank, folder):
+    options = dict(default_root_dir=folder, enable_progress_bar=False, num_sanity_val_steps=0)
+    trainer = lightning.Trainer(
+        accelerator="cpu", strategy=GossipStrategy(), max_epochs=2, **options
+    )
+    trainer.fit(model := Pair(), val_dataloaders=DataLoader([0]))
+    return model.validated, (model.a.item(), model.b.item())
+
+
+def test_several_optimizers_all_mix_and_uneven_streams_validate_together(tmp_path):
+    (validated, (a, b)), other = run_workers(2, fit_pair, tmp_path)
+    assert (validated, (a, b)) == other
+    assert len(validated) == 2
+    assert 0.2 < a < 1  # worker 0 alone would stay at 0
+    assert b == pytest.approx(-a, abs=0.05)
 
 
 @pytest.mark.parametrize("started_by", ["looseknit", "lightning"])

@@ -6,11 +6,14 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from accelerate.state import AcceleratorState, PartialState
 from support.commands import ROOT
 from support.forked import looseknit
 from support.texts import write_tiny_bert
 from support.workers import Team, run_workers
 
+from looseknit import UsageError
+from looseknit.integrations import transformers_device
 from looseknit.integrations.transformers import GossipTrainer
 from looseknit.strategies import Local
 
@@ -101,6 +104,46 @@ def test_a_new_leader_saves_a_pretrained_model_and_all_load_the_chosen_one(tmp_p
     for folder in (one[0], tmp_path / "final"):
         weights = safetensors.torch.load_file(f"{folder}/model.safetensors")
         assert weights["classifier.weight"].tolist() == one[1]
+
+
+@pytest.mark.parametrize("imported_first", [True, False])
+def test_each_task_of_srun_takes_one_gpu(tmp_path, monkeypatch, imported_first):
+    slurm = dict(PROCID=5, LOCALID=2, NTASKS=8, STEP_ID=0, NODELIST="here")
+    for name, value in slurm.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    chosen = []
+    monkeypatch.setattr(PartialState, "default_device", torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    monkeypatch.setattr(transformers.Trainer, "_move_model_to_device", lambda *_: None)
+    monkeypatch.setattr("accelerate.state.check_cuda_p2p_ib_support", lambda: True)
+    monkeypatch.setattr(PartialState, "_shared_state", {})
+    monkeypatch.setattr(AcceleratorState, "_shared_state", {})
+    with monkeypatch.context() as earlier:
+        if not imported_first:
+            earlier.setattr(transformers_device, "find_placement", lambda: None)
+        arguments = transformers.TrainingArguments(tmp_path, per_device_train_batch_size=3)
+    assert arguments.train_batch_size == (3 if imported_first else 12)
+    trainer = GossipTrainer(Mean(None), arguments, train_dataset=NUMBERS)
+    assert {*chosen, arguments.device, trainer.accelerator.device} == {torch.device("cuda:2")}
+    loader = trainer.get_train_dataloader()
+    assert (loader.total_batch_size, len(loader)) == (3, 1)
+
+
+def plain_world_size(rank, folder):
+    arguments = transformers.TrainingArguments(folder, use_cpu=True)
+    had_group = torch.distributed.is_initialized()
+    return had_group, transformers.Trainer(Mean(None), arguments).accelerator.num_processes
+
+
+def test_a_group_is_opened_only_for_the_plain_trainer(tmp_path):
+    assert run_workers(2, plain_world_size, tmp_path) == [(False, 2)] * 2
+
+
+def test_a_checkpoint_that_no_worker_has_is_refused(tmp_path):
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True)
+    with pytest.raises(UsageError, match="No worker has a checkpoint in"):
+        GossipTrainer(Mean(None), arguments, train_dataset=NUMBERS).train(True)
 
 
 def test_the_lora_example(tmp_path):

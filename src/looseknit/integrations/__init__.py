@@ -1,1 +1,1 @@
-"""Gossip for the training loops of Lightning and Transformers. Each needs its own extra."""
+"""Gossip for the training loops of Lightning, Transformers and TRL. Each needs its own extra."""

@@ -1,23 +1,19 @@
 """`Trainer(strategy=GossipStrategy())`."""
 
 import copy
-import itertools
 import json
 import os
-from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from looseknit.cluster.control.rendezvous import Rendezvous
-from looseknit.cluster.environment import find_environment
-from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS, Limits
+from looseknit.cluster.hub.invitation import INVITE_VARIABLE
+from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS
 from looseknit.cluster.placement import find_placement
 from looseknit.cluster.reports import briefing
-from looseknit.errors import UsageError, WorkerLostError, require_extra
-from looseknit.integrations.joining import JobOptions
-from looseknit.job import Job
+from looseknit.errors import UsageError, require_extra
+from looseknit.integrations.member import Member, RunOption
 from looseknit.strategies.base import Strategy
 
 require_extra("lightning", "lightning")
@@ -26,14 +22,19 @@ from lightning.pytorch.strategies import ParallelStrategy  # noqa: E402
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher  # noqa: E402
 from lightning.pytorch.utilities import rank_zero_only  # noqa: E402
 
+from looseknit.integrations.lightning_loop import FitLoop  # noqa: E402
+
 __all__ = ["GossipStrategy"]
+
+_SEEDS_APART = 1_000_003  # the sampler adds the epoch
 
 
 class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
     """Workers gossip after each optimizer step, with no DDP and no process group.
 
     Each trains on its share of the data. Validation and checkpoints see the workers' mean model,
-    and after `fit` each holds it. The arguments are those of `looseknit.distribute`.
+    and after `fit` each holds it. The arguments are those of `looseknit.distribute`, but `run`
+    is by default a folder in the trainer's `default_root_dir`.
     """
 
     is_distributed = True
@@ -42,18 +43,16 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
         self,
         strategy: str | Strategy = "gossip",
         *,
+        run: RunOption = True,
         min_workers: int | None = None,
         timeout: float = SILENCE_SECONDS,
         patience: float = PATIENCE_SECONDS,
     ) -> None:
         super().__init__()
         self.num_nodes = 1
-        self._terms = JobOptions(strategy, min_workers, timeout, patience)
-        self._job: Job | None = None
-        self._waiting, self._training, self._validating = ExitStack(), ExitStack(), ExitStack()
-        self._before: Rendezvous | None = None
-        """Where workers meet until the job begins. After it, any of them may be gone."""
-        self._exchanges, self._has_trained = itertools.count(), False
+        self._member = Member(strategy, run, min_workers, timeout, patience)
+        self._has_trained = False
+        self._unnamed: list[Any] = []
 
     # Workers
 
@@ -70,7 +69,7 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
 
     @property
     def is_global_zero(self) -> bool:
-        return self._job.is_leader if self._job else rank_zero_only.rank == 0
+        return job.is_leader if (job := self._member.job) else rank_zero_only.rank == 0
 
     @property
     def global_rank(self) -> int:
@@ -83,20 +82,22 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
         """Each worker scores all of the data, so that metrics are exact with nothing exchanged."""
-        shares = self.lightning_module.trainer.training
-        rank, size = self._place() if shares else (0, 1)
-        return {"rank": rank, "num_replicas": size}
+        if not self.lightning_module.trainer.training:
+            return {"rank": 0, "num_replicas": 1}
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) + self._member.order * _SEEDS_APART
+        return {"rank": self.global_rank, "num_replicas": self.world_size, "seed": seed}
 
     def _place(self) -> tuple[int, int]:
         if self._was_placed():
-            placement = find_placement()
-            return (placement.rank, placement.size) if placement else (0, 1)
+            return self._member.share, self._member.shares
         here = len(self.parallel_devices)
         return self.node_rank * here + self.local_rank, self.num_nodes * here
 
     def _was_placed(self) -> bool:
-        """By `looseknit launch`, torchrun or SLURM. Otherwise Lightning starts the workers."""
-        return "RANK" in os.environ or ("LOCAL_RANK" not in os.environ and bool(find_placement()))
+        """By `looseknit launch`, torchrun, SLURM or a hub. Otherwise Lightning starts them."""
+        if "RANK" in os.environ or os.environ.get(INVITE_VARIABLE):
+            return True
+        return "LOCAL_RANK" not in os.environ and bool(find_placement())
 
     def _configure_launcher(self) -> None:
         if not self._was_placed() and self.world_size > 1:
@@ -106,24 +107,29 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
 
     def set_world_ranks(self) -> None:
         if not self._has_trained:
-            rank_zero_only.rank = self.global_rank
+            rank_zero_only.rank = self._member.rank if self._was_placed() else self.global_rank
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        if self.world_size > 1 and not self._has_trained:
+        trainer = self.lightning_module.trainer
+        if self.world_size > 1 and not self._was_placed():
             os.environ.update(RANK=str(self.global_rank), WORLD_SIZE=str(self.world_size))
-            if not self._before:
-                environment = self._waiting.enter_context(closing(find_environment()))
-                limits = Limits(self._terms.timeout, self._terms.patience)
-                self._before = Rendezvous(environment, limits)
+        if trainer.training or not self._has_trained:  # afterwards, any worker may be gone
+            self._member.enter_lobby()
+            self.set_world_ranks()
+        callbacks = trainer.checkpoint_callbacks
+        self._unnamed = [each for each in callbacks if getattr(each, "dirpath", "") is None]
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
-        if trainer.training and len(self.optimizers) != 1:
-            raise UsageError("GossipStrategy takes one optimizer, with any number of groups.")
+        if trainer.training:
+            self._has_trained = True
+            trainer.fit_loop.run = lambda: FitLoop(trainer, self._member, self._unnamed).run()
 
     def teardown(self) -> None:
         """Lightning unsets WORLD_SIZE, which a later `validate` or `fit` needs."""
+        if self.lightning_module and vars(self.lightning_module.trainer.fit_loop).pop("run", None):
+            self._member.leave_lobby()
         size = os.environ.get("WORLD_SIZE")
         super().teardown()
         if size:
@@ -132,50 +138,38 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
     def model_to_device(self) -> None:
         self.model.to(self.root_device)
 
-    # The job
+    # The mean model, and figures
 
-    def on_train_start(self) -> None:
-        self._waiting.close()
-        job = self._terms.job(
-            self.lightning_module, self.optimizers[0], self.lightning_module.global_step
-        )
-        self._job, self._before, self._has_trained = self._training.enter_context(job), None, True
-
-    def on_train_end(self) -> None:
-        self._training.close()
-        rank_zero_only.rank = 0 if self.is_global_zero else max(self.global_rank, 1)
-        self._job = None
-
-    def on_exception(self, exception: BaseException) -> None:
-        self._job = None
-        for stack in (self._validating, self._training):
-            stack.__exit__(type(exception), exception, exception.__traceback__)
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        accumulated = self.lightning_module.trainer.accumulate_grad_batches
+        self._member.show_loss(closure_loss.detach() * accumulated)
 
     def on_validation_start(self) -> None:
-        if self._job:
-            self._validating.enter_context(self._job.averaged())
+        self._member.validating.enter_context(self._member.averaged())
 
     def on_validation_end(self) -> None:
-        self._validating.close()
+        if self._member.job:
+            self._member.record(self.lightning_module.trainer.callback_metrics)
+        self._member.validating.close()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        if not self._job or self._job._barriers.holding_mean:
+        if not self._member.has_own_weights:
             return super().lightning_module_state_dict()
-        with self._job.averaged():
+        with self._member.averaged():
             return copy.deepcopy(super().lightning_module_state_dict())
 
     # What Lightning exchanges
 
     def barrier(self, name: str | None = None) -> None:
-        self._gather(None)
+        self._member.gather(None)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         """Of paths and plain values, from the leader."""
-        first = self._gather(obj)[src]
-        return obj if self.is_global_zero and not src else first
+        sent = self._member.gather(obj)[src]
+        return obj if sent == json.loads(json.dumps(obj, default=os.fspath)) else sent
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if not self._job or not isinstance(tensor, Tensor):
+        if not self._member.job or not isinstance(tensor, Tensor):
             return tensor
         name = str(getattr(reduce_op, "name", reduce_op) or "sum").lower()
         ways: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "avg": torch.mean}
@@ -185,21 +179,9 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
         return ways[name](self.all_gather(tensor).double(), dim=0).to(tensor.dtype)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        return (min if all else max)(self._gather(bool(decision)))
+        return (min if all else max)(self._member.gather(bool(decision)))
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if sync_grads:
             raise UsageError("GossipStrategy sends no gradients. Leave sync_grads out.")
-        return tensor.new_tensor(self._gather(tensor.tolist()))
-
-    def _gather(self, value: Any) -> list[Any]:
-        if not self._job and not self._before:
-            return [value]
-        text = json.dumps(value, default=os.fspath)
-        if self._job:
-            return list(map(json.loads, self._job._barriers.gather(text)))
-        assert self._before
-        texts = self._before.gather(f"exchange{next(self._exchanges)}", text)
-        if self._before.absent:
-            raise WorkerLostError("Not every worker came as far as training.")
-        return list(map(json.loads, texts.values()))
+        return tensor.new_tensor(self._member.gather(tensor.tolist()))
