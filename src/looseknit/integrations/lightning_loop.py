@@ -247,7 +247,7 @@ class FitLoop:
             deque(islice(getattr(fetcher, "iterator_wrapper", fetcher), done), maxlen=0)
 
     def _begin_in_mid_epoch(self) -> None:
-        """A gap leaves Lightning nothing to finish, and callbacks set each epoch up at its start."""
+        """A gap leaves Lightning nothing to finish, but callbacks set an epoch up at its start."""
         for loop in (self._fit, self._epoch, self._epoch.val_loop):
             loop.on_iteration_done()
         with self._member.alone():

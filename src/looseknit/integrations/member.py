@@ -135,7 +135,7 @@ class Member:
 
     @property
     def order(self) -> int:
-        """0 for founders. A newcomer shuffles in another way than the founder whose share it has."""
+        """0 for founders. A newcomer shuffles otherwise than the founder whose share it has."""
         return self.rank // self.shares
 
     @property

@@ -143,7 +143,7 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         while not self._is_over():
             if self._epoch > first:
                 self.control = self.callback_handler.on_epoch_begin(args, state, self.control)
-            place = {"epoch": self._epoch, "epochs_trained": first}
+            place = {"epoch": self._epoch, "epochs_trained": first} | self._room_in_stream(loop)
             place["steps_trained_in_current_epoch"] = self._fetched = self._batches
             if self._batches:  # they must be counted even so, or workers would end epochs apart
                 args.ignore_data_skip = False  # until `get_resumed_dataloader`
@@ -280,6 +280,15 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         group, ours = self.args.gradient_accumulation_steps, self._place_in_data()[-1]
         done = batches if width == ours else batches * width // ours // group * group
         self._epoch, self._batches = epoch, done
+
+    def _room_in_stream(self, loop: dict[str, Any]) -> dict[str, int]:
+        """Transformers ends a pass after `max_steps`, but fewer workers skip more than that."""
+        group = self.args.gradient_accumulation_steps
+        more = self._batches // group - self.state.global_step
+        if more <= 0 or has_length(loop["train_dataloader"]):
+            return {}
+        steps = self.state.max_steps + more
+        return {"num_update_steps_per_epoch": steps, "steps_in_epoch": steps * group}
 
     def _find_place_in_stream(self, file: Path) -> None:
         """Transformers takes a stream to be in its first pass."""
