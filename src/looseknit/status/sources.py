@@ -45,6 +45,7 @@ def of_folder(run: str) -> Status:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         if is_running or remote:
             status = json.loads(folder.status.read_bytes())
+            status["metrics"] = _latest(read_history(run).metrics)
             return _with_age(status, _SILENT_REMOTE_SECONDS if remote else _SILENT_SECONDS)
     history = read_history(run)
     state = RUNNING if is_running else FINISHED if history.finished else STOPPED
@@ -61,7 +62,12 @@ def of_folder(run: str) -> Status:
         for rank, r in last.items()
     ]
     status = Pulse(state, workers).describe() | {"time": None, "age_seconds": None}
-    return status | {"metrics": history.metrics[-1] if history.metrics else {}}
+    return status | {"metrics": _latest(history.metrics)}
+
+
+def _latest(metrics: list[dict[str, float]]) -> dict[str, float]:
+    """Of each figure, since a line of training figures may follow that of a validation."""
+    return {name: value for line in metrics for name, value in line.items()}
 
 
 @contextlib.contextmanager
