@@ -13,6 +13,7 @@ from support.trainers import Stream
 from support.workers import Team, run_workers
 from torch.utils.data import DataLoader
 
+from looseknit import UsageError
 from looseknit.integrations.lightning import GossipStrategy
 from looseknit.strategies import Local
 
@@ -124,6 +125,29 @@ def test_several_optimizers_all_mix_and_uneven_streams_validate_together(tmp_pat
     assert len(validated) == 2
     assert 0.2 < a < 1  # worker 0 alone would stay at 0
     assert b == pytest.approx(-a, abs=0.05)
+
+
+def test_an_object_in_a_checkpoint_is_each_workers_own_unless_it_has_changed(tmp_path):
+    class Keeper(lightning.Callback):
+        def __init__(self, path):
+            self.path, self.loaded = path, None
+
+        def state_dict(self):
+            return {"path": self.path}
+
+        def load_state_dict(self, state):
+            self.loaded = state["path"]
+
+    def fit_with(keeper):
+        lightning.Trainer(
+            **dict(accelerator="cpu", max_steps=1, logger=False, enable_checkpointing=False),
+            **dict(callbacks=[keeper], strategy=GossipStrategy(run=tmp_path)),
+        ).fit(Mean(), DataLoader(NUMBERS))
+        return keeper.loaded
+
+    assert [fit_with(Keeper(tmp_path)) for _ in range(2)] == [None, tmp_path]
+    with pytest.raises(UsageError, match=r"\['path'\] has changed in training"):
+        fit_with(Keeper(tmp_path / "other"))
 
 
 @pytest.mark.parametrize("started_by", ["looseknit", "lightning"])

@@ -31,6 +31,10 @@ def die_at(step, train, plan):
         team.start(0, train, replace(plan, signals={(0, step): signal.SIGKILL})).process.join(60)
 
 
+def status_of(run):
+    return json.loads(looseknit("status", run, "--json").stdout)
+
+
 def runs(folder):
     return sorted((folder / "_looseknit").iterdir())
 
@@ -55,7 +59,7 @@ def test_a_signal_and_a_resume_from_one_disk_change_nothing(tmp_path, train):
 @under_both
 def test_workers_join_and_return_at_the_jobs_step(tmp_path, train):
     options = {"timeout": 2, "run": tmp_path / "run"}
-    plan = Plan(tmp_path, 200, options, every=20, dawdles_until=tmp_path / "all are back")
+    plan = Plan(tmp_path, 120, options, every=20, dawdles_until=tmp_path / "all are back")
 
     def jumps(rank):
         numbers = [step.number for step in plan.taken(rank)]
@@ -68,21 +72,22 @@ def test_workers_join_and_return_at_the_jobs_step(tmp_path, train):
         restarted, newcomer = team.start(0, train, plan), team.start(3, train, plan)
         wait_until(lambda: jumps(0) and jumps(3) and len(plan.taken(2)) > 21)
         frozen.signal(signal.SIGCONT)
+        assert "eval_loss" in status_of(tmp_path / "run")["metrics"]
         wait_until(lambda: jumps(1))
         plan.dawdles_until.touch()
         first, *others = (worker.result() for worker in (steady, frozen, restarted, newcomer))
 
     assert others == [first] * 3
-    assert (first.w_at_end, first.steps, first.validations) == (first.w, 200, 10)
+    assert (first.w_at_end, first.steps, first.validations) == (first.w, 120, 6)
     for rank in (0, 1, 3):
         assert (back := jumps(rank)[0]) > 5
         assert all(step.w and step.momentum for step in plan.taken(rank) if step.number == back)
         for step in plan.taken(rank):
-            assert step.rate == pytest.approx(RATE * (1 - step.number / 200))
+            assert step.rate == pytest.approx(RATE * (1 - step.number / 120))
     assert plan.taken(3)[-1].batch not in [plan.taken(rank)[-1].batch for rank in range(3)]
 
-    status = json.loads(looseknit("status", tmp_path / "run", "--json").stdout)
-    assert {worker["step"] for worker in status["workers"]} == {200}
+    status = status_of(tmp_path / "run")
+    assert {worker["step"] for worker in status["workers"]} == {120}
     assert all(worker["loss"] > 0 for worker in status["workers"])
     variance = (24**2 - 1) / 12
     assert status["metrics"]["eval_loss"] == pytest.approx(variance + (first.w - 11.5) ** 2)

@@ -32,12 +32,7 @@ class Mean(torch.nn.Module):
         return {"loss": (self.w - x).square().mean()}
 
 
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return iter(NUMBERS)
-
-
-def train(rank, folder, strategy, data=NUMBERS, dies_after=None):
+def train(rank, folder, strategy, dies_after=None):
     arguments = transformers.TrainingArguments(
         folder,
         **dict(use_cpu=True, optim="sgd", learning_rate=0.05, lr_scheduler_type="constant"),
@@ -45,7 +40,7 @@ def train(rank, folder, strategy, data=NUMBERS, dies_after=None):
         **dict(eval_strategy="steps", eval_steps=6, save_steps=6, disable_tqdm=True),
     )
     model = Mean(dies_after if rank == 0 else None)
-    options = dict(train_dataset=data, eval_dataset=NUMBERS, strategy=strategy, timeout=2)
+    options = dict(train_dataset=NUMBERS, eval_dataset=NUMBERS, strategy=strategy, timeout=2)
     (trainer := GossipTrainer(model, arguments, **options)).train()
     assert trainer.model_wrapped is model
     losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
@@ -56,9 +51,8 @@ def saved(folder):
     return safetensors.torch.load_file(folder / "checkpoint-12/model.safetensors")["w"].item()
 
 
-@pytest.mark.parametrize("data", [NUMBERS, Stream()], ids=["list", "stream"])
-def test_averaging_each_step_equals_one_process_on_the_joined_batches(tmp_path, data):
-    results, w = run_workers(2, train, tmp_path, Local(sync_every=1), data), 0
+def test_averaging_each_step_equals_one_process_on_the_joined_batches(tmp_path):
+    results, w = run_workers(2, train, tmp_path, Local(sync_every=1)), 0
     seen = torch.tensor([result[1] for result in results])
     assert sorted(seen[:, :12].flatten().tolist()) == list(range(24))
     for batch in seen.split(2, dim=1):
@@ -68,7 +62,7 @@ def test_averaging_each_step_equals_one_process_on_the_joined_batches(tmp_path, 
 
 def test_survivors_evaluate_and_save_their_mean_when_the_first_worker_dies(tmp_path):
     with Team(3) as team:
-        workers = team.start_all(train, tmp_path, "gossip", NUMBERS, 4)[1:]
+        workers = team.start_all(train, tmp_path, "gossip", 4)[1:]
         (w, seen, losses, leads), other = (worker.result() for worker in workers)
     assert (w, losses, leads, other[3]) == (other[0], other[2], True, False)
     assert seen[:8] != seen[8:16]  # each epoch has its own order

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from looseknit.cluster.signals import Stopped
 from looseknit.integrations.member import Carried, CarriedByAll, Member, MovedError, Training
+from looseknit.integrations.opaque import with_checksums, with_objects
 
 # The job carries the optimizers and schedulers itself, and each script has its hyperparameters.
 _NOT_CARRIED = ("optimizer_states", "lr_schedulers", "hyper_parameters", "hparams_", "datamodule_h")
@@ -134,24 +135,27 @@ class FitLoop:
         )
 
     def _set_up_validation(self) -> None:
-        self._trainer.validating = True
-        self._epoch.val_loop.setup_data()
-        self._trainer.training = True
+        if self._trainer.enable_validation:
+            self._trainer.validating = True
+            self._epoch.val_loop.setup_data()
+            self._trainer.training = True
 
     # What the job carries
 
-    def _read_place(self) -> dict[str, Any]:
-        trainer = self._trainer
+    def _dump_checkpoint(self) -> dict[str, Any]:
         with self._member.alone():
-            whole = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        checkpoint = {key: part for key, part in whole.items() if not key.startswith(_NOT_CARRIED)}
+            whole = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        return {key: part for key, part in whole.items() if not key.startswith(_NOT_CARRIED)}
+
+    def _read_place(self) -> dict[str, Any]:
+        trainer, checkpoint = self._trainer, self._dump_checkpoint()
         # The job has the weights too, but a hook may have put others in their place.
         live = set(map(_identity, trainer.lightning_module.state_dict().values()))
         weights = checkpoint["state_dict"].items()
         checkpoint["state_dict"] = {k: v for k, v in weights if _identity(v) not in live}
         checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
         return {
-            "checkpoint": checkpoint,
+            "checkpoint": with_checksums(checkpoint),
             "in_gap": self._is_in_gap,
             "ended": self._has_ended,
             "should_stop": trainer.should_stop,
@@ -179,7 +183,7 @@ class FitLoop:
             return
         trainer, member, own = self._trainer, self._member, self._own.take()
         with member.alone():
-            self._restore(place["checkpoint"])
+            self._restore(with_objects(place["checkpoint"], self._dump_checkpoint()))
             self._came_to_a_gap, self._has_ended = place["in_gap"], place["ended"]
             trainer.should_stop, self._must_seek = place["should_stop"], True
             trainer._logger_connector.reset_results()

@@ -69,7 +69,10 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         patience: float = PATIENCE_SECONDS,
         **options: Any,
     ) -> None:
-        self._member, self._job = Member(strategy, run, min_workers, timeout, patience), ExitStack()
+        self._member, self._in_job = (
+            Member(strategy, run, min_workers, timeout, patience),
+            ExitStack(),
+        )
         self._epoch = self._batches = self._fetched = self._step_at_gap = 0
         self._has_ended = self._was_moved = self._ignores_skip = False
         self._missing_checkpoint: Any = None
@@ -96,9 +99,9 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         return super().train(found, *arguments, **options)
 
     def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
-        with self._job:
+        with self._in_job:
             self._member.enter_lobby()
-            self._job.callback(self._member.leave_lobby)
+            self._in_job.callback(self._member.leave_lobby)
             self._follow_leader()
             return super()._inner_training_loop(*arguments, **options)
 
@@ -114,7 +117,7 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         self._tally = Tally(self._member.shares, self._counters())
         self._place, self._own = CarriedByAll(self._read_place), Carried(self._read_own)
         self.state.compute_steps(self.args, max_steps)  # alike, whichever checkpoint each has read
-        self._job.enter_context(self._member.training(self._training(max_steps)))
+        self._in_job.enter_context(self._member.training(self._training(max_steps)))
         self._take_up_place()
         self._follow_leader()
         if (missing := self._missing_checkpoint) and not self.state.global_step:
@@ -171,7 +174,7 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         super()._maybe_log_save_evaluate(*arguments, **options)
 
     def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
-        self._job.close()
+        self._in_job.close()
         self._follow_leader()
         return super()._finalize_training(*arguments, **options)
 
