@@ -25,7 +25,7 @@ _NAME = re.compile(r"(\d+)-([0-9a-f]{8})")
 _trainings = itertools.count()
 
 
-class _Found(NamedTuple):
+class _EarlierRun(NamedTuple):
     number: int
     command: str
     finished: bool
@@ -40,7 +40,7 @@ def choose_run(root: str, recipe: str, gather: Callable[[Any], list[Any]], speak
     """The same name on every worker, whatever each one's disk holds."""
     runs = locate(root) / RUNS
     said = gather([_command(recipe), _runs_in(runs)])
-    command, found = said[0][0], sorted(_Found(*run) for _, disk in said for run in disk)
+    command, found = said[0][0], sorted(_EarlierRun(*run) for _, disk in said for run in disk)
     finished = {run.name for run in found if run.finished}
     ours = [run for run in found if run.command == command]
     if ours and ours[-1].name not in finished:
@@ -66,11 +66,11 @@ def _command(recipe: str) -> str:
     return f"{zlib.crc32(script + ascii([facts, re.sub(r'0x[0-9a-f]+', '', recipe)]).encode()):08x}"
 
 
-def _runs_in(runs: Path) -> list[_Found]:
+def _runs_in(runs: Path) -> list[_EarlierRun]:
     with explained(runs, "read"):
         folders = map(RunFolder, runs.iterdir() if runs.is_dir() else ())
         return [
-            _Found(int(name[1]), name[2], folder.is_finished(), bool(folder.saved()))
+            _EarlierRun(int(name[1]), name[2], folder.is_finished(), bool(folder.saved()))
             for folder in folders
             if (name := _NAME.fullmatch(folder.path.name))
         ]

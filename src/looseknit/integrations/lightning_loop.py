@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from looseknit.cluster.signals import Stopped
-from looseknit.integrations.member import Carried, CarriedByAll, Member, MovedError, Training
+from looseknit.integrations.member import Carried, CarriedByAll, Member, MovedError, TrainerSetup
 from looseknit.integrations.opaque import with_checksums, with_objects
 
 # The job carries the optimizers and schedulers itself, and each script has its hyperparameters.
@@ -113,7 +113,7 @@ class FitLoop:
         finally:
             self._is_in_gap = False
 
-    def _training(self) -> Training:
+    def _training(self) -> TrainerSetup:
         trainer, module = self._trainer, self._trainer.lightning_module
         configs = trainer.lr_scheduler_configs
         settings = {"max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
@@ -122,7 +122,7 @@ class FitLoop:
             settings["for a schedule by steps, the number of workers"] = self._member.shares
         # Under manual optimization, Lightning counts each optimizer's steps.
         batches = self._epoch.batch_progress.total.processed
-        return Training(
+        return TrainerSetup(
             module,
             trainer.optimizers,
             [config.scheduler for config in configs],

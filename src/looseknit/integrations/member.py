@@ -67,7 +67,7 @@ class CarriedByAll(Carried, LRScheduler):
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainerSetup:
     """What a library has set up."""
 
     model: nn.Module
@@ -164,7 +164,7 @@ class Member:
             lobby.close()
 
     @contextmanager
-    def training(self, training: Training) -> Iterator[None]:
+    def training(self, training: TrainerSetup) -> Iterator[None]:
         """Enter it from the lobby. After the block, the model is the workers' mean."""
         self.folder, self._place = self._choose_folder(training), training.place
         state = {f"scheduler {n}": scheduler for n, scheduler in enumerate(training.schedulers)}
@@ -198,7 +198,7 @@ class Member:
         if self._place.has_arrived:
             raise MovedError
 
-    def _choose_folder(self, training: Training) -> Path | None:
+    def _choose_folder(self, training: TrainerSetup) -> Path | None:
         if self.run is True:
             shapes = [(name, list(p.shape)) for name, p in training.model.named_parameters()]
             rates = [

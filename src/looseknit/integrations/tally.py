@@ -7,7 +7,7 @@ Counts = Mapping[str, float]
 
 
 @dataclass
-class Tally:
+class JobCounts:
     """The library adds this worker's part to its counters. `spread` then adds as much for each
     other worker, and `settle` makes the totals exact when the workers next meet."""
 

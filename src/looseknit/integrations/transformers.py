@@ -16,9 +16,9 @@ from looseknit.integrations.member import (
     Member,
     MovedError,
     RunOption,
-    Training,
+    TrainerSetup,
 )
-from looseknit.integrations.tally import Counts, Tally
+from looseknit.integrations.tally import Counts, JobCounts
 from looseknit.integrations.transformers_data import SamplerShare, StreamShare
 from looseknit.strategies.base import Strategy
 
@@ -114,7 +114,7 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         self._has_ended = self._was_moved = False
         if checkpoint and not self.args.ignore_data_skip and not has_length(self.train_dataset):
             self._find_place_in_stream(Path(checkpoint, _PLACE_FILE))
-        self._tally = Tally(self._member.shares, self._counters())
+        self._tally = JobCounts(self._member.shares, self._counters())
         self._place, self._own = CarriedByAll(self._read_place), Carried(self._read_own)
         self.state.compute_steps(self.args, max_steps)  # alike, whichever checkpoint each has read
         self._in_job.enter_context(self._member.training(self._training(max_steps)))
@@ -178,11 +178,11 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         self._follow_leader()
         return super()._finalize_training(*arguments, **options)
 
-    def _training(self, max_steps: int) -> Training:
+    def _training(self, max_steps: int) -> TrainerSetup:
         args, data = self.args, self.train_dataset
         settings = {name: getattr(args, name) for name in _SETTINGS}
         recipe = [dict(settings), [getattr(args, name) for name in _RECIPE]]
-        return Training(
+        return TrainerSetup(
             self.model,
             [self.optimizer],
             [self.lr_scheduler],
@@ -233,7 +233,7 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         counts = own["counts"] if own["rank"] == self._member.rank else {}
         if settled == self._tally.settled:
             counts = counts or self._tally.own
-        self._tally = Tally(workers, settled, counts)
+        self._tally = JobCounts(workers, settled, counts)
         self._set_counters(self._tally.totals())
 
     def _take_up_place_in_loop(self) -> None:
