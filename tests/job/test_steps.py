@@ -1,6 +1,7 @@
 """`job.steps`, on a virtual clock."""
 
 import itertools
+import json
 import random
 import signal
 
@@ -104,6 +105,7 @@ def read_by_steps(rank, strategy, folder, count, stop_at=None):
                 sleep(0.6)
                 seen.append((number, (x := next(batches)).tolist()))
                 step(x.view(1, 2) / 24)
+                job.record({"number": number})
     except (InterruptedError, looseknit.WorkerLostError):
         pass
     return seen, model.weight.tolist()
@@ -120,6 +122,10 @@ def test_a_resume_takes_the_batches_and_steps_of_an_unbroken_run(tmp_path, size,
     for (seen, weights), (all_seen, expected) in zip(rest, whole, strict=True):
         assert stop_at - 2 <= seen[0][0] <= stop_at
         assert (seen, weights) == (all_seen[seen[0][0] :], expected)
+    lines = map(json.loads, (tmp_path / "broken" / "metrics.jsonl").read_text().splitlines())
+    assert [(line["step"], line["number"], "epoch" in line) for line in lines] == [
+        (number + 1, number, False) for number in range(20)
+    ]
 
 
 def test_a_finished_run_has_no_steps_left_unless_more_are_asked_for(tmp_path):

@@ -183,7 +183,7 @@ class Job:
     def record(self, figures: Mapping[str, Any]) -> None:
         """Add numbers by name to the run's metrics, for `looseknit report`. It waits for nobody.
 
-        Call it on every worker. The leader's are kept, with the epoch, the step and the time.
+        Call it on every worker. The leader's are kept, with any epoch, the step and the time.
         """
         self._require_running()
         if not self._run:
@@ -196,6 +196,8 @@ class Job:
             self._group.meter.add_loss(numbers["loss"])
         position = self._worker.position
         place = {"epoch": position.epoch + position.in_epochs, "step": self.step}
+        if self._steps.has_begun and not place["epoch"]:
+            del place["epoch"]
         if self._run.is_keeper():
             self._run.folder.record(place | numbers | {"time": round(time.time(), 3)})
 

@@ -10,7 +10,7 @@ from looseknit.cluster.mesh import replica_group
 from looseknit.cluster.siblings import find_siblings
 from looseknit.errors import UsageError
 from looseknit.replica import Replica
-from looseknit.replica.ownership import Seat
+from looseknit.replica.ownership import ReplicaSeat
 from looseknit.replica.shards import is_sharded, part_of, reshard, sharded_modules
 from looseknit.strategies.ddp import AdaptiveDDP
 
@@ -30,7 +30,9 @@ def replica_of(module: nn.Module, optimizers: list[Optimizer]) -> Replica:
     if any(type(part).__name__ == "FullyShardedDataParallel" for part in model.modules()):
         raise UsageError(f"Use fully_shard in place of FSDP. {_REMEDY} looseknit.replica_mesh().")
     reshard(model)
-    replica = Replica(model, *optimizers, seat=Seat(siblings.index, siblings.size, _broadcast))
+    replica = Replica(
+        model, *optimizers, seat=ReplicaSeat(siblings.index, siblings.size, _broadcast)
+    )
     replica.module = module
     if siblings.size > 1 and set(replica.trainable).difference(dict(model.named_parameters())):
         raise UsageError(

@@ -121,7 +121,7 @@ class Run:
 
     def _begin_here(self) -> None:
         self.session.begin(self.task, self.machine, self.files)
-        self.folder.rewind(self._worker.position.epoch)
+        self.folder.rewind(self._worker.position.epoch, self._worker.position.steps)
 
     def _write_model(self, state: dict[str, Any]) -> None:
         worker = self._worker

@@ -21,6 +21,10 @@ class StepLoop:
         self._counted = 0
         """Over every `job.steps` so far."""
 
+    @property
+    def has_begun(self) -> bool:
+        return self._counted > 0
+
     def excess(self) -> int:
         """Steps that a checkpoint had trained, and that this script does not ask for."""
         return max(self._worker.position.number - self._counted, 0) if self._counted else 0

@@ -8,7 +8,7 @@ from torch import Tensor
 from looseknit.replica.weights import Weights
 
 
-class Seat(NamedTuple):
+class ReplicaSeat(NamedTuple):
     """A worker's, in its replica."""
 
     number: int = 0
@@ -25,7 +25,7 @@ def owners_of(parameters: Mapping[str, Tensor], size: int) -> dict[str, int]:
     return owners
 
 
-def pass_on(weights: Weights, owner: int, seat: Seat) -> None:
+def pass_on(weights: Weights, owner: int, seat: ReplicaSeat) -> None:
     for fragment in weights.fragments:
         seat.broadcast(values := weights.read(fragment), owner)
         if owner != seat.number:

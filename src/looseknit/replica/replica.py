@@ -13,14 +13,14 @@ from looseknit.replica.checks import all_finite, has_nan
 from looseknit.replica.fragments import as_real, local
 from looseknit.replica.growth import EXPLODED, Growth
 from looseknit.replica.optimizers import Optimizers, add_group_early
-from looseknit.replica.ownership import Seat, owners_of, pass_on
+from looseknit.replica.ownership import ReplicaSeat, owners_of, pass_on
 from looseknit.replica.packing import Packed
 from looseknit.replica.running_statistics import RunningStatistics
 from looseknit.replica.shards import is_sharded, reshard, stored_for
 from looseknit.replica.weight_copies import WeightCopies
 from looseknit.replica.weights import Weights
 
-_ALONE = Seat()
+_ALONE = ReplicaSeat()
 
 
 def plain_name(key: str) -> str:
@@ -31,7 +31,9 @@ def plain_name(key: str) -> str:
 class Replica:
     """What is frozen stays out of `weights`, and so is never mixed, until it is thawed."""
 
-    def __init__(self, model: nn.Module, *optimizers: Optimizer, seat: Seat = _ALONE) -> None:
+    def __init__(
+        self, model: nn.Module, *optimizers: Optimizer, seat: ReplicaSeat = _ALONE
+    ) -> None:
         self.model, self.optimizers, self.seat = model, Optimizers(optimizers), seat
         self.module = model
         """As the user gave it, which may be in DDP."""

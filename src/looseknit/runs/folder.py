@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 import shlex
 from collections.abc import Container, Iterable
@@ -212,11 +211,14 @@ class RunFolder:
     def note(self, *entries: dict[str, Any]) -> None:
         _log(self.activity, _as_lines(*entries))
 
-    def rewind(self, epoch: int) -> None:
-        """Keep the metrics up to that epoch or round: the later ones are to be trained again."""
+    def rewind(self, epoch: int, step: int = 0) -> None:
+        """Keep the metrics up to that epoch or round, or if they have neither, up to that step.
+
+        The later ones are to be trained again.
+        """
         if self.metrics.is_file():
             lines = read_whole(self.metrics).splitlines(keepends=True)
-            kept = [line for line in lines if _epoch_of(line) <= epoch]
+            kept = [line for line in lines if not _is_later(line, epoch, step)]
             if kept != lines:
                 with replacing(self.metrics) as draft:
                     draft.write_bytes(b"".join(kept))
@@ -272,14 +274,16 @@ def _as_lines(*entries: dict[str, Any]) -> bytes:
     return "".join(f"{json.dumps(without_secrets(entry))}\n" for entry in entries).encode()
 
 
-def _epoch_of(line: bytes) -> float:
+def _is_later(line: bytes, epoch: int, step: int) -> bool:
     if not line.endswith(b"\n"):  # cut short by a kill or a full disk
-        return math.inf
+        return True
     try:
         figures = json.loads(line)
-        return float(figures.get("epoch", figures.get("round")))
+        if line.startswith(b'{"step"') and "time" in figures and "epoch" not in figures:
+            return float(figures["step"]) > step
+        return float(figures.get("epoch", figures.get("round"))) > epoch
     except (ValueError, AttributeError, TypeError):  # the user's script may write here too
-        return math.inf if line.startswith((b'{"epoch"', b'{"round"')) else -math.inf
+        return line.startswith((b'{"epoch"', b'{"round"'))
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

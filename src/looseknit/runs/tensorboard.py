@@ -16,8 +16,8 @@ def opening() -> bytes:
 
 
 def scalars(metrics: dict[str, Any]) -> bytes:
-    """By epoch or round. A START makes TensorBoard drop what a resumed run trains again."""
-    step, now = int(metrics.get("round", metrics.get("epoch", 0))), time.time()
+    """By round, epoch or step. A START makes TensorBoard drop what a resumed run trains again."""
+    step, now = int(metrics.get("round", metrics.get("epoch", metrics.get("step", 0)))), time.time()
     figures = (name for name in metrics if name not in _AXES)
     values = [Summary.Value(tag=name, simple_value=metrics[name]) for name in figures]
     return _records(

@@ -5,7 +5,7 @@ from typing import IO, Any
 
 from looseknit.cluster.file_transfer import receive_file, send_file
 from looseknit.files.spool import spooling
-from looseknit.job.recovery.snapshot import load_training_state, open_snapshot, take_snapshot
+from looseknit.job.recovery.snapshot import load_training_state, open_snapshot, snapshot_of
 from looseknit.job.worker import Worker
 
 _LINK = "head start"
@@ -39,8 +39,9 @@ def unless_older(worker: Worker, restore: Callable[[], MixerState]) -> MixerStat
 
 
 def _set_aside(worker: Worker) -> IO[bytes]:
-    with spooling() as file:
-        file.writelines(take_snapshot(worker, with_mixer=False))
+    with snapshot_of(worker, with_mixer=False) as data, spooling() as file:
+        assert data is not None  # only the trainers load their own, and they have no replicas
+        file.writelines(data())
     return file
 
 
