@@ -2,13 +2,12 @@
 
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
 from accelerate.utils import set_seed
 from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.data import DataLoader, TensorDataset
 
-import looseknit
+from looseknit.integrations.accelerate import Accelerator
 
 
 def get_dataloaders(batch_size):
@@ -38,7 +37,7 @@ def training_function(config):
         model, optimizer, train_dataloader, eval_dataloader, lr_scheduler
     )
 
-    with looseknit.distribute(model, optimizer, run="run", state={"lr": lr_scheduler}) as job:
+    with accelerator.distribute(model, optimizer, run="run", state={"lr": lr_scheduler}) as job:
         train_dataloader = job.loader(train_dataloader.dataset, config["batch_size"])
         for epoch in job.epochs(num_epochs):
             model.train()
@@ -46,7 +45,7 @@ def training_function(config):
                 loss = F.cross_entropy(model(inputs), labels)
                 accelerator.backward(loss)
                 optimizer.step()
-                lr_scheduler.step(job.progress * lr_scheduler.scheduler.total_steps)
+                job.advance(lr_scheduler, lr_scheduler.scheduler.total_steps)
                 optimizer.zero_grad()
 
             model.eval()

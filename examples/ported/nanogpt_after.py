@@ -17,7 +17,7 @@ learning_rate, min_lr, weight_decay, grad_clip = 1e-2, 1e-3, 0.1, 1.0
 warmup_iters, max_iters = 20, 160
 
 out_dir.mkdir(exist_ok=True)
-torch.manual_seed(1337 + looseknit.worker().rank)
+torch.manual_seed(1337)
 rng = random.Random(0)
 text = "".join(f"{a}+{b}={a + b}\n" for a, b in (rng.choices(range(5), k=2) for _ in range(5000)))
 stoi = {ch: i for i, ch in enumerate(sorted(set(text)))}

@@ -59,7 +59,7 @@ with looseknit.distribute(model, optimizer, run="run", state={"lr": lr_scheduler
             total_loss += loss.item()
             loss.backward()
             optimizer.step()
-            lr_scheduler.step(job.progress * num_training_steps)
+            job.advance(lr_scheduler, num_training_steps)
             optimizer.zero_grad()
 
         model.eval()

@@ -1,13 +1,16 @@
 """`job.steps`, on a virtual clock."""
 
+import contextlib
 import itertools
 import json
+import math
 import random
 import signal
 
 import pytest
 import torch
 from support.virtual import VirtualTeam, run_virtual, sleep
+from support.workers import run_workers
 from torch import nn
 
 import looseknit
@@ -150,6 +153,48 @@ def test_a_newcomer_begins_where_the_job_is_and_the_steps_of_the_dead_are_made_u
     assert 70 < late[0] < 100
     assert late[-1] == 199
     assert total == pytest.approx(3 * 200 - 50, rel=0.04)
+
+
+def draw_batches(rank, reseed):
+    distributing, _, _ = small_job()
+    with distributing as job:
+        (drawn,) = ((random.random(), torch.rand(()).item()) for _ in job.steps(1, reseed=reseed))
+    return drawn
+
+
+def draw_both_ways(rank):
+    return [(random.seed(0), draw_batches(rank, reseed))[1] for reseed in (True, False)]
+
+
+def test_workers_that_were_seeded_alike_draw_batches_of_their_own():
+    (first, alike), (second, also) = run_workers(2, draw_both_ways)
+    assert first == alike == also
+    assert set(first).isdisjoint(second)
+
+
+def follow_a_schedule(rank, folder=None, stop_at=None):
+    model = nn.Linear(1, 1)
+    optimizer, rates = torch.optim.SGD(model.parameters(), 1.0), []
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with (
+        contextlib.suppress(InterruptedError),
+        looseknit.distribute(model, optimizer, "sgp", run=folder) as job,
+    ):
+        loader = job.loader(range(4))
+        for epoch in job.epochs(2):
+            if epoch == stop_at:
+                raise InterruptedError
+            for _ in loader:
+                rates.append(-math.log2(optimizer.param_groups[0]["lr"]))
+                optimizer.step()
+                job.advance(scheduler, 8)
+    return rates
+
+
+def test_a_schedule_is_stretched_over_the_job_also_after_a_resume_without_it(tmp_path):
+    assert follow_a_schedule(0) == list(range(8))
+    assert run_virtual(2, follow_a_schedule) == [[0, 1, 3, 5]] * 2
+    assert follow_a_schedule(0, tmp_path, 1) + follow_a_schedule(0, tmp_path) == list(range(8))
 
 
 def test_steps_and_epochs_may_follow_each_other_but_not_nest():

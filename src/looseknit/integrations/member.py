@@ -180,7 +180,7 @@ class Member:
             patience=self.patience,
             _step=training.step,
         ) as job:
-            gaps: Any = job.steps(_ENDLESS, every=1)
+            gaps: Any = job.steps(_ENDLESS, every=1, reseed=False)
             with closing(gaps), self.validating:
                 try:
                     self.job, self._last_job, self._gaps = job, job, gaps

@@ -5,18 +5,14 @@ or returns would wait in vain, and one that comes through a hub has nobody to ca
 """
 
 import functools
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from accelerate.state import AcceleratorState, PartialState
 from transformers import Trainer, TrainingArguments
 
 from looseknit.cluster.placement import find_placement
+from looseknit.integrations.accelerate import state_without_group
 
-_READ_BY_ACCELERATE = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _set_up_with_group = TrainingArguments._setup_devices.func
 _create_accelerator = Trainer.create_accelerator_and_postprocess
 
@@ -44,25 +40,7 @@ def _set_up_devices(args: Any) -> torch.device:
     if not placement or args.deepspeed or args.fsdp or getattr(config, "use_configured_state", 0):
         return _set_up_with_group(args)
     config.pop("use_configured_state")  # as Transformers does, since Accelerator does not take it
-    AcceleratorState._reset_state(reset_partial_state=True)
-    with _hidden(_READ_BY_ACCELERATE):
-        state = args.distributed_state = PartialState(cpu=args.use_cpu)
-    state.process_index, state.local_process_index = placement.rank, placement.local_rank
+    state = args.distributed_state = state_without_group(placement, args.use_cpu)
     state.lacks_group = True
-    if state.device.type not in ("cpu", "mps"):
-        devices = torch.get_device_module(state.device.type)
-        if state.device.index is None:
-            index = placement.local_rank % devices.device_count()
-            state.device = torch.device(state.device.type, index)
-        devices.set_device(state.device)
     args._n_gpu = int(state.device.type != "cpu")
     return state.device
-
-
-@contextmanager
-def _hidden(names: tuple[str, ...]) -> Iterator[None]:
-    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)

@@ -91,7 +91,7 @@ class Job:
         require_at_least(0, epochs=count)
         return self._epochs.epochs(count)
 
-    def steps(self, count: int, *, every: int = 10) -> Iterator[int]:
+    def steps(self, count: int, *, every: int = 10, reseed: bool = True) -> Iterator[int]:
         """Like `range(count)`, but from where the job is, and counted over all workers.
 
         Together they take `count` steps for each that began the job. Where they keep their own
@@ -101,10 +101,26 @@ class Job:
             count: the steps of each worker, if all are equally fast.
             every: its multiples, the numbers before them and the last number come exactly once on
                 every worker. So `step % 200 == 0` is safe, and `step % 64 == 0` needs `every=64`.
+            reseed: give each worker random numbers of its own, which follow from the script's
+                seeds and its rank. Otherwise workers that were seeded alike draw the same batches.
         """
         require_at_least(0, steps=count)
         require_at_least(1, every=every)
-        return self._steps.steps(count, every)
+        return self._steps.steps(count, every, reseed)
+
+    def advance(self, scheduler: Any, steps: int) -> None:
+        """In place of `scheduler.step()`, for a schedule that was made for that many steps.
+
+        It stretches the schedule over the job's `progress`, however many steps this worker takes.
+        """
+        require_at_least(1, steps=steps)
+        scheduler = getattr(scheduler, "scheduler", scheduler)  # Accelerate wraps it
+        if not scheduler.last_epoch:  # after a resume without it, the rates are from later on
+            groups = scheduler.optimizer.param_groups
+            for group, rate in zip(groups, scheduler.get_last_lr(), strict=False):
+                group["lr"] = rate
+        while scheduler.last_epoch < min(round(self.progress * steps) + 1, steps):
+            scheduler.step()
 
     def loader(
         self,

@@ -97,10 +97,10 @@ class Lifetime:
                 f"{run.session.out.path} holds a finished run, and this loop would train it all "
                 "over again. Name a new folder, or count with job.epochs or job.steps."
             )
-        if worker.replica.seat.size > 1 and not getattr(self._module, "was_called", True):
+        if self._group.founders > 1 and not getattr(self._module, "was_called", True):
             raise UsageError(
-                "The workers of this replica share no gradient. Call job.model(x) in the loop, not "
-                "model(x). Or shard the model, with fully_shard on looseknit.replica_mesh()."
+                "Under allreduce, and within a replica that is not sharded, workers share their "
+                "gradients through job.model. Call job.model(x) in the loop, not model(x)."
             )
         worker.replica.growth.before_step()
 

@@ -32,7 +32,7 @@ class StepLoop:
     def _skip_what_is_left(self) -> None:
         self._worker.position.number = max(self._worker.position.number, self._counted)
 
-    def steps(self, count: int, every: int) -> Iterator[int]:
+    def steps(self, count: int, every: int, reseed: bool) -> Iterator[int]:
         worker, tracker = self._worker, self._tracker
         numbers = range(self._counted, self._counted + count)
         if tracker.place is not Place.OUTSIDE_EPOCHS:
@@ -43,13 +43,13 @@ class StepLoop:
         tracker.note(Occurrence.STEPS_BEGAN)
         try:
             while worker.position.number < numbers.stop:
-                yield from self._take_steps(numbers, every)
+                yield from self._take_steps(numbers, every, reseed)
         finally:
             tracker.note(Occurrence.LOOP_LEFT)
         if worker.position.number == numbers.stop and not worker.position.in_epochs:
             worker.position.fraction = 1.0
 
-    def _take_steps(self, numbers: range, every: int) -> Iterator[int]:
+    def _take_steps(self, numbers: range, every: int, reseed: bool) -> Iterator[int]:
         """Until the last, or until this worker takes another's state and place."""
         worker, group, position = self._worker, self._worker.group, self._worker.position
         tracker, is_free = self._tracker, worker.policy.keeps_own_pace and not group.alone
@@ -60,6 +60,8 @@ class StepLoop:
             position.fraction = (position.number - numbers.start) / len(numbers)
             group.own.progress, barriers = round(position.fraction, 6), group.barriers
             worker.note(Occurrence.COUNTED_STEPS)
+            if reseed:
+                worker.draw_apart()
             yield tracker.number - numbers.start
             group.own.work += 1
             if is_free:

@@ -12,7 +12,7 @@ from looseknit.cluster.group import Group, NotAMemberError
 from looseknit.cluster.reports import LeftOutError, own_life
 from looseknit.errors import LooseknitError, WorkerLostError
 from looseknit.job.data.position import Position
-from looseknit.job.data.random_states import set_random_states
+from looseknit.job.data.random_states import fresh_random_states, set_random_states
 from looseknit.job.setup import Setup
 from looseknit.job.states import (
     APART,
@@ -71,6 +71,8 @@ class Worker:
     """The epoch in which the job began, and how many of its examples were then done."""
     random_states: dict[str, Any] | None = None
     """To be set when the loop comes to the position that was restored."""
+    draws_apart: bool = False
+    """Whether its random numbers are known to be its own."""
     after_batches: tuple[list[Any], dict[str, Any]] | None = None
     """The schedules as they were when this epoch's batches ran out: a resume repeats the rest."""
     offers: list[Admit] = field(default_factory=list)
@@ -107,6 +109,13 @@ class Worker:
     def note_state_loaded(self) -> None:
         self.has_begun = True
         self.note(Occurrence.LOADED_IN_EPOCHS if self.position.in_epochs else Occurrence.LOADED)
+
+    def draw_apart(self) -> None:
+        """Worker 0 keeps the numbers that one process would draw."""
+        if not self.draws_apart and self.group.rank:
+            device = self.replica.weights.device
+            set_random_states(fresh_random_states(self.group.rank, device), device)
+        self.draws_apart = True
 
     def start_mixer(self, saved: Mapping[str, Any] | None = None) -> None:
         """`saved` is from a snapshot, and is read straight into what the new mixer holds."""

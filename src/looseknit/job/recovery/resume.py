@@ -125,9 +125,11 @@ class Resumption:
         )
         steps, device = worker.position.steps, worker.replica.weights.device
         worker.random_states = load(own["random"]) if own else fresh_random_states(steps, device)
+        worker.draws_apart = bool(own and own.get("draws_apart"))
         self._group.own.saved = list(found.name)
         if self._group.is_leader:
-            log.warning("Resuming from %s.", self._checkpoints.path / str(found.name))
+            path, step = self._checkpoints.path / str(found.name), worker.position.number or steps
+            log.warning("Resuming from %s, at step %d.", path, step)
         same = snapshot["facts"]["the strategy"] == worker.facts["the strategy"]
         if same and has_same_layout(snapshot, worker) and (exact or worker.policy.spares_members):
             return (own_part(snapshot, worker) or snapshot)["mixer"]

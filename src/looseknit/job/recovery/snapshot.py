@@ -89,6 +89,7 @@ def _state(worker: Worker, with_mixer: bool) -> Snapshot:
         "optimizer_class": replica.optimizers.kind,
         "state": state,
         "random": random_states(replica.weights.device),
+        "draws_apart": worker.draws_apart,
         "mixer": worker.mixer.state_dict() if with_mixer else None,
     }
 
