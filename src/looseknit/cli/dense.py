@@ -1,4 +1,4 @@
-"""`looseknit train` for the dense tasks: image, text, lm, tracks, and a user's own."""
+"""`looseknit train` for the dense tasks: image, text, lm, table, tracks, and a user's own."""
 
 import os
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from looseknit.cli.options.dense import (
     LoopOptions,
     MachineOptions,
     StrategyOptions,
+    TableOptions,
     TextOptions,
     TrackOptions,
 )
@@ -29,6 +30,7 @@ from looseknit.runs.session import Session
 from looseknit.tasks.image.settings import ImageSettings
 from looseknit.tasks.lm.settings import LmSettings
 from looseknit.tasks.settings import BUILT_IN, TaskSettings
+from looseknit.tasks.table.settings import TableSettings
 from looseknit.tasks.text.settings import TextSettings
 from looseknit.tasks.tracks.settings import TrackSettings
 from looseknit.training.config_file import ConfigFile, over
@@ -110,6 +112,32 @@ def lm(
         raise UsageError("Name the data to train on: files, folders or patterns.")
     given = _Given(data, val, run, arguments, launching)
     given.train("lm", [of_lm], loop, mixing, faults, machine)
+
+
+def table(
+    *data: str,
+    run: RunOptions,
+    val: list[str] | None = None,
+    launching: LaunchOptions = LaunchSettings(),
+    of_table: TableOptions = TableSettings(),
+    loop: LoopOptions = LoopSettings(),
+    mixing: StrategyOptions = StrategySettings(),
+    faults: FaultOptions = FaultSettings(),
+    machine: MachineOptions = MachineSettings(),
+    arguments: Annotated[list[str], Parameter(parse=False)],
+) -> None:
+    """Predict a table's column from its others. The same command on an unfinished run resumes it.
+
+    Its optimizer is adamw, and its batches, epochs and weight decay go by the number of rows.
+
+    Args:
+        data: CSV or Parquet files of numbers, categories, dates and gaps, or their folders.
+        val: Data to score after each epoch. Default: the val or test file in DATA's folder.
+    """
+    if not data:
+        raise UsageError("Name the data to train on: files, folders or patterns.")
+    given = _Given(data, val, run, arguments, launching)
+    given.train("table", [of_table], loop, mixing, faults, machine)
 
 
 def tracks(

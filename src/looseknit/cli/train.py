@@ -5,6 +5,6 @@ from cyclopts import App
 from looseknit.cli import dense, fm
 
 app = App(name="train", help="Train a model for a task, and write a run folder.")
-for task in (dense.image, dense.text, dense.lm, dense.tracks, fm.fm):
+for task in (dense.image, dense.text, dense.lm, dense.table, dense.tracks, fm.fm):
     app.command(task)
 app.default(dense.own)

@@ -8,6 +8,7 @@ from looseknit.files.paths import locate
 from looseknit.files.spelling import folded
 from looseknit.files.texts import read_lines
 
+USUAL_LABELS = ("label", "labels", "class", "category", "target", "y")
 _MOST_CLASSES = 100_000
 
 
@@ -15,6 +16,12 @@ class Classes(NamedTuple):
     names: list[str]
     codes: list[str]
     """What else the data may call each one. Empty if nothing."""
+
+
+def label_of(cell: str) -> str:
+    """One missing value makes pandas write 1 as 1.0."""
+    whole = (cell := cell.strip()).removesuffix(".0")
+    return whole if whole.removeprefix("-").isdecimal() else cell
 
 
 def in_order(labels: Iterable[str]) -> list[str]:

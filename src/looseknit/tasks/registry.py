@@ -9,6 +9,7 @@ from looseknit.tasks.image.settings import ImageSettings, ImageSpec
 from looseknit.tasks.lm.settings import LmSettings, LmSpec
 from looseknit.tasks.own import own_task
 from looseknit.tasks.settings import TaskSettings, kind_of
+from looseknit.tasks.table.settings import TableSettings, TableSpec
 from looseknit.tasks.task import Begun, FullTask, Prepared, Task
 from looseknit.tasks.text.settings import TextSettings, TextSpec
 from looseknit.tasks.tracks.settings import TrackSettings, TrackSpec
@@ -57,6 +58,10 @@ def create_task(
         from looseknit.tasks.lm.creation import create_lm_task
 
         return create_lm_task(LmSettings(**given), public, private)
+    if kind == "table":
+        from looseknit.tasks.table.creation import create_table_task
+
+        return create_table_task(TableSettings(**given), public, private, begun)
     if kind == "tracks":
         from looseknit.tasks.tracks.creation import create_tracks_task
 
@@ -95,6 +100,10 @@ def restore_task(
         from looseknit.tasks.lm.task import LmTask
 
         return LmTask(LmSpec.model_validate(description), read, origin)
+    if kind == "table":
+        from looseknit.tasks.table.task import TableTask
+
+        return TableTask(TableSpec.model_validate(description))
     if kind == "tracks":
         from looseknit.tasks.tracks.task import TracksTask
 

@@ -8,28 +8,30 @@ from looseknit.errors import UsageError, option, unknown_name
 from looseknit.settings import Settings, complaint
 from looseknit.tasks.image.settings import Augment, ImageSettings
 from looseknit.tasks.lm.settings import LmSettings
+from looseknit.tasks.table.settings import TableReading, TableSettings
 from looseknit.tasks.text.settings import TextColumns, TextSettings, Truncation
 from looseknit.tasks.tracks.settings import TrackReading, TrackSettings
 
-BUILT_IN = ("image", "text", "lm", "tracks")
+BUILT_IN = ("image", "text", "lm", "table", "tracks")
 
 _OPTIONS = {
     "image": {*ImageSettings.model_fields, "labels"},
     "text": {*TextSettings.model_fields, "server_truncation"},
     "lm": set(LmSettings.model_fields),
+    "table": set(TableSettings.model_fields),
     "tracks": set(TrackSettings.model_fields),
     "own": set(),
 }
 _STRICTER: dict[str, type[Settings]] = {"image": ImageSettings, "lm": LmSettings}
 
 
-class ReadingSettings(TextColumns, TrackReading):
+class ReadingSettings(TextColumns, TableReading, TrackReading):
     """For files that are laid out otherwise than the run's first were."""
 
 
-class TaskSettings(TextSettings, LmSettings, TrackSettings):
+class TaskSettings(TextSettings, LmSettings, TableSettings, TrackSettings):
     model: str | None = None
-    """As for `train image`, `train text`, `train lm` or `train tracks`."""
+    """As for `train image`, `train text`, `train lm`, `train table` or `train tracks`."""
     vocab: str | None = None
     """As for `train text` or `train lm`."""
     vocab_size: int | None = Field(None, ge=16, le=1 << 20)

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from looseknit.errors import UsageError, option
 from looseknit.tasks.lm.settings import Sampling
+from looseknit.tasks.roc import roc_scores
 
 Begun = dict[str, Any] | None
 """How a run that resumes described its task. It keeps the defaults that it began with."""
@@ -64,6 +65,21 @@ class Task:
             "accuracy": outputs.argmax(dim=1) == targets,
             "logloss": cross_entropy(outputs, targets, reduction="none"),
         }
+
+    @staticmethod
+    def binary_scores(log_odds: Tensor, is_positive: Tensor) -> dict[str, Tensor]:
+        """To add to `scores`, for `auc`, `sensitivity` and `specificity`.
+
+        Each has a value for each example. One is said to be positive if its log odds are above 0.
+        """
+        is_binary = ((is_positive == 0) | (is_positive == 1)).all()
+        if not log_odds.numel() == is_positive.numel() == len(log_odds) or not is_binary:
+            raise UsageError(
+                "binary_scores takes one number and one truth value for each example, such as "
+                "outputs[:, 1] - outputs[:, 0] and targets == 1."
+            )
+        log_odds = log_odds.reshape(-1, 1)
+        return roc_scores(log_odds, log_odds > 0, is_positive.reshape(-1, 1))
 
     def predictions(self, outputs: Tensor) -> Iterator[dict[str, Any]]:
         """A row of `looseknit predict` for each example."""

@@ -1,7 +1,6 @@
 """Running a model over examples, in full precision."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from looseknit.errors import quoted
 from looseknit.job import Job
 from looseknit.job.data.batches import IndexedBatches
+from looseknit.tasks import roc
 from looseknit.tasks.task import Examples, FullTask
 
 
@@ -40,20 +40,38 @@ def score(
 
     Those after the first `distinct` are run only to keep a sharded model's other workers company.
     """
-    totals: dict[str, float] = defaultdict(float, examples=0)
+    totals = score_totals(task, model, batches, distinct)
+    return figures_from(task, job.sum(totals) if job else totals)
+
+
+def score_totals(
+    task: FullTask, model: nn.Module, batches: Iterable[Any], distinct: int | None = None
+) -> dict[str, Tensor]:
+    """Sums over the examples. Those of several workers or sites add up, name by name."""
+    totals = {"examples": torch.zeros(1, dtype=torch.float64)}
     for number, (outputs, targets) in enumerate(outputs_of(model, batches)):
         if distinct is not None and number >= distinct:
             continue
         totals["examples"] += len(targets)
         for name, values in task.scores(outputs, targets).items():
-            sums = values.reshape(len(targets), -1).sum(dim=0, dtype=torch.float64).tolist()
-            for position, total in enumerate(sums):
-                totals[f"{name}.{position}" if len(sums) > 1 else name] += total
-    if job:
-        totals = job.sum(totals)
-    examples = totals.pop("examples")
-    means = {name: total / max(examples, 1) for name, total in totals.items()}
-    return {"examples": int(examples)} | task.conclude(means)
+            if name == roc.ROC:
+                sums = roc.count(values)
+            else:
+                sums = values.reshape(len(targets), -1).sum(dim=0, dtype=torch.float64).cpu()
+            totals[name] = totals.get(name, 0) + sums
+    return totals
+
+
+def figures_from(task: FullTask, totals: Mapping[str, Any]) -> dict[str, float]:
+    sums = {name: torch.as_tensor(total, dtype=torch.float64) for name, total in totals.items()}
+    examples = int(sums.pop("examples"))
+    of_roc = roc.figures(sums.pop(roc.ROC)) if roc.ROC in sums else {}
+    means = {
+        f"{name}.{position}" if len(total) > 1 else name: mean
+        for name, total in sums.items()
+        for position, mean in enumerate((total / max(examples, 1)).tolist())
+    }
+    return {"examples": examples} | task.conclude(means) | of_roc
 
 
 def in_words(metrics: dict[str, Any]) -> str:

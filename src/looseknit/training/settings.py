@@ -31,7 +31,7 @@ class StepSettings(Settings):
     """For the first weights, the order of examples and augmentation."""
     optimizer: Literal["sgd", "adamw", "adam-weight-decay", "momentum-rmsprop"] = "sgd"
     """SGD has Nesterov momentum, and adam-weight-decay no bias correction.
-    For text, lm and tracks the default is adamw."""
+    For text, lm, table, tracks and pretrained image models the default is adamw."""
     lr: Rate | None = None
     """The peak learning rate. Default: 0.03 for sgd, else 0.001; for text and lm, by the model."""
     momentum: float | None = Field(None, ge=0, lt=1)
@@ -41,7 +41,8 @@ class StepSettings(Settings):
     update_decay: float | None = Field(None, gt=0, le=1)
     """For momentum-rmsprop: its share of the mean square, such as 0.01. Default: 1."""
     weight_decay: Amount | None = None
-    """Default: 0.01 for adamw, 0 for momentum-rmsprop, else 0.0001; for lm, 0.1."""
+    """Default: 0.01 for adamw, 0 for momentum-rmsprop, else 0.0001; for lm, 0.1; for table, by
+    the number of rows."""
     no_decay: list[str] | None = None
     """No weight decay on parameters whose names contain one of these, in any case."""
     schedule: Literal["cosine", "step", "constant", "polynomial", "plateau"] = "cosine"
@@ -80,8 +81,11 @@ class StepSettings(Settings):
             raise UsageError("--loss-scale-window has no effect without --loss-scale.")
 
     def with_defaults(self, defaults: dict[str, Any]) -> Self:
-        """A task's, wherever the user was silent. Its rate is for its own kind of optimizer."""
+        """A task's, wherever the user was silent. Its rate is for its own kind of optimizer,
+        and what it has under `for_adamw` is for that one alone."""
         given, known = self.model_dump(exclude_unset=True), type(self).model_fields
+        if given.get("optimizer", "adamw") == "adamw":
+            defaults = defaults | defaults.get("for_adamw", {})
         unsuited = {"lr"} if given.get("optimizer") == "sgd" else set()
         ours = {name: defaults[name] for name in (defaults.keys() & known.keys()) - unsuited}
         return self.model_validate(ours | given)

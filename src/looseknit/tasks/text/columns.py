@@ -1,67 +1,29 @@
 """Tables of text: whether there is a header, and which columns are the label and the text."""
 
-import bisect
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from looseknit.errors import UsageError, quoted
-from looseknit.files.columns import listed, plain, position_of, positions_of
-from looseknit.files.delimited import Delimited
-from looseknit.files.header import has_header, is_number, names_of
-from looseknit.files.parquet import Parquet, is_parquet
+from looseknit.files.columns import plain, positions_of
+from looseknit.files.header import has_header, is_number
+from looseknit.files.sheet import Sheet, open_table, read_sheet
+from looseknit.tasks.classes import USUAL_LABELS
 from looseknit.tasks.text.settings import TextColumns
 
-USUAL_LABELS = ("label", "labels", "class", "category", "target", "y")
 USUAL_TEXTS = ("text", "sentence", "content", "message", "review", "tweet", "utterance", "comment")
 _SAMPLED_ROWS = 2000
 
 
-@dataclass(frozen=True)
-class Sheet:
-    path: Path
-    cells: list[list[str]]
-    """By column."""
-    place: Callable[[int], str]
-    has_header: bool
-    names: tuple[str, ...]
-    """With no header, the positions from 1."""
-
-    def column(self, name: str) -> list[str]:
-        return self.cells[position_of(name, self.names, self.path)]
-
-
 def read_table(path: Path, given: TextColumns, empty_rows: bool = False) -> Sheet:
-    table = Parquet(path, nested_as_json=True) if is_parquet(path) else Delimited(path)
+    table = open_table(path)
     others = [*(given.text or ()), *(given.ignore or ())]
     header = has_header(table, given.label, others, (*USUAL_LABELS, *USUAL_TEXTS))
-    cells: list[list[str]] = [[] for _ in table.first_row]
-    starts, places = [], []
-    for part in table.parts(header, empty_rows):
-        read = part.read(range(len(cells)))
-        for row, cause in sorted(read.broken.items()):
-            raise UsageError(f"{path}, {read.place(row)}: {cause}.")
-        starts.append(len(cells[0]))
-        places.append(read.place)
-        for column, more in zip(cells, read.columns, strict=True):
-            column += more.to_pylist()
-
-    def place(row: int) -> str:
-        part = bisect.bisect_right(starts, row) - 1
-        return places[part](row - starts[part])
-
-    names = names_of(table, header)
-    return Sheet(path, cells, place, names != names_of(table, header=False), tuple(names))
+    return read_sheet(table, header, empty_rows)
 
 
 def choose_columns(sheet: Sheet, given: TextColumns, labelled: bool) -> TextColumns:
     if not sheet.cells:
         raise UsageError(f"{sheet.path} has no rows.")
-    names, path = sheet.names, sheet.path
-
-    def named(columns: str | list[str] | None) -> list[str]:
-        return [names[position_of(column, names, path)] for column in listed(columns, names)]
-
+    names, path, named = sheet.names, sheet.path, sheet.named
     if not labelled and len(names) == 1:
         if sheet.has_header and given.label and names[0] == plain(given.label):
             raise UsageError(f"{path} has no column of text, only the label {quoted(names[0])}.")
@@ -79,7 +41,8 @@ def choose_columns(sheet: Sheet, given: TextColumns, labelled: bool) -> TextColu
 
 def _samples(sheet: Sheet, names: list[str]) -> dict[str, list[str]]:
     positions = positions_of(names, sheet.names, sheet.path)
-    return {name: sheet.cells[n][:_SAMPLED_ROWS] for name, n in zip(names, positions, strict=True)}
+    samples = (sheet.cells[position][:_SAMPLED_ROWS].to_pylist() for position in positions)
+    return dict(zip(names, samples, strict=True))
 
 
 def _guess_label(sheet: Sheet, free: list[str]) -> str:
@@ -88,7 +51,7 @@ def _guess_label(sheet: Sheet, free: list[str]) -> str:
         samples = _samples(sheet, free).items()
         found = [name for name, c in samples if any(c) and 2 * len(set(c)) <= len(c)]
     if len(found) != 1 or len(sheet.names) == 1:
-        first = [column[0] for column in sheet.cells] if not sheet.has_header else sheet.names
+        first = sheet.names if sheet.has_header else [column[0].as_py() for column in sheet.cells]
         raise UsageError(
             f"{sheet.path}: give --label, the column of classes, by name or by position from 1. "
             f"The first row is {quoted(' | '.join(first))}."

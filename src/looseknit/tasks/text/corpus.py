@@ -6,12 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from looseknit.errors import UsageError, quoted
 from looseknit.files.chunks import first_chunk
 from looseknit.files.paths import list_folder, locate, plain_suffix
+from looseknit.files.sheet import Sheet
 from looseknit.files.splits import data_files
 from looseknit.files.texts import is_json_lines, read_json_lines, read_lines
-from looseknit.tasks.text.columns import Sheet, choose_columns, read_table
+from looseknit.tasks.text.columns import choose_columns, read_table
 from looseknit.tasks.text.settings import TextColumns
 
 _MARKED = re.compile(r"<<<([^<>]*)>>>")
@@ -81,7 +84,7 @@ def _read_json_lines(path: Path) -> Sheet:
         records.append({key.strip().lower(): value for key, value in record.items()})
         places.append(place)
     names = list(dict.fromkeys(key for record in records for key in record))[:1000]
-    cells = [[_as_cell(record.get(name)) for record in records] for name in names]
+    cells = [pa.array([_as_cell(record.get(name)) for record in records]) for name in names]
     return Sheet(path, cells, places.__getitem__, has_header=True, names=tuple(names))
 
 

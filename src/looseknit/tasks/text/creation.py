@@ -11,12 +11,11 @@ from looseknit.errors import UsageError, option
 from looseknit.files.paths import locate
 from looseknit.files.spelling import folded
 from looseknit.files.splits import find_parts
-from looseknit.tasks.classes import Classes, in_brief, in_order, read_classes
+from looseknit.tasks.classes import Classes, in_brief, in_order, label_of, read_classes
 from looseknit.tasks.task import Begun
 from looseknit.tasks.text import models, vocabulary
 from looseknit.tasks.text.corpus import Corpus, read_corpus, text_files
 from looseknit.tasks.text.encoder import Encoder
-from looseknit.tasks.text.examples import label_of
 from looseknit.tasks.text.labels import require_classes
 from looseknit.tasks.text.settings import (
     DEFAULT_MODEL,

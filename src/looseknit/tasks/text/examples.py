@@ -10,7 +10,7 @@ from torch import Tensor
 
 from looseknit.errors import UsageError, quoted
 from looseknit.files.spelling import folded
-from looseknit.tasks.classes import in_brief
+from looseknit.tasks.classes import in_brief, label_of
 from looseknit.tasks.text.corpus import Corpus
 from looseknit.tasks.text.encoder import Encoder
 from looseknit.tasks.text.models import PADDING
@@ -57,12 +57,6 @@ class TextExamples:
         for number, text in enumerate(self.texts):
             checksum = zlib.crc32(f"{', ' * (number > 0)}{text!a}".encode(), checksum)
         return zlib.crc32(f"], {self.targets}]".encode(), checksum)
-
-
-def label_of(cell: str) -> str:
-    """One missing value makes pandas write 1 as 1.0."""
-    whole = (cell := cell.strip()).removesuffix(".0")
-    return whole if whole.removeprefix("-").isdecimal() else cell
 
 
 def _targets(corpus: Corpus, spec: TextSpec) -> list[int]:

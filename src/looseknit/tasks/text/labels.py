@@ -9,7 +9,8 @@ from typing import NoReturn
 from looseknit.errors import UsageError, quoted
 from looseknit.files.columns import plain
 from looseknit.files.header import MISSING
-from looseknit.tasks.text.columns import USUAL_LABELS, USUAL_TEXTS
+from looseknit.tasks.classes import USUAL_LABELS
+from looseknit.tasks.text.columns import USUAL_TEXTS
 from looseknit.tasks.text.corpus import Corpus
 
 _AMOUNT = re.compile(r"[-+]?[$€£]?(?=[.,]?\d)\d*(?P<fraction>[.,]\d+)?(e[-+]?\d+)? ?[%€]?")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from looseknit.errors import UsageError
-from looseknit.files.columns import listed
+from looseknit.files.sheet import Sheet, kept_cells
 from looseknit.files.splits import files_to_score, find_parts
 from looseknit.tasks.task import FullTask, predicted_classes
 from looseknit.tasks.text import models
@@ -115,16 +115,15 @@ class TextTask(FullTask):
     def kept(
         self, data: Sequence[str], names: Sequence[str]
     ) -> Callable[[int, dict[str, Any]], dict[str, str]]:
-        columns: dict[str, list[str]] = {}
-        for path in files_to_score(data, False, text_files):
-            if (sheet := read_corpus(path, self._columns, labelled=False).sheet) is None:
-                raise UsageError(f"--keep is for tables, and {path} has no columns.")
-            for name in dict.fromkeys(listed(names, sheet.names)):
-                columns.setdefault(name, []).extend(sheet.column(name))
-        return lambda number, _: {name: cells[number] for name, cells in columns.items()}
+        return kept_cells(map(self._sheet, files_to_score(data, False, text_files)), names)
 
     def export(self, model: nn.Module, to: str, out: Path) -> None:
         write_pipeline(out, model.transformer, self.encoder, self.spec)
+
+    def _sheet(self, path: Path) -> Sheet:
+        if (sheet := read_corpus(path, self._columns, labelled=False).sheet) is None:
+            raise UsageError(f"--keep is for tables, and {path} has no columns.")
+        return sheet
 
     def _to_train_on(self, corpora: Sequence[Corpus], truncation: Truncation) -> TextExamples:
         if not self._resumes:

@@ -1,0 +1,124 @@
+"""What scaling and categories are chosen from: a vector of whole numbers that sites can add up.
+
+Its length depends on the columns alone. It holds no name, no least or greatest value, and nothing
+of a category or a column of numbers that fewer than `FEWEST_ROWS` of the summarised rows have.
+"""
+
+import hashlib
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from looseknit.tasks.table.rows import Rows
+from looseknit.tasks.table.settings import FEWEST_ROWS, Columns, Scaling
+from looseknit.tasks.table.values import Floats, Words
+
+Summary = NDArray[np.int64]
+"""No number in a site's is larger than 65,535 or its count of rows, whichever is more."""
+
+HASHES, BUCKETS = 2, 2048
+"""A category has a bucket under each hash, so that two hardly ever share them all."""
+_MOST_CATEGORIES = 500
+# A sum is written in base 2**16, so that any unit fits the fixed range of a secure sum.
+_DIGITS, _DIGIT_BITS, _UNIT = 18, 16, 1 << 112
+_MOMENTS = 1 + 2 * _DIGITS
+_FENCE = 3
+
+
+class Statistics(NamedTuple):
+    rows: int
+    classes: list[int]
+    """The rows of each."""
+    scalings: dict[str, Scaling]
+    buckets: dict[str, list[int]]
+
+
+def buckets_of(key: str) -> list[int]:
+    digest = hashlib.blake2s(key.encode(), digest_size=2 * HASHES).digest()
+    hashes = np.frombuffer(digest, "<u2").tolist()
+    return [which * BUCKETS + value % BUCKETS for which, value in enumerate(hashes)]
+
+
+def summary_size(columns: Columns) -> int:
+    buckets = len(columns.of_kind("category")) * HASHES * BUCKETS
+    return 1 + len(columns.classes) + len(_of_numbers(columns)) * _MOMENTS + buckets
+
+
+def summarise(rows: Rows, columns: Columns) -> Summary:
+    numbers = rows.numbers | {columns.label: rows.labels}
+    classes = np.bincount(rows.labels, minlength=len(columns.classes)) if columns.classes else []
+    moments = [_moments(numbers[name]) for name in _of_numbers(columns)]
+    counts = [_bucket_counts(rows.categories[name]) for name in columns.of_kind("category")]
+    return np.concatenate([[len(rows.labels)], classes, *moments, *counts]).astype(np.int64)
+
+
+def statistics_of(summary: Summary, columns: Columns) -> Statistics:
+    """Of one summary, or of a sum. A column that has nothing to learn from is left out."""
+    numbers, categories = _of_numbers(columns), columns.of_kind("category")
+    ends = np.cumsum([1, len(columns.classes), len(numbers) * _MOMENTS])
+    (rows,), classes, moments, counts = np.split(summary, ends)
+    each = zip(numbers, moments.reshape(-1, _MOMENTS).tolist(), strict=True)
+    scalings = {name: _scaling(own, int(rows)) for name, own in each if own[0]}
+    each = zip(categories, counts.reshape(-1, HASHES * BUCKETS), strict=True)
+    return Statistics(
+        int(rows),
+        classes.tolist(),
+        {name: one for name, one in scalings.items() if one.scale or one.has_gaps},
+        {name: np.flatnonzero(own).tolist() for name, own in each if _varies(own, int(rows))},
+    )
+
+
+def _of_numbers(columns: Columns) -> list[str]:
+    return columns.of_kind("number", "date") + [columns.label] * (not columns.classes)
+
+
+def _moments(values: Floats) -> list[int]:
+    """The count, the sum and the sum of squares."""
+    values = np.sort(values[~np.isnan(values)])
+    if (count := len(values)) < FEWEST_ROWS:
+        return [0] * _MOMENTS
+    # One wild value, such as 99999 for "unknown", would set the scale, and show in the sum.
+    outer = max(count // 100, 1)
+    low, high = values[outer], values[-1 - outer]
+    if (reach := _FENCE * (high - low)) or count == 1 + (values == low).sum():
+        values = values.clip(low - reach, high + reach)
+    offsets = values - (middle := values[count // 2])  # or the squares would lose a small spread
+    base, first, second = map(Fraction, (middle, offsets.sum(), np.square(offsets).sum()))
+    total, squares = count * base + first, count * base**2 + 2 * base * first + second
+    return [count, *_digits(total), *_digits(squares)]
+
+
+def _digits(number: Fraction) -> list[int]:
+    """The lowest first. The last has the sign."""
+    shifted = [round(number * _UNIT) >> (_DIGIT_BITS * place) for place in range(_DIGITS)]
+    return [digit % (1 << _DIGIT_BITS) for digit in shifted[:-1]] + shifted[-1:]
+
+
+def _scaling(moments: list[int], rows: int) -> Scaling:
+    count = moments[0]
+    mean, squares = (
+        Fraction(sum(digit << (_DIGIT_BITS * n) for n, digit in enumerate(digits)), _UNIT * count)
+        for digits in (moments[1 : 1 + _DIGITS], moments[1 + _DIGITS :])
+    )
+    variance = squares - mean**2
+    scale = math.sqrt(variance) if variance > Fraction(1 + 2 * abs(mean), _UNIT) else 0.0
+    if scale and mean == squares:  # 0 or 1: a rare flag would be made to look huge
+        scale = 1.0
+    # Rounded, since workers on other processors must arrive at the very same figures.
+    centre, scale = float(f"{float(mean):.12g}"), float(f"{scale:.6g}")
+    return Scaling(mean=centre, scale=scale, has_gaps=rows - count >= FEWEST_ROWS)
+
+
+def _bucket_counts(words: Words) -> Summary:
+    counts, each = np.zeros(HASHES * BUCKETS, np.int64), words.counts()
+    common = sorted(np.flatnonzero(each >= FEWEST_ROWS), key=lambda n: (-each[n], words.keys[n]))
+    for number in common[:_MOST_CATEGORIES]:
+        counts[buckets_of(words.keys[number])] += each[number]
+    return counts
+
+
+def _varies(counts: Summary, rows: int) -> bool:
+    return bool(((counts > 0) & (counts < rows)).any())
