@@ -6,6 +6,7 @@ from support.federation import write_rows
 from support.language import TINY, write_rhymes
 from support.pictures import colour_folders
 from support.sparse import command, summary
+from support.tables import write_patients
 from support.texts import write_reviews, write_tiny_bert
 from support.tracks import write_tracks
 from support.workers import STRATEGIES, run_workers
@@ -23,6 +24,7 @@ def tasks(tmp_path_factory):
         "image": (["image", colour_folders(folder / "d"), "--batch-size=4", "--lr=0.01"], accurate),
         "text": (["text", *text, "--lr=0.005", "--batch-size=8"], accurate),
         "lm": (["lm", *lm], lambda s: s["bits_per_byte"] < 3.5),  # its letters alone take 4
+        "table": (["table", write_patients(folder / "f.csv", 128), "--lr=0.03"], accurate),
         "tracks": (["tracks", *tracks, "--batch-size=16"], lambda s: s["ade"] < 0.9 * s["cv_ade"]),
         "own": ([*own, "--batch-size=16"], accurate),
     }
@@ -37,7 +39,7 @@ def train(rank, *arguments):
 
 
 @pytest.mark.parametrize("way", [*STRATEGIES, "federated"])
-@pytest.mark.parametrize("task", ["image", "text", "lm", "tracks", "own"])
+@pytest.mark.parametrize("task", ["image", "text", "lm", "table", "tracks", "own"])
 def test_every_dense_task_learns_in_every_way(tasks, task, way, tmp_path):
     arguments, has_learned = tasks[task]
     arguments = [*arguments, "--device=cpu", "--out", tmp_path]

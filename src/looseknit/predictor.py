@@ -25,9 +25,10 @@ class Predictor:
         """Any number of threads may call it at once.
 
         Args:
-            inputs: for images, paths, Pillow images or uint8 arrays. For text, strings. For tracks,
-                one scene's points as (frame, id, x, y) or (frame, id, x, y, class). For fm, rows
-                as `score` takes them. For your own task, tensors.
+            inputs: for images, paths, Pillow images or uint8 arrays. For text, strings. For a
+                table, dicts of cells by column. For tracks, one scene's points as (frame, id, x, y)
+                or (frame, id, x, y, class). For fm, rows as `score` takes them. For your own task,
+                tensors.
         """
         if isinstance(inputs, str | bytes | Mapping) or hasattr(inputs, "columns"):
             raise UsageError(f"predict takes a list of inputs, not one {type(inputs).__name__}.")

@@ -188,7 +188,7 @@ def test_a_label_is_one_class_however_it_is_typed(tmp_path, tiny_bert):
 
 
 def test_padding_changes_no_output(tiny_bert):
-    model = models.load_pretrained(str(tiny_bert), models.fetch(str(tiny_bert))[0], 2).eval()
+    model = models.build(models.fetch(str(tiny_bert))[0], 2, weights=str(tiny_bert)).eval()
     ids = torch.tensor([[2, 7, 3, -1, -1, -1], [2, 7, 8, 9, 3, -1]])
     plain = model.transformer(ids[:1, :3]).logits
     torch.testing.assert_close(model(ids)[:1], plain)

@@ -27,7 +27,7 @@ from looseknit.errors import UsageError, unknown_name
 from looseknit.federated.options import OF_TRAINING
 from looseknit.launching.settings import LaunchSettings
 from looseknit.runs.session import Session
-from looseknit.tasks.image.settings import ImageSettings
+from looseknit.tasks.image.settings import ImageSettings, is_pretrained
 from looseknit.tasks.lm.settings import LmSettings
 from looseknit.tasks.settings import BUILT_IN, TaskSettings
 from looseknit.tasks.table.settings import TableSettings
@@ -213,15 +213,16 @@ class _Given:
         kinds = [type(given) for given in (*of_task, loop, mixing, faults, machine)]
         file = ConfigFile(self.run.config, kinds, idle=OF_TRAINING if task != "image" else ())
         command: dict[str, Any] = {"data": list(self.data), "val": self.val or []}
-        # Other tasks have defaults of their own, so they must know what the user left open.
+        # A task with defaults of its own must know what the user left open.
+        has_defaults = task != "image" or is_pretrained(dict(file.under(of_task[0]))["model"])
         for settings in (*of_task, loop, mixing):
             command |= file.under(settings).model_dump(
-                exclude_none=True, exclude_unset=task != "image"
+                exclude_none=True, exclude_unset=has_defaults
             )
         file.under(loop).check_given(file.under(mixing))
-        if task == "image":
+        if not has_defaults:
             file.under(loop).check()
-        else:
+        if task != "image":
             command["task"] = task
         run, launching = self.run, self.launching
         if command.get("shard") and launching.replica_size == 1:

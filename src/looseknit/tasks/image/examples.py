@@ -61,11 +61,17 @@ class ImageExamples:
             usual = spec.mean[0] + spec.std[0]
             tones.require_known_range(picture, source.name(place), spec.white_levels, usual)
         bands = tones.bands_of(picture, len(spec.mean), spec.white_levels)
+        box, own = self._box(*bands[0].size), spec.pretrained
+        return transforms.square(bands, box, spec.size, *([own.resample] if own else []))
+
+    def _box(self, width: int, height: int) -> transforms.Box:
         if self._augment == "crop-flip":
-            fit = transforms.random_crop
-        else:  # a model that learnt from crops is tested on one
-            fit = transforms.centre_crop if spec.augment == "crop-flip" else transforms.whole
-        return transforms.square(bands, fit(*bands[0].size), spec.size)
+            return transforms.random_crop(width, height)
+        if (own := self._spec.pretrained) and own.centre:
+            return transforms.centre_crop(width, height, own.centre)
+        if self._spec.augment == "crop-flip":  # a model that learnt from crops is tested on one
+            return transforms.centre_crop(width, height)
+        return transforms.whole(width, height)
 
     def _locate(self, index: int) -> tuple[Pictures, int]:
         which = bisect.bisect_right(self._starts, index) - 1

@@ -1,6 +1,6 @@
 """The image task's options, and what a run remembers of its images. Imports no torch."""
 
-from typing import Literal
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
@@ -13,21 +13,36 @@ Depth = Literal["integer", "float"]
 
 
 class ImageSettings(Settings):
-    model: ModelName | None = None
-    """Default: cnn up to 64 pixels, resnet18 above."""
+    model: str | None = None
+    """cnn, resnet18 or resnet50, from scratch; or a pretrained model's Hugging Face name or folder.
+    Default: cnn up to 64 pixels, resnet18 above."""
     image_size: int | None = Field(None, ge=4, le=2048)
-    """The side of the square that images are brought to. Default: their own, up to 224."""
+    """The side of the square that images are brought to. Default: their own, up to 224, or a
+    pretrained model's."""
     augment: Augment | None = None
     """Default: none. The others are for labels that no shift, flip or crop can change."""
     white_level: float | None = Field(None, gt=0, lt=1e30)
     """The value that is white in images of over 8 bits, such as 4095. Default: by the images."""
 
 
+def is_pretrained(model: str | None) -> bool:
+    return model not in (None, *get_args(ModelName))
+
+
+class PretrainedImages(Settings):
+    architecture: dict[str, Any]
+    """Transformers' config."""
+    centre: float | None = Field(gt=0, le=1)
+    """The share of the shorter side that the model sees. None if it sees the whole image."""
+    resample: int = Field(ge=0, le=5)
+    """Pillow's filter."""
+
+
 class ImageSpec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     name: Literal["image"] = "image"
-    model: ModelName
+    model: ModelName | Literal["pretrained"]
     classes: list[str]
     size: int = Field(ge=4, le=2048)
     augment: Augment
@@ -36,3 +51,4 @@ class ImageSpec(BaseModel):
     std: list[float]
     white_levels: dict[Depth, PositiveFloat] | None = None
     """For the depths that training had. The first release's runs have no such field."""
+    pretrained: PretrainedImages | None = None

@@ -2,16 +2,17 @@
 
 import statistics
 from collections.abc import Sequence
-from typing import get_args
+from pathlib import Path
+from typing import Any, get_args
 
 import numpy as np
 from PIL import Image
 
-from looseknit.errors import UsageError
+from looseknit.errors import UsageError, require_extra, unknown_name
 from looseknit.tasks.classes import in_order
 from looseknit.tasks.image import tones
 from looseknit.tasks.image.decoding import Picture
-from looseknit.tasks.image.settings import Depth, ImageSettings, ImageSpec
+from looseknit.tasks.image.settings import Depth, ImageSettings, ImageSpec, ModelName, is_pretrained
 from looseknit.tasks.image.sources import Pictures
 from looseknit.tasks.task import Begun
 
@@ -35,6 +36,7 @@ def find_classes(sources: Sequence[Pictures]) -> list[str]:
 def survey(
     sources: Sequence[Pictures], settings: ImageSettings, classes: list[str], begun: Begun
 ) -> ImageSpec:
+    own = _of_pretrained(settings.model or "") if is_pretrained(settings.model) else {}
     sides, grey, thumbnails, peaks = [], bool(sources), [], []
     for source in sources:
         for index in np.linspace(0, len(source) - 1, min(_SAMPLE, len(source)), dtype=int).tolist():
@@ -47,7 +49,11 @@ def survey(
             else:
                 sides.append(min(picture.size))
 
-    size = settings.image_size or min(max(statistics.median_low(sides), 4), _LARGEST)
+    size = (
+        settings.image_size
+        or own.get("size")
+        or min(max(statistics.median_low(sides), 4), _LARGEST)
+    )
     model = settings.model or ("cnn" if size <= _SMALL else "resnet18")
     channels = 1 if grey and model == "cnn" else 3  # the ResNets keep torchvision's shapes
     levels: dict[Depth, float] | None = tones.white_levels(peaks)
@@ -59,15 +65,26 @@ def survey(
     pixels = np.stack(seen or _ANY_PIXELS).reshape(-1, 3)[:, :channels].astype(float) / 255
     # Deep images may use a sliver of their range, as a thermal camera's do.
     digits, least_std = (8, 1e-5) if peaks and levels else (4, 0.01)
-    return ImageSpec(
+    chosen = dict(
         model=model,
         classes=classes,
-        size=size,
         augment=settings.augment or (begun or {}).get("augment", "none"),
         mean=pixels.mean(axis=0).round(digits).tolist(),
         std=pixels.std(axis=0).clip(min=least_std).round(digits).tolist(),
         white_levels=levels,
     )
+    return ImageSpec.model_validate(chosen | own | {"size": size})
+
+
+def _of_pretrained(name: str) -> dict[str, Any]:
+    if "/" not in name and not Path(name).is_dir():
+        raise unknown_name(
+            "model", name, [*get_args(ModelName), "a folder", "OWNER/NAME on the hub"]
+        )
+    require_extra("text", "transformers")
+    from looseknit.tasks.image import pretrained
+
+    return pretrained.fetch(name) | {"model": "pretrained"}
 
 
 def _thumbnail(picture: Picture) -> Picture:

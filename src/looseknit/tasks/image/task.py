@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from looseknit.errors import UsageError
+from looseknit.errors import UsageError, require_extra
 from looseknit.files.paths import locate
 from looseknit.files.splits import require_unseen
 from looseknit.tasks.classes import in_brief, read_classes
@@ -17,12 +17,14 @@ from looseknit.tasks.image import splits
 from looseknit.tasks.image.cnn import small_cnn
 from looseknit.tasks.image.examples import ImageExamples
 from looseknit.tasks.image.resnet import resnet18, resnet50
-from looseknit.tasks.image.settings import ImageSettings, ImageSpec
+from looseknit.tasks.image.settings import ImageSettings, ImageSpec, is_pretrained
 from looseknit.tasks.image.sources import picture_of
 from looseknit.tasks.image.survey import find_classes, survey
 from looseknit.tasks.task import Begun, Examples, FullTask, Prepared, predicted_classes
 
 log = logging.getLogger(__name__)
+
+_TRANSFORMER_RATE, _CONVOLUTION_RATE = 5e-5, 3e-4
 
 
 def prepare(
@@ -34,7 +36,7 @@ def prepare(
     spec = survey(train, settings, find_classes(train), begun)
     log.info("%d classes: %s.", len(spec.classes), in_brief(spec.classes))
     return Prepared(
-        ImageTask(spec),
+        ImageTask(spec, settings.model),
         ImageExamples(train, spec, training=True),
         ImageExamples(held_out or train, spec, training=False),
         held_out=bool(held_out),
@@ -50,23 +52,42 @@ def create_image_task(
     begun: Begun,
 ) -> "ImageTask":
     seen, unseen = splits.sample(public), splits.sample(private)
-    if not seen + unseen and not (labels and settings.image_size):
+    has_size = settings.image_size or is_pretrained(settings.model)
+    if not seen + unseen and not (labels and has_size):
         raise UsageError("Give the server --val or DATA, or else --labels and --image-size.")
     classes = read_classes(labels).names if labels else find_classes(seen + unseen)
     log.info("%d classes: %s.", len(classes), in_brief(classes))
     # Given its size, a simulated server does as a real one would with no images.
-    sources = seen or ([] if settings.image_size else unseen)
-    return ImageTask(survey(sources, settings, classes, begun))
+    sources = seen or ([] if has_size else unseen)
+    return ImageTask(survey(sources, settings, classes, begun), settings.model)
 
 
 @dataclass(frozen=True)
 class ImageTask(FullTask):
     spec: ImageSpec
+    origin: str | None = None
+    """Where a new run finds the weights of a pretrained model."""
 
     def describe(self) -> dict[str, Any]:
-        return self.spec.model_dump(exclude_none=True)
+        absent = {name for name, value in self.spec if value is None}
+        return self.spec.model_dump(mode="json", exclude=absent)
 
-    def build_model(self) -> nn.Module:
+    def defaults(self) -> dict[str, Any]:
+        if not self.spec.pretrained:
+            return {}
+        is_transformer = {"num_attention_heads", "num_heads"} & {*self.spec.pretrained.architecture}
+        rate = _TRANSFORMER_RATE if is_transformer else _CONVOLUTION_RATE
+        return dict(optimizer="adamw", lr=rate, clip=1.0, batch_size=16, epochs=3)
+
+    def first_model(self) -> nn.Module:
+        return self.build_model(self.origin)
+
+    def build_model(self, weights: str | None = None) -> nn.Module:
+        if self.spec.pretrained:
+            require_extra("text", "transformers")
+            from looseknit.tasks.image import pretrained
+
+            return pretrained.build(self.spec, weights)
         classes = len(self.spec.classes)
         if self.spec.model == "cnn":
             model = small_cnn(len(self.spec.mean), self.spec.size, classes)

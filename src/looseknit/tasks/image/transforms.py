@@ -16,8 +16,10 @@ Box = tuple[float, float, float, float]
 _CENTRE = 224 / 256
 
 
-def square(bands: list[Image.Image], box: Box, size: int) -> Pixels:
-    resized = (band.resize((size, size), Image.Resampling.BILINEAR, box) for band in bands)
+def square(
+    bands: list[Image.Image], box: Box, size: int, resample: int = Image.Resampling.BILINEAR
+) -> Pixels:
+    resized = (band.resize((size, size), resample, box) for band in bands)
     return np.dstack([np.asarray(band) for band in resized])
 
 
@@ -25,8 +27,8 @@ def whole(width: int, height: int) -> Box:
     return 0, 0, width, height
 
 
-def centre_crop(width: int, height: int) -> Box:
-    side = _CENTRE * min(width, height)
+def centre_crop(width: int, height: int, share: float = _CENTRE) -> Box:
+    side = share * min(width, height)
     left, top = (width - side) / 2, (height - side) / 2
     return left, top, left + side, top + side
 

@@ -1,14 +1,13 @@
 """Transformers' causal models, whole or with LoRA adapters."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
-from looseknit.errors import UsageError, require_extra
+from looseknit.errors import UsageError
 from looseknit.tasks import hugging_face
 from looseknit.tasks.lm.model import LanguageModel
 from looseknit.tasks.lm.settings import FROM_SCRATCH, LONGEST_CONTEXT, PretrainedShape
@@ -34,7 +33,10 @@ class Pretrained(LanguageModel):
                 raise UsageError(f"A {kind} model cannot do --activation-checkpointing.")
             renamed = getattr(transformer, "activation_checkpointing_enable", None)
             (renamed or transformer.gradient_checkpointing_enable)({"use_reentrant": False})
-        self.transformer: Any = _with_adapters(transformer, lora) if lora else transformer
+        with hugging_face.loading(kind, FROM_SCRATCH):
+            self.transformer = (
+                hugging_face.with_adapters(transformer, lora) if lora else transformer
+            )
 
     def forward(self, windows: Tensor) -> Tensor:
         ids, positions = windows.unbind(-1)
@@ -119,16 +121,3 @@ def _probe(transformer: Any) -> tuple[bool, bool]:
     alone = logits([6, 7])
     # First weights may pass nothing from token to token, and then the probe shows nothing.
     return is_causal, are_equal(packed[2:], alone) and not are_equal(whole[2:], alone)
-
-
-def _with_adapters(transformer: Any, rank: int) -> nn.Module:
-    require_extra("lm", "peft")
-    import peft
-
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-    with (
-        warnings.catch_warnings(),
-        hugging_face.loading(transformer.config.model_type, FROM_SCRATCH),
-    ):
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # it sets that itself, for GPT-2
-        return peft.get_peft_model(transformer, config)

@@ -62,7 +62,8 @@ def task_from_summary(settings: TableSettings, columns: Columns, summary: Summar
     if (model := settings.model or "mlp") not in get_args(Model):
         raise unknown_name("model", model, get_args(Model))
     rows, counts, scalings, buckets = statistics_of(summary, columns)
-    kinds = {name: kind for name, kind in columns.kinds.items() if name in scalings | buckets}
+    used = {*scalings, *buckets}
+    kinds = {name: kind for name, kind in columns.kinds.items() if name in used}
     if not kinds:
         raise UsageError(
             f"These {rows:,} rows have no column to learn from: each is an id, never varies, or "

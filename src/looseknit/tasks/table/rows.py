@@ -119,6 +119,7 @@ def class_positions(columns: Columns) -> dict[str, int]:
 
 
 def _labels(column: Column, columns: Columns) -> NDArray[Any]:
+    labels: NDArray[Any]
     if columns.classes:
         words, known = words_of(column.cells), class_positions(columns)
         labels = np.array([known.get(key, -1) for key in words.keys], np.int64)[words.codes]

@@ -49,7 +49,8 @@ def summary_size(columns: Columns) -> int:
 
 def summarise(rows: Rows, columns: Columns) -> Summary:
     numbers = rows.numbers | {columns.label: rows.labels}
-    classes = np.bincount(rows.labels, minlength=len(columns.classes)) if columns.classes else []
+    labels = rows.labels if columns.classes else np.zeros(0, np.int64)
+    classes = np.bincount(labels, minlength=len(columns.classes))
     moments = [_moments(numbers[name]) for name in _of_numbers(columns)]
     counts = [_bucket_counts(rows.categories[name]) for name in columns.of_kind("category")]
     return np.concatenate([[len(rows.labels)], classes, *moments, *counts]).astype(np.int64)
@@ -62,12 +63,12 @@ def statistics_of(summary: Summary, columns: Columns) -> Statistics:
     (rows,), classes, moments, counts = np.split(summary, ends)
     each = zip(numbers, moments.reshape(-1, _MOMENTS).tolist(), strict=True)
     scalings = {name: _scaling(own, int(rows)) for name, own in each if own[0]}
-    each = zip(categories, counts.reshape(-1, HASHES * BUCKETS), strict=True)
+    hashed = zip(categories, counts.reshape(-1, HASHES * BUCKETS), strict=True)
     return Statistics(
         int(rows),
         classes.tolist(),
         {name: one for name, one in scalings.items() if one.scale or one.has_gaps},
-        {name: np.flatnonzero(own).tolist() for name, own in each if _varies(own, int(rows))},
+        {name: np.flatnonzero(own).tolist() for name, own in hashed if _varies(own, int(rows))},
     )
 
 

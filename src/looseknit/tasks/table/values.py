@@ -110,8 +110,8 @@ class Column:
             if (value := by_comma if by_point is None else by_point) is None:
                 raise self._fault(at, "is not a number")
             values[at] = value
-        for at in np.flatnonzero(np.abs(values) > _LARGEST):
-            raise self._fault(int(at), "is too large")
+        for at in np.flatnonzero(np.abs(values) > _LARGEST).tolist():
+            raise self._fault(at, "is too large")
         return values[_places(self.cells, self._distinct)]
 
     def days(self) -> Floats:
@@ -121,8 +121,8 @@ class Column:
         readings = np.array([_days(date) for date in distinct.to_pylist()] + [(np.nan, np.nan)])
         readings = readings[np.asarray(pc.index_in(dates, distinct).fill_null(-1))]
         unread = np.isnan(readings) & self._is_filled[:, None]
-        for at in np.flatnonzero(unread.all(axis=1)):
-            raise self._fault(int(at), "is not a date with its whole year", "2024-01-31")
+        for at in np.flatnonzero(unread.all(axis=1)).tolist():
+            raise self._fault(at, "is not a date with its whole year", "2024-01-31")
         fitting = readings[:, ~unread.any(axis=0)]
         if not fitting.shape[1] or not np.array_equal(fitting[:, 0], fitting[:, -1], True):
             at = int((self._is_filled & (readings[:, 0] != readings[:, 1])).argmax())
@@ -140,7 +140,8 @@ class Column:
         return UsageError(
             f"{self.place(pc.index(self.cells, cell).as_py())}: {quoted(cell)} in column "
             f"{quoted(self.name)} {problem}. Write it as {form} is written, or leave the cell "
-            "empty. For training, you may give the column as --categorical or --ignore."
+            "empty. If the column holds codes, train with --categorical, or for a label with "
+            "--label-type classes."
         )
 
 

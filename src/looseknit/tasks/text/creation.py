@@ -51,6 +51,8 @@ def create_text_task(
     log.info("%d classes: %s.", len(classes.names), in_brief(classes.names))
     model, id_map = settings.model or DEFAULT_MODEL, None
     if model == FROM_SCRATCH:
+        if settings.lora:
+            raise UsageError("--lora is for a pretrained --model, and albert starts from scratch.")
         architecture, tokenizer, id_map = _from_scratch(settings, *corpora)
     else:
         for name in settings.model_dump(include={"vocab", "vocab_size"}, exclude_none=True):
@@ -71,6 +73,7 @@ def create_text_task(
         server_truncation=server_truncation or ("ends" if truncation == "ends" else "head"),
         maps_ids=id_map is not None,
         architecture=architecture,
+        lora=settings.lora,
     )
     return TextTask(spec, files.__getitem__, resumes=bool(begun))
 

@@ -53,11 +53,18 @@ def fetch(name: str) -> tuple[dict[str, Any], Tokenizer]:
     return architecture, Tokenizer.from_str(loaded.backend_tokenizer.to_str())
 
 
-def build(architecture: dict[str, Any], classes: int) -> Classifier:
-    with hugging_face.loading(str(architecture.get("model_type")), FROM_SCRATCH):
+def build(
+    architecture: dict[str, Any], classes: int, lora: int | None = None, weights: str | None = None
+) -> Classifier:
+    """`weights` is the name or folder of a pretrained model."""
+    with hugging_face.loading(weights or str(architecture.get("model_type")), FROM_SCRATCH):
         kind = transformers.AutoModelForSequenceClassification
-        config = hugging_face.config_of(architecture, num_labels=classes)
-        return Classifier(kind.from_config(config, trust_remote_code=False, dtype=torch.float32))
+        transformer = hugging_face.classifier(kind, architecture, classes, weights)
+        if not lora:
+            return Classifier(transformer)
+        parts, body = transformer.named_children(), transformer.base_model
+        head = [name for name, part in parts if part is not body and [*part.parameters()]]
+        return Classifier(hugging_face.with_adapters(transformer, lora, whole=head))
 
 
 def most_tokens(architecture: dict[str, Any]) -> int:
@@ -68,16 +75,3 @@ def most_tokens(architecture: dict[str, Any]) -> int:
     tables = (part for name, part in parts.items() if name.endswith("position_embeddings"))
     padding = getattr(next(tables, None), "padding_idx", None)
     return most if padding is None else most - padding - 1
-
-
-def load_pretrained(name: str, architecture: dict[str, Any], classes: int) -> Classifier:
-    with hugging_face.loading(name, FROM_SCRATCH):
-        transformer = transformers.AutoModelForSequenceClassification.from_pretrained(
-            name,
-            config=hugging_face.config_of(architecture, num_labels=classes),
-            dtype=torch.float32,
-            ignore_mismatched_sizes=True,  # a head for other classes
-            trust_remote_code=False,
-            use_safetensors=True,
-        )
-    return Classifier(transformer)

@@ -27,6 +27,8 @@ class TextSettings(TextColumns):
     model: str | None = None
     """A Hugging Face name or folder, or albert for a small one from scratch.
     Default: google/bert_uncased_L-2_H-128_A-2."""
+    lora: int | None = Field(None, ge=1, le=4096)
+    """Freeze a pretrained model, and train adapters of this rank on its linear layers."""
     labels: str | None = None
     """A file that lists the classes, one a line. Default: those in the data."""
     max_length: int | None = Field(None, ge=3, le=1 << 16)
@@ -56,3 +58,4 @@ class TextSpec(BaseModel):
     """Whether there is a vocab_map_ids.txt."""
     architecture: dict[str, Any]
     """Transformers' config."""
+    lora: int | None = Field(None, ge=1, le=4096)

@@ -23,6 +23,7 @@ from looseknit.tasks.text.vocabulary import ID_MAP, parse_ids
 
 TOKENIZER = "tokenizer.json"
 _RATE_TIMES_WIDTH = 0.0256  # 2e-4 for the smallest BERT, and 3e-5 for BERT-base
+_LORA_SPEED = 10
 
 
 class TextTask(FullTask):
@@ -44,24 +45,25 @@ class TextTask(FullTask):
         self._columns = self._columns.model_copy(update=kept | given)
 
     def describe(self) -> dict[str, Any]:
-        return self.spec.model_dump(mode="json")
+        return self.spec.model_dump(mode="json", exclude=None if self.spec.lora else {"lora"})
 
     def files(self) -> dict[str, str]:
         return self._files
 
     def defaults(self) -> dict[str, Any]:
         sizes = (self.spec.architecture.get(k) for k in ("hidden_size", "dim", "n_embd", "d_model"))
-        rate = _RATE_TIMES_WIDTH / next(filter(None, sizes), 768)
+        rate = (
+            _RATE_TIMES_WIDTH
+            / next(filter(None, sizes), 768)
+            * (_LORA_SPEED if self.spec.lora else 1)
+        )
         return dict(optimizer="adamw", lr=rate, clip=1.0, batch_size=16, epochs=3)
 
-    def build_model(self) -> nn.Module:
-        return models.build(self.spec.architecture, len(self.spec.classes))
+    def build_model(self, weights: str | None = None) -> nn.Module:
+        return models.build(self.spec.architecture, len(self.spec.classes), self.spec.lora, weights)
 
     def first_model(self) -> nn.Module:
-        if self.spec.model == FROM_SCRATCH:
-            return self.build_model()
-        spec = self.spec
-        return models.load_pretrained(spec.model, spec.architecture, len(spec.classes))
+        return self.build_model(None if self.spec.model == FROM_SCRATCH else self.spec.model)
 
     def read(self, data: Sequence[str], *, labelled: bool) -> TextExamples:
         files = files_to_score(data, labelled, text_files)
@@ -118,7 +120,9 @@ class TextTask(FullTask):
         return kept_cells(map(self._sheet, files_to_score(data, False, text_files)), names)
 
     def export(self, model: nn.Module, to: str, out: Path) -> None:
-        write_pipeline(out, model.transformer, self.encoder, self.spec)
+        transformer: Any = model.transformer
+        merged = transformer.merge_and_unload() if self.spec.lora else transformer
+        write_pipeline(out, merged, self.encoder, self.spec)
 
     def _sheet(self, path: Path) -> Sheet:
         if (sheet := read_corpus(path, self._columns, labelled=False).sheet) is None:
