@@ -16,6 +16,8 @@ import looseknit
 from looseknit.errors import UsageError
 from looseknit.tasks.registry import create_task
 from looseknit.tasks.settings import TaskSettings
+from looseknit.training.settings import StepSettings
+from looseknit.training.stepper import Stepper
 
 VIT = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
 
@@ -43,7 +45,7 @@ def image_task(model, data, **options):
 def test_lora_trains_adapters_and_the_head_and_the_run_stands_alone(tmp_path):
     base, data = write_tiny_bert(tmp_path / "base"), write_reviews(tmp_path / "a.csv", 64)
     before = safetensors.torch.load_file(base / "model.safetensors")
-    options = ["--model", base, "--lora=2", "--lr=0.01", "--batch-size=8", "--epochs=8"]
+    options = ["--model", base, "--lora=8", "--lr=0.01", "--batch-size=8", "--epochs=8"]
     command("train", "text", data, *options, "--out", run := tmp_path / "run")
     model = create_task("text", TaskSettings(model=str(base), lora=2), [str(data)]).first_model()
     trained = [name for name, weights in model.named_parameters() if weights.requires_grad]
@@ -82,12 +84,21 @@ def test_a_pretrained_model_gets_its_weights_and_its_own_pixels(tmp_path, write)
 
 def test_a_tuned_image_model_stands_alone(tmp_path):
     base, data = write_resnet(tmp_path / "base"), colour_folders(tmp_path / "a")
-    options = ["--model", base, "--lr=0.02", "--batch-size=3"]
+    options = ["--model", base, "--lr=0.002", "--batch-size=3"]
     command("train", "image", data, *options, "--out", run := tmp_path / "run")
     shutil.rmtree(base)
     assert summary(run)["epoch"] == 3
     rows = looseknit.load(run).predict([data / "red/0.jpg", data / "blue/0.jpg"])
     assert [row["prediction"] for row in rows] == ["red", "blue"]
+
+
+def test_a_new_head_learns_faster_than_the_pretrained_body(tmp_path):
+    task = image_task(write_resnet(tmp_path / "base"), colour_folders(tmp_path / "a", count=1))
+    model, batch = task.first_model(), (torch.randn(2, 3, 28, 28), torch.arange(2))
+    stepper = Stepper(model, StepSettings(optimizer="adamw"), torch.device("cpu"))
+    stepper.step(lambda x, y: task.loss(model(x), y), 1e-4, batch)
+    head = model.transformer.classifier[-1].weight  # Adam's first step from 0 is its rate
+    assert head.abs().max().item() == pytest.approx(30e-4, rel=1e-3)
 
 
 def test_a_model_whose_pixels_would_be_wrong_is_refused(tmp_path):

@@ -46,7 +46,7 @@ class Stepper:
         """`batch` is all of the step's inputs and targets. It goes through the model in parts,
         of which all but the last run under `no_sync`, as DistributedDataParallel's does."""
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group.get("rate_factor", 1)
         self.optimizer.zero_grad()
         count, losses = min(self._accumulate, examples := len(batch[1])), list[Tensor]()
         for inputs, targets in zip(*(tensor.tensor_split(count) for tensor in batch), strict=True):
@@ -95,7 +95,7 @@ def _optimizer(model: nn.Module, settings: StepSettings) -> torch.optim.Optimize
     decay = settings.weight_decay
     if decay is None:
         decay = _DEFAULT_WEIGHT_DECAY[settings.optimizer]
-    groups = _groups(model, settings.no_decay or [])
+    groups = _groups(model, settings)
     if settings.optimizer == "adamw":
         return torch.optim.AdamW(groups, weight_decay=decay, fused=True)
     if settings.optimizer == "adam-weight-decay":
@@ -108,8 +108,16 @@ def _optimizer(model: nn.Module, settings: StepSettings) -> torch.optim.Optimize
     return torch.optim.SGD(groups, momentum=momentum, nesterov=momentum > 0, weight_decay=decay)
 
 
-def _groups(model: nn.Module, no_decay: list[str]) -> list[dict[str, Any]]:
-    groups: list[dict[str, Any]] = [{"params": []}, {"params": [], "weight_decay": 0.0}]
+def _groups(model: nn.Module, settings: StepSettings) -> list[dict[str, Any]]:
+    """A model's `rate_factors`, by a parameter's name, are for AdamW, whose steps have no scale."""
+    factors = getattr(model, "rate_factors", {}) if settings.optimizer == "adamw" else {}
+    members: dict[tuple[bool, float], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
-        groups[any(word.lower() in name.lower() for word in no_decay)]["params"].append(parameter)
-    return [group for group in groups if group["params"]]
+        is_spared = any(word.lower() in name.lower() for word in settings.no_decay or ())
+        members.setdefault((is_spared, factors.get(name, 1)), []).append(parameter)
+    return [
+        {"params": members[is_spared, factor]}
+        | ({"weight_decay": 0.0} if is_spared else {})
+        | ({"rate_factor": factor} if factor != 1 else {})
+        for is_spared, factor in sorted(members)
+    ]

@@ -16,15 +16,20 @@ from looseknit.tasks.image.settings import ImageSpec, PretrainedImages
 
 _FROM_SCRATCH = "cnn, resnet18 or resnet50"
 _MOST_DIFFERENCE = 0.02  # on average, of white
+_HEAD_SPEED = 30
 
 
-class Classifier(nn.Module):
+class ImageClassifier(nn.Module):
     def __init__(self, transformer: Any) -> None:
         super().__init__()
         self.transformer = transformer
         # A ViT takes images of another size than its own only if it is told to.
         taken = inspect.signature(transformer.forward).parameters
         self._more = dict.fromkeys(taken.keys() & {"interpolate_pos_encoding"}, True)
+        # At a rate that a new head can learn by, a few images would undo the pretraining.
+        body = set(transformer.base_model.parameters())
+        head = (name for name, weights in self.named_parameters() if weights not in body)
+        self.rate_factors = dict.fromkeys(head, _HEAD_SPEED)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.transformer(pixel_values=pixels, **self._more).logits
@@ -65,12 +70,18 @@ def fetch(name: str) -> dict[str, Any]:
     return dict(size=size, mean=mean.round(8).tolist(), std=std.round(8).tolist(), pretrained=own)
 
 
-def build(spec: ImageSpec, weights: str | None = None) -> Classifier:
+def build(spec: ImageSpec, weights: str | None = None) -> ImageClassifier:
     """With the `weights` of that name or folder, under a new head."""
     assert spec.pretrained
     architecture, kind = spec.pretrained.architecture, transformers.AutoModelForImageClassification
     with hugging_face.loading(weights or str(architecture.get("model_type")), _FROM_SCRATCH):
-        model = Classifier(hugging_face.classifier(kind, architecture, len(spec.classes), weights))
+        model = ImageClassifier(
+            hugging_face.classifier(kind, architecture, len(spec.classes), weights)
+        )
+    for name, part in model.named_modules():
+        is_new = isinstance(part, nn.Linear) and f"{name}.weight" in model.rate_factors
+        if is_new and part.out_features == len(spec.classes):
+            nn.init.zeros_(part.get_parameter("weight"))  # random guesses would mislead the body
     try:
         with torch.no_grad():
             model.eval()(torch.zeros(1, 3, spec.size, spec.size))

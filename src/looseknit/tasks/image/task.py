@@ -24,7 +24,7 @@ from looseknit.tasks.task import Begun, Examples, FullTask, Prepared, predicted_
 
 log = logging.getLogger(__name__)
 
-_TRANSFORMER_RATE, _CONVOLUTION_RATE = 5e-5, 3e-4
+_TRANSFORMER_RATE, _CONVOLUTION_RATE = 2e-5, 5e-5
 
 
 def prepare(

@@ -12,7 +12,7 @@ from looseknit.files.header import has_header
 from looseknit.files.sheet import Sheet, open_table, read_sheet
 from looseknit.tasks.classes import USUAL_LABELS, Classes, in_order, read_classes
 from looseknit.tasks.table.rows import columns_in
-from looseknit.tasks.table.settings import Columns, Kind, TableSettings
+from looseknit.tasks.table.settings import Kind, TableColumns, TableSettings
 from looseknit.tasks.table.values import Column, words_of
 
 _USUAL_LABELS = ({*USUAL_LABELS} - {"category"}) | {"outcome"}  # a category is often an input
@@ -34,7 +34,7 @@ def first_sheet(path: Path, given: TableSettings) -> Sheet:
 
 def choose_columns(
     sheets: Sequence[Sheet], given: TableSettings, more_labels: Sequence[Sheet] = ()
-) -> Columns:
+) -> TableColumns:
     """`more_labels` are looked at for their classes alone."""
     first = sheets[0]
     for sheet in (sheet for sheet in sheets if not sheet.cells or not len(sheet.cells[0])):
@@ -57,7 +57,7 @@ def choose_columns(
     kinds = {n: chosen.get(roles.get(n)) or _kind([file(n) for file in files]) for n in free}
     labels = [columns_in(sheet, [label])(label) for sheet in (*sheets, *more_labels)]
     classes = _classes(labels, given)
-    return Columns(
+    return TableColumns(
         label=label,
         classes=classes.names,
         codes=classes.codes,

@@ -17,7 +17,13 @@ from looseknit.files.splits import find_parts
 from looseknit.tasks.classes import in_brief
 from looseknit.tasks.table.columns import choose_columns, first_sheet
 from looseknit.tasks.table.rows import class_positions, read_rows, sheet_of
-from looseknit.tasks.table.settings import FEWEST_ROWS, Columns, Model, TableSettings, TableSpec
+from looseknit.tasks.table.settings import (
+    FEWEST_ROWS,
+    Model,
+    TableColumns,
+    TableSettings,
+    TableSpec,
+)
 from looseknit.tasks.table.summary import Summary, statistics_of, summarise
 from looseknit.tasks.table.task import TableTask
 from looseknit.tasks.table.values import key_of
@@ -47,18 +53,20 @@ def create_table_task(
     return task
 
 
-def find_columns(settings: TableSettings, data: Sequence[str]) -> Columns:
+def find_columns(settings: TableSettings, data: Sequence[str]) -> TableColumns:
     """From a sample of the table, which needs only enough rows to show each column's kind."""
     return choose_columns(_sheets(data, settings), settings)
 
 
-def summarise_files(columns: Columns, data: Sequence[str]) -> Summary:
+def summarise_files(columns: TableColumns, data: Sequence[str]) -> Summary:
     """Of the files to train on. One that lacks a column, or has another class, is refused."""
     sheets = [sheet_of(path, columns, labelled=True) for path in find_parts(data).require_train()]
     return summarise(read_rows(sheets, columns, labelled=True), columns)
 
 
-def task_from_summary(settings: TableSettings, columns: Columns, summary: Summary) -> TableTask:
+def task_from_summary(
+    settings: TableSettings, columns: TableColumns, summary: Summary
+) -> TableTask:
     if (model := settings.model or "mlp") not in get_args(Model):
         raise unknown_name("model", model, get_args(Model))
     rows, counts, scalings, buckets = statistics_of(summary, columns)
@@ -91,7 +99,7 @@ def _sheets(data: Sequence[str], settings: TableSettings) -> list[Sheet]:
     return [first_sheet(path, settings) for path in find_parts(data).sample]
 
 
-def _positive(given: str | None, columns: Columns, counts: list[int]) -> str | None:
+def _positive(given: str | None, columns: TableColumns, counts: list[int]) -> str | None:
     classes = columns.classes
     if given is not None:
         if not classes:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from looseknit.errors import UsageError, quoted
 from looseknit.job.data.batches import WholeBatches
-from looseknit.tasks.table.rows import Rows
+from looseknit.tasks.table.rows import TypedRows
 from looseknit.tasks.table.settings import FEWEST_ROWS, TableSpec
 from looseknit.tasks.table.summary import HASHES, buckets_of
 from looseknit.tasks.table.values import Words
@@ -33,7 +33,7 @@ class TableExamples(WholeBatches):
 
     streamed = False
 
-    def __init__(self, rows: Rows, spec: TableSpec) -> None:
+    def __init__(self, rows: TypedRows, spec: TableSpec) -> None:
         self.source, self.files, self._size = rows.source, rows.files, input_size(spec)
         numbers = []
         for name in spec.columns.of_kind("number", "date"):

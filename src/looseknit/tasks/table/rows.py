@@ -16,12 +16,12 @@ from looseknit.files.columns import plain, positions_of, shown
 from looseknit.files.header import has_header
 from looseknit.files.sheet import Sheet, open_table, read_sheet
 from looseknit.tasks.classes import in_brief
-from looseknit.tasks.table.settings import Columns
+from looseknit.tasks.table.settings import TableColumns
 from looseknit.tasks.table.values import Column, Floats, Words, key_of, words_of
 
 
 @dataclass(frozen=True)
-class Rows:
+class TypedRows:
     files: list[Path]
     numbers: dict[str, Floats]
     """Dates too. A gap is NaN."""
@@ -34,7 +34,7 @@ class Rows:
         return ", ".join(map(str, self.files[:3])) + ", ..." * (len(self.files) > 3)
 
 
-def sheet_of(path: Path, columns: Columns, labelled: bool) -> Sheet:
+def sheet_of(path: Path, columns: TableColumns, labelled: bool) -> Sheet:
     """With the names that training had for its columns."""
     table, width = open_table(path), columns.width
     if width is None:
@@ -87,13 +87,13 @@ def columns_in(sheet: Sheet, names: Sequence[str]) -> Callable[[str], Column]:
 
 
 def read_rows(
-    sheets: Sequence[Sheet], columns: Columns, labelled: bool, empty: Collection[str] = ()
-) -> Rows:
+    sheets: Sequence[Sheet], columns: TableColumns, labelled: bool, empty: Collection[str] = ()
+) -> TypedRows:
     """The columns in `empty` count as gaps, and need not be there."""
-    needed = [name for name in columns.kinds if name not in empty] + [columns.label] * labelled
-    files = [columns_in(sheet, needed) for sheet in sheets]
     if not (size := sum(len(sheet.cells[0]) for sheet in sheets if sheet.cells)):
         raise UsageError(f"{sheets[0].path} has no rows.")
+    needed = [name for name in columns.kinds if name not in empty] + [columns.label] * labelled
+    files = [columns_in(sheet, needed) for sheet in sheets]
     numbers, categories = {}, {}
     for name, kind in columns.kinds.items():
         if kind == "category":
@@ -110,15 +110,17 @@ def read_rows(
             numbers[name] = np.concatenate([read(file(name)) for file in files])
     labels = [_labels(file(columns.label), columns) for file in files if labelled]
     paths = [sheet.path for sheet in sheets]
-    return Rows(paths, numbers, categories, np.concatenate(labels or [np.zeros(size, np.int64)]))
+    return TypedRows(
+        paths, numbers, categories, np.concatenate(labels or [np.zeros(size, np.int64)])
+    )
 
 
-def class_positions(columns: Columns) -> dict[str, int]:
+def class_positions(columns: TableColumns) -> dict[str, int]:
     """By `key_of` their names and codes."""
     return {key_of(x): n for n, x in [*enumerate(columns.codes), *enumerate(columns.classes)]}
 
 
-def _labels(column: Column, columns: Columns) -> NDArray[Any]:
+def _labels(column: Column, columns: TableColumns) -> NDArray[Any]:
     labels: NDArray[Any]
     if columns.classes:
         words, known = words_of(column.cells), class_positions(columns)

@@ -38,7 +38,7 @@ class TableSettings(TableReading):
     """For a table: columns to read as numbers, whatever they look like."""
 
 
-class Columns(Settings):
+class TableColumns(Settings):
     """All that a site must know to summarise its rows. Names are in lower case."""
 
     label: str
@@ -66,7 +66,7 @@ class Scaling(Settings):
 class TableSpec(Settings):
     name: Literal["table"] = "table"
     model: Model
-    columns: Columns
+    columns: TableColumns
     rows: int = Field(ge=1)
     scalings: dict[str, Scaling]
     """Of numbers and dates, and of a label that is a number."""

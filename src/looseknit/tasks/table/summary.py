@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from looseknit.tasks.table.rows import Rows
-from looseknit.tasks.table.settings import FEWEST_ROWS, Columns, Scaling
+from looseknit.tasks.table.rows import TypedRows
+from looseknit.tasks.table.settings import FEWEST_ROWS, Scaling, TableColumns
 from looseknit.tasks.table.values import Floats, Words
 
 Summary = NDArray[np.int64]
@@ -42,12 +42,12 @@ def buckets_of(key: str) -> list[int]:
     return [which * BUCKETS + value % BUCKETS for which, value in enumerate(hashes)]
 
 
-def summary_size(columns: Columns) -> int:
+def summary_size(columns: TableColumns) -> int:
     buckets = len(columns.of_kind("category")) * HASHES * BUCKETS
     return 1 + len(columns.classes) + len(_of_numbers(columns)) * _MOMENTS + buckets
 
 
-def summarise(rows: Rows, columns: Columns) -> Summary:
+def summarise(rows: TypedRows, columns: TableColumns) -> Summary:
     numbers = rows.numbers | {columns.label: rows.labels}
     labels = rows.labels if columns.classes else np.zeros(0, np.int64)
     classes = np.bincount(labels, minlength=len(columns.classes))
@@ -56,7 +56,7 @@ def summarise(rows: Rows, columns: Columns) -> Summary:
     return np.concatenate([[len(rows.labels)], classes, *moments, *counts]).astype(np.int64)
 
 
-def statistics_of(summary: Summary, columns: Columns) -> Statistics:
+def statistics_of(summary: Summary, columns: TableColumns) -> Statistics:
     """Of one summary, or of a sum. A column that has nothing to learn from is left out."""
     numbers, categories = _of_numbers(columns), columns.of_kind("category")
     ends = np.cumsum([1, len(columns.classes), len(numbers) * _MOMENTS])
@@ -72,7 +72,7 @@ def statistics_of(summary: Summary, columns: Columns) -> Statistics:
     )
 
 
-def _of_numbers(columns: Columns) -> list[str]:
+def _of_numbers(columns: TableColumns) -> list[str]:
     return columns.of_kind("number", "date") + [columns.label] * (not columns.classes)
 
 
