@@ -92,13 +92,14 @@ def test_a_tuned_image_model_stands_alone(tmp_path):
     assert [row["prediction"] for row in rows] == ["red", "blue"]
 
 
-def test_a_new_head_learns_faster_than_the_pretrained_body(tmp_path):
+def test_a_new_head_learns_faster_than_the_body_whose_statistics_stay(tmp_path):
     task = image_task(write_resnet(tmp_path / "base"), colour_folders(tmp_path / "a", count=1))
     model, batch = task.first_model(), (torch.randn(2, 3, 28, 28), torch.arange(2))
     stepper = Stepper(model, StepSettings(optimizer="adamw"), torch.device("cpu"))
     stepper.step(lambda x, y: task.loss(model(x), y), 1e-4, batch)
     head = model.transformer.classifier[-1].weight  # Adam's first step from 0 is its rate
-    assert head.abs().max().item() == pytest.approx(30e-4, rel=1e-3)
+    assert head.abs().max().item() == pytest.approx(60e-4, rel=1e-3)
+    assert not any(b.any() for name, b in model.named_buffers() if "running_mean" in name)
 
 
 def test_a_model_whose_pixels_would_be_wrong_is_refused(tmp_path):

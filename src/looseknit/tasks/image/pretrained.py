@@ -1,7 +1,7 @@
 """Transformers' image classifiers, and how each wants its pixels."""
 
 import inspect
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from looseknit.tasks.image.settings import ImageSpec, PretrainedImages
 
 _FROM_SCRATCH = "cnn, resnet18 or resnet50"
 _MOST_DIFFERENCE = 0.02  # on average, of white
-_HEAD_SPEED = 30
+_HEAD_SPEED = 60
 
 
 class ImageClassifier(nn.Module):
@@ -30,6 +30,14 @@ class ImageClassifier(nn.Module):
         body = set(transformer.base_model.parameters())
         head = (name for name, weights in self.named_parameters() if weights not in body)
         self.rate_factors = dict.fromkeys(head, _HEAD_SPEED)
+
+    def train(self, mode: bool = True) -> Self:
+        """Batch norm keeps the statistics that the pretrained weights were learned with."""
+        super().train(mode)
+        for part in self.transformer.base_model.modules():
+            if isinstance(part, nn.modules.batchnorm._BatchNorm):
+                part.eval()
+        return self
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.transformer(pixel_values=pixels, **self._more).logits
