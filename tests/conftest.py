@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -11,9 +12,15 @@ import torch
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    os.environ["LOOSEKNIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtestloop():
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        os.environ["LOOSEKNIT_CACHE"] = cache
+        if "PYTEST_XDIST_WORKER" in os.environ:  # a whole run, which has imported nearly all
+            from support.workers import fork_the_server
+
+            fork_the_server()
+        return (yield)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

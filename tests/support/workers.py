@@ -7,8 +7,11 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import time
 import traceback
+from multiprocessing import forkserver, resource_tracker
+from unittest import mock
 
 import pytest
 
@@ -19,6 +22,29 @@ STRATEGIES = ["gossip", "sgp", "osgp", "dpsgd", "adpsgd", "local", "diloco", "al
 _ports = itertools.count(2 * (os.getpid() % 500), 2)  # a cluster's hub also takes the next
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["pytest", "looseknit.job", "support.preload"])
+
+
+def fork_the_server():
+    """From this process, before it has run any test. A new one would import everything again."""
+    import support.preload  # noqa: F401
+
+    def fork(python, arguments, kept):
+        if pid := os.fork():
+            return pid
+        try:
+            for descriptor in set(range(3, 256)) - set(kept):
+                with contextlib.suppress(OSError):
+                    os.close(descriptor)
+            left_open = sys.stdin, sys.stdout, sys.stderr  # noqa: F841 - their numbers get reused
+            sys.stdin = None
+            sys.stdout, sys.stderr = (os.fdopen(n, "w", buffering=1, closefd=False) for n in (1, 2))
+            exec(arguments[-1], {})
+        finally:
+            os._exit(0)
+
+    resource_tracker.ensure_running()
+    with mock.patch("multiprocessing.util.spawnv_passfds", fork):
+        forkserver.ensure_running()
 
 
 def free_port():
