@@ -2,10 +2,12 @@
 
 python -m venv flower && flower/bin/pip install flwr==1.42.0
 python benchmarks/federated.py flower    # needs root, for a namespace that has only loopback
+python benchmarks/federated.py --only simulated trained    # needs neither
 """
 
 import argparse
 import contextlib
+import copy
 import functools
 import json
 import os
@@ -21,7 +23,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import trustme
-from idle_task import SIZES, Idle
+from idle_task import SIZES, Idle, Small
 from markdown_table import print_table
 from processes import LOOSEKNIT, measure, medians
 
@@ -31,6 +33,7 @@ HERE = Path(__file__).resolve().parent
 TASK = f"{HERE / 'idle_task.py'}:Idle"
 IDLE = ["--local-epochs=0", "--device=cpu", "--overwrite"]
 ROUNDS, FLOWER_ROUNDS = 40, 4
+BATCH, RATE = 32, 0.01
 _INSIDE = "LOOSEKNIT_BENCHMARK_IS_OFFLINE"
 
 
@@ -48,8 +51,8 @@ def plain_loop(clients: int) -> list[float]:
     for _ in range(ROUNDS):
         sums = [torch.zeros(size) for size in SIZES]
         for _ in range(clients):
-            for total, copy, tensor in zip(sums, own, weights, strict=True):
-                total.add_(copy.copy_(tensor), alpha=1 / clients)
+            for total, mine, tensor in zip(sums, own, weights, strict=True):
+                total.add_(mine.copy_(tensor), alpha=1 / clients)
         weights = sums
         ends.append(time.monotonic())
     return [statistics.mean(np.diff(ends))]
@@ -61,12 +64,39 @@ def simulated(folder: Path, clients: int) -> list[float]:
     return [seconds_a_round(folder / "simulated")]
 
 
+def plain_training(clients: int) -> list[float]:
+    """FedAvg as one would write it by hand, with the optimizer that looseknit has by default."""
+    inputs, targets = Small().read([], labelled=True).tensors
+    model, ends = Small().build_model(), []
+    own, shares = copy.deepcopy(model), torch.arange(len(targets)).chunk(clients)
+    for _ in range(ROUNDS):
+        sums = [torch.zeros_like(weights) for weights in model.parameters()]
+        for share in shares:
+            own.load_state_dict(model.state_dict())
+            optimizer = torch.optim.SGD(own.parameters(), RATE, 0.9, 0, 1e-4, nesterov=True)
+            for rows in share[torch.randperm(len(share))].split(BATCH):
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(own(inputs[rows]), targets[rows]).backward()
+                optimizer.step()
+            for total, weights in zip(sums, own.parameters(), strict=True):
+                total.add_(weights.detach(), alpha=1 / clients)
+        model.load_state_dict(dict(zip(model.state_dict(), sums, strict=True)))
+        ends.append(time.monotonic())
+    return [statistics.mean(np.diff(ends))]
+
+
+def simulated_training(folder: Path, clients: int) -> list[float]:
+    options = dict(clients=clients, rounds=ROUNDS, batch_size=BATCH, lr=RATE, device="cpu")
+    federated.simulate(Small(), ["none"], out=folder / "trained", overwrite=True, **options)
+    return [seconds_a_round(folder / "trained")]
+
+
 def simulated_memory(folder: Path, clients: int) -> list[float]:
     options = [f"--clients={clients}", "--rounds=2", *IDLE, "--out", folder / "simulated"]
     return [measure([*LOOSEKNIT, "fed", "simulate", TASK, "none", *options]).megabytes]
 
 
-def deployed(folder: Path) -> list[float]:
+def deployed(folder: Path, secure: bool) -> list[float]:
     run, pem, trusted = folder / "server", folder / "server.pem", folder / "ca.pem"
     (authority := trustme.CA()).cert_pem.write_to_path(trusted)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
@@ -93,6 +123,7 @@ def deployed(folder: Path) -> list[float]:
         for n in "abc"
     ]
     options = [f"--rounds={ROUNDS}", *IDLE, "--cert", pem, "--out", run]
+    options += ["--secure" if secure else "--no-secure"]
     measure([*LOOSEKNIT, "fed", "serve", TASK, *options], *clients)
     return [seconds_a_round(run)]
 
@@ -136,17 +167,22 @@ def flower(folder: Path, venv: Path) -> list[float]:
 
 
 def compare(title: str, unit: str, runs: dict) -> None:
-    (peer, (theirs,)), (name, (ours,)) = medians(runs).items()
-    rows = [[peer, f"{theirs:.3g}", ""], [name, f"{ours:.3g}", f"{ours / theirs:.3g}x"]]
+    """The first is the peer."""
+    (peer, (theirs,)), *others = medians(runs).items()
+    rows = [[peer, f"{theirs:.3g}", ""]]
+    rows += [[name, f"{ours:.3g}", f"{ours / theirs:.3g}x"] for name, (ours,) in others]
     print_table([title, unit, "ratio"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("flower", type=Path, help="a virtual environment with Flower")
-    parser.add_argument("--only", choices=["simulated", "deployed", "memory"])
+    parser.add_argument("flower", type=Path, nargs="?", help="a virtual environment with Flower")
+    titles = ["simulated", "trained", "deployed", "memory"]
+    parser.add_argument("--only", nargs="+", choices=titles, default=titles)
     arguments = parser.parse_args()
-    if _INSIDE not in os.environ:
+    if "deployed" in arguments.only and not arguments.flower:
+        parser.error("name Flower's virtual environment, or leave deployed out with --only")
+    if "deployed" in arguments.only and _INSIDE not in os.environ:
         offline = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
         environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
         os.execvpe("unshare", [*offline, sys.executable, *sys.argv], environment | {_INSIDE: "1"})
@@ -157,14 +193,19 @@ def main() -> None:
                 "plain loop": lambda: plain_loop(20),
                 "looseknit": at(simulated, clients=20),
             },
+            "trained": {
+                "plain loop": lambda: plain_training(20),
+                "looseknit": at(simulated_training, clients=20),
+            },
             "deployed": {
-                "Flower": at(flower, venv=arguments.flower.resolve()),
-                "looseknit": at(deployed),
+                "Flower": lambda: flower(Path(name), arguments.flower.resolve()),
+                "looseknit, --no-secure": at(deployed, secure=False),
+                "looseknit": at(deployed, secure=True),
             },
             "memory": {f"{n:,} clients": at(simulated_memory, clients=n) for n in (20, 1000)},
         }
         for title, runs in parts.items():
-            if arguments.only in (None, title):
+            if title in arguments.only:
                 compare(title, "peak MB" if title == "memory" else "seconds a round", runs)
 
 

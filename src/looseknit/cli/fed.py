@@ -98,6 +98,7 @@ def serve(
 ) -> None:
     """Run a federation's server. The same command on an unfinished run resumes it.
 
+    On a finished run it hands the model to the sites that missed the end.
     The run folder also holds the clients' tokens, which --overwrite leaves.
 
     Args:

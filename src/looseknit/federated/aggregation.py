@@ -1,15 +1,20 @@
 """Summing updates as they come, and turning their mean into the model's change."""
 
+import math
+import statistics
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from torch import Tensor
 
-from looseknit.federated.layout import Layout, State
+from looseknit.federated.layout import Layout, State, subtract
 from looseknit.federated.settings import RoundSettings
 
 _FIRST_MOMENT, _SECOND_MOMENT, _ADAPTIVITY = 0.9, 0.99, 1e-3
+_DEFAULT_TRIM = 0.2
+_SORTED_AT_ONCE = 1 << 16
 
 
 class Total:
@@ -18,19 +23,80 @@ class Total:
     def __init__(self, layout: Layout) -> None:
         self.sum = torch.zeros(layout.size, dtype=torch.float64)
         self.weight, self.clients = 0.0, 0
-        self.loss: float | None = None
-        """Weighted, if the clients tell theirs."""
-        self._spans = {entry.name: entry.span for entry in layout.entries}
+        self.losses: list[tuple[float, int]] = []
+        """Each with its number of examples, if the clients tell theirs."""
+        self._layout, self._spans = layout, {entry.name: entry.span for entry in layout.entries}
+        self._mean = torch.empty(layout.size)
 
     def clear(self) -> None:
         self.sum.zero_()
-        self.weight, self.clients, self.loss = 0.0, 0, None
+        self.weight, self.clients, self.losses = 0.0, 0, []
 
     def add(self, parts: State, weight: float) -> None:
         total = self.sum.numpy()
         for name, part in parts.items():
             _add_multiple(total[self._spans[name]], weight, part.numpy().reshape(-1))
         self.weight, self.clients = self.weight + weight, self.clients + 1
+
+    def take_change(self, after: State, before: State, weight: float) -> None:
+        """As `add` of the difference, unchecked, and it puts `before` back: all in one pass."""
+        total = self.sum.numpy()
+        for name, shape, span in self._layout.entries:
+            new, old = after[name], before[name]
+            is_flat = new.is_cpu and new.is_contiguous() and old.is_contiguous()
+            if is_flat and new.dtype == torch.float32:
+                _take_change(total[span], weight, new.numpy().reshape(-1), old.numpy().reshape(-1))
+            else:
+                subtract(new, old, self._mean[span].view(shape))
+                _add_multiple(total[span], weight, self._mean[span].numpy())
+                new.copy_(old)
+        self.weight, self.clients = self.weight + weight, self.clients + 1
+
+    def mean(self, weight: float) -> Tensor:
+        """In float32. The next call overwrites it."""
+        np.divide(self.sum.numpy(), weight, out=self._mean.numpy(), casting="same_kind")
+        return self._mean
+
+    def loss(self) -> float:
+        return sum(loss * examples for loss, examples in self.losses) / self.weight
+
+
+class TrimmedTotal(Total):
+    """For each number, the mean of the clients' values but the extremes (Yin et al., 2018).
+
+    Clients count equally, since one that lies can claim any weight. It keeps all of their updates.
+    """
+
+    def __init__(self, layout: Layout, share: float) -> None:
+        """A `share` of one half gives the median."""
+        super().__init__(layout)
+        self._share, self._updates = share, list[Tensor]()
+
+    def clear(self) -> None:
+        super().clear()
+        self._updates = []
+
+    def add(self, parts: State, weight: float) -> None:
+        self._updates.append(torch.cat([parts[name].reshape(-1) for name in self._spans]))
+        self.weight, self.clients = self.weight + weight, self.clients + 1
+
+    def mean(self, weight: float) -> Tensor:
+        cut = min(math.ceil(self._share * self.clients - 1e-9), (self.clients - 1) // 2)
+        for first in range(0, len(self._mean), _SORTED_AT_ONCE):
+            span = slice(first, first + _SORTED_AT_ONCE)
+            ranked = np.sort(np.stack([update[span] for update in self._updates], axis=1))
+            self._mean.numpy()[span] = ranked[:, cut : self.clients - cut].mean(1, np.float64)
+        return self._mean
+
+    def loss(self) -> float:
+        return statistics.median(loss for loss, _ in self.losses)
+
+
+def create_total(layout: Layout, settings: RoundSettings) -> Total:
+    if settings.aggregate == "mean":
+        return Total(layout)
+    share = 0.5 if settings.aggregate == "median" else settings.trim or _DEFAULT_TRIM
+    return TrimmedTotal(layout, share)
 
 
 class OuterOptimizer:
@@ -48,7 +114,8 @@ class OuterOptimizer:
             m = self.state["m"].lerp_(step, 1 - _FIRST_MOMENT)
             v = self.state["v"].lerp_(step * step, 1 - _SECOND_MOMENT)
             torch.div(m, v.sqrt() + _ADAPTIVITY, out=step)
-        step *= self._rate
+        if self._rate != 1:
+            step *= self._rate
         return mean
 
 
@@ -57,3 +124,11 @@ def _add_multiple(total: Any, factor: float, values: Any) -> None:
     """torch would first copy `values` to float64."""
     for i in range(len(total)):
         total[i] += factor * values[i]
+
+
+@numba.njit(cache=True, nogil=True)
+def _take_change(total: Any, factor: float, after: Any, before: Any) -> None:
+    for i in range(len(total)):
+        new, old = after[i], before[i]
+        total[i] += factor * (new - old if new != old else np.float32(0))  # as `subtract` does
+        after[i] = old

@@ -8,22 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from looseknit.errors import LooseknitError
-from looseknit.federated.aggregation import OuterOptimizer, Total
+from looseknit.errors import LooseknitError, UsageError
+from looseknit.federated.aggregation import OuterOptimizer, Total, create_total
 from looseknit.federated.journal import Journal, write_model
-from looseknit.federated.layout import load_state
+from looseknit.federated.layout import Layout, as_real, load_state
 from looseknit.federated.local import Learner
 from looseknit.federated.messages import Payload
-from looseknit.federated.round import Round
+from looseknit.federated.plan import Plan
+from looseknit.federated.round import Review, Round, clients_to_start, quorum_of
+from looseknit.federated.settings import WaitSettings
+from looseknit.federated.units import SURVEY, Norms, survey_terms
 from looseknit.tasks.task import Examples
 from looseknit.training.evaluation import in_words
 from looseknit.training.probe import Probe
 
 log = logging.getLogger(__name__)
 
+_MOST_FAILURES = 5
+"""In a row."""
 
-class DivergedError(LooseknitError):
-    pass
+
+class UselessModelError(LooseknitError):
+    """More waiting would not mend it. Clients are told the message."""
 
 
 class Federation:
@@ -34,25 +40,37 @@ class Federation:
         own: Examples | None,
         val: Examples | None,
         secure_threshold: float | None,
-        probe: Probe | None,
+        waits: WaitSettings,
+        probes: Sequence[Probe],
     ) -> None:
         """`learner` has the global model, and `own` is the server's data to train on."""
         self.learner, self.plan, self.layout = learner, learner.plan, learner.layout
         self.round = self.spent = 0
         """Rounds that are in the model, and that count against the privacy budget."""
         self.figures: dict[str, Any] = {}
-        self._journal, self._own, self._val, self._threshold = journal, own, val, secure_threshold
-        self._probe = probe
+        self.norms: Norms | None = None
+        self.journal, self.own, self.probes = journal, own, probes
+        self._val, self._threshold, self._waits = val, secure_threshold, waits
+        self._useful = self._wasted = 0
+        """Of the rounds that drew enough clients: those that most of them were in, and the rest."""
+        self._failures, self._failed = 0, set[str]()
         self._outer = OuterOptimizer(self.plan.rounds, self.layout.parameters)
-        self._total, self._began = Total(self.layout), time.monotonic()
+        self._total, self._began = create_total(self.layout, self.plan.rounds), time.monotonic()
 
     def restore(self, saved: Payload) -> None:
         load_state(self.learner.state, saved.tensors)
-        load_state(
-            self._outer.state, {name: saved.tensors[f"({name})"] for name in self._outer.state}
-        )
         self.round, self.figures = saved.fields["round"], saved.fields["figures"]
+        self._useful, self._wasted = saved.fields.get("tally", (self.round, 0))
+        self.norms = saved.fields.get("norms")
         self._began -= self.figures["seconds"]
+        for name, moment in self._outer.state.items():
+            if f"({name})" in saved.tensors:
+                moment.copy_(saved.tensors[f"({name})"])
+            elif not self.is_over:
+                raise UsageError(
+                    f"fedadam goes on only from the last checkpoint, which "
+                    f"{self.journal.folder.path} has lost. Restore it, or choose another --out."
+                )
 
     @property
     def is_over(self) -> bool:
@@ -63,71 +81,121 @@ class Federation:
         return not affords(privacy, self.spent + 1)
 
     def open_round(self, enrolled: Sequence[str], present: Sequence[str]) -> Round:
-        plan, number = self.plan, self.round + 1
-        if plan.privacy:  # a client's chance must not depend on who else is there
-            from looseknit.federated.privacy.randomness import poisson_sample
+        return self._open(enrolled, present, self.plan, self.layout, self._total)
 
-            chosen = sorted({*poisson_sample(enrolled, plan.privacy.rate)} & {*present})
-        else:
-            order = np.random.default_rng([plan.step.seed, number]).permutation(sorted(present))
-            chosen = order[: plan.rounds.clients_per_round].tolist()
-        if not plan.secure:
-            return Round(number, chosen, plan, self.layout, self._total)
-        from looseknit.federated.privacy.secure_round import SecureRound
+    def open_survey(self, enrolled: Sequence[str], present: Sequence[str]) -> Round:
+        plan, layout = survey_terms(self.plan)
+        round = self._open(enrolled, present, plan, layout, Total(layout))
+        round.subject = SURVEY
+        return round
 
-        return SecureRound(number, chosen, plan, self.layout, self._total, self._threshold)
+    def open_review(self, clients: list[str]) -> Review:
+        return Review(self.round + 1, clients, self.plan, self.layout, self._total)
+
+    def note_failure(self, round: Round, advice: str) -> None:
+        """The round is to begin again, with other clients if there are enough."""
+        self._failures += 1
+        self._failed |= set(round.chosen) - round.accepted
+        if self._failures >= _MOST_FAILURES:
+            raise LooseknitError(
+                f"Round {round.number} failed {self._failures} times: {round.failure}. {advice}"
+            )
+        log.warning("Round %d begins again: %s.", round.number, round.failure)
 
     def conclude(self, round: Round, must_save: bool) -> bool:
         """Returns whether it counted. Under differential privacy even an empty one does."""
         if round.failure and not self.plan.privacy:
             return False
+        self._failures, self._failed = 0, set()
+        if len(round.chosen) >= round.quorum:
+            is_useful = not round.failure and 2 * round.total.clients >= len(round.chosen)
+            self._useful, self._wasted = self._useful + is_useful, self._wasted + (not is_useful)
         figures = self._apply(round.total)
         self.round, self.spent = self.round + 1, self.spent + 1
-        if self._own:
-            self.learner.train_as_server(self._own, self.round)
+        if self.own:
+            self.learner.train_as_server(self.own, self.round)
         scores = self.learner.score(self._val) if self._val else {}
-        self.require_sound(scores)
+        self._require_finite(scores)
         figures |= {"seconds": int(1000 * (time.monotonic() - self._began)) / 1000}
         self.figures = {"round": self.round} | figures | scores
         if self.plan.privacy:  # nothing noisy may be seen before it is accounted for
             self._save()
-        self._journal.folder.record(self.figures)
-        if not self.plan.privacy and (must_save or self.is_over or self._journal.is_worth_saving()):
+        self.journal.folder.record(self.figures)
+        if not self.plan.privacy and (must_save or self.is_over or self.journal.is_worth_saving()):
             self._save()
         self._announce(scores)
         return True
 
-    def finish(self, about: dict[str, Any]) -> dict[str, Any]:
-        """Writes the model, and returns the summary."""
+    def finish(self, about: dict[str, Any], verdicts: Sequence[bool] = ()) -> dict[str, Any]:
+        """Writes the model, and returns the summary. `verdicts` are those of a `Review`."""
+        if self.plan.privacy and self._useful < max(self._wasted, 1):
+            raise UselessModelError(
+                f"In {self.round - self._useful} of {self.round} rounds too few clients answered, "
+                "so the model is little but noise. See why in the server's log, or raise "
+                "--deadline or --clients-per-round, and start again with --overwrite."
+            )
+        self._require_finite(scores := self.figures | about)
+        verdicts = [*verdicts, *(probe.is_far_worse(probe.loss(scores)) for probe in self.probes)]
+        if 2 * sum(verdicts) > len(verdicts):
+            raise self._diverged()
         if self.round < self.plan.rounds.rounds:
             log.warning("Stopped after round %d: another would exceed --dp-epsilon.", self.round)
         summary = (
             self.figures | {"held_out": bool(self._val)} | about | self._privacy_spent(self.spent)
         )
-        write_model(self._journal.session, self.learner.model, summary)
+        write_model(self.journal.session, self.learner.model, summary)
         return summary
 
-    def require_sound(self, scores: dict[str, float]) -> None:
+    def _open(
+        self,
+        enrolled: Sequence[str],
+        present: Sequence[str],
+        plan: Plan,
+        layout: Layout,
+        total: Total,
+    ) -> Round:
+        number, quorum = self.round + 1, quorum_of(self.plan, len(enrolled), self._waits)
+        if plan.privacy:  # a client's chance must not depend on who else is there
+            from looseknit.federated.privacy.randomness import poisson_sample
+
+            chosen = sorted({*poisson_sample(enrolled, plan.privacy.rate)} & {*present})
+        else:
+            others = [name for name in present if name not in self._failed]
+            if len(others) >= clients_to_start(plan, len(enrolled), self._waits):
+                present = others  # or the same would be drawn again
+            order = np.random.default_rng([plan.step.seed, number]).permutation(sorted(present))
+            chosen = order[: self.plan.rounds.clients_per_round].tolist()
+        if not plan.secure:
+            return Round(number, chosen, plan, layout, total, quorum)
+        from looseknit.federated.privacy.secure_round import SecureRound
+
+        return SecureRound(number, chosen, plan, layout, total, quorum, self._threshold)
+
+    def _require_finite(self, scores: dict[str, float]) -> None:
         """Of the global model, with those scores."""
-        sums = (float(self.learner.state[name].sum()) for name, _, _ in self.layout.trained)
-        probe = self._probe if self.is_over else None
-        far_worse = probe and probe.is_far_worse(probe.loss(scores))
-        if far_worse or not all(map(math.isfinite, [*sums, *scores.values()])):
-            raise DivergedError(
-                f"Training diverged in round {self.round}. Lower --lr, --outer-lr or --server-lr, "
-                "and start again with --overwrite."
-            )
+        trained = (as_real(self.learner.state[name]) for name, _, _ in self.layout.trained)
+        if not all(
+            map(math.isfinite, [*(float(weights.sum()) for weights in trained), *scores.values()])
+        ):
+            raise self._diverged()
+
+    def _diverged(self) -> UselessModelError:
+        noise = ", or the noise has drowned it" * bool(self.plan.privacy)
+        return UselessModelError(
+            f"Training diverged by round {self.round}{noise}. Lower --lr, --outer-lr, --server-lr"
+            f"{' or --dp-clip' * bool(noise)}, and start again with --overwrite."
+        )
 
     def _apply(self, total: Total) -> dict[str, Any]:
         figures: dict[str, Any] = {"clients": total.clients}
-        if total.loss is not None:
-            figures["train_loss"] = total.loss / total.weight
+        if total.losses:
+            figures["train_loss"] = total.loss()
         if privacy := self.plan.privacy:
             from looseknit.federated.privacy.randomness import gaussian
 
             total.sum.add_(gaussian(self.layout.size), alpha=privacy.noise * privacy.clip)
             figures = self._privacy_spent(self.spent + 1)
-        mean = total.sum.div_(privacy.expected if privacy else total.weight).float()
+        mean = total.mean(privacy.expected if privacy else total.weight)
         self.layout.add(self.learner.state, self._outer.change(mean))
         for name, _, _ in self.layout.buffers:
             if privacy and name.endswith("running_var"):  # noise must not make a variance negative
@@ -144,7 +212,8 @@ class Federation:
     def _save(self) -> None:
         outer = {f"({name})": tensor for name, tensor in self._outer.state.items()}
         fields = {"round": self.round, "spent": self.spent, "figures": self.figures}
-        self._journal.save(fields, self.learner.state | outer)
+        fields |= {"tally": [self._useful, self._wasted], "norms": self.norms}
+        self.journal.save(fields, self.learner.state | outer)
 
     def _announce(self, scores: dict[str, float]) -> None:
         words = {"clients": "{} clients", "train_loss": "loss {:.4f}", "epsilon": "ε {:.2f}"}

@@ -8,16 +8,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from looseknit.cluster.devices import choose_device
 from looseknit.errors import UsageError, option, require_extra
+from looseknit.federated.embeddings import freeze_embeddings, has_embeddings, require_hidden_words
 from looseknit.federated.federation import Federation
 from looseknit.federated.journal import Journal
-from looseknit.federated.layout import shapes_of, state_of
+from looseknit.federated.layout import frozen_in, shapes_of, state_of
 from looseknit.federated.local import Learner
 from looseknit.federated.options import Mode, Options
 from looseknit.federated.plan import Plan, Privacy
-from looseknit.federated.settings import DeviceSettings, PrivacySettings, RoundSettings
+from looseknit.federated.safeguards import (
+    choose_safeguards,
+    fewest_in_a_round,
+    require_secure_under_noise,
+    require_workable,
+    stored_safeguards,
+)
+from looseknit.federated.settings import (
+    DeviceSettings,
+    PrivacySettings,
+    RoundSettings,
+    WaitSettings,
+)
+from looseknit.federated.task_digest import digest_of
+from looseknit.federated.units import has_units
 from looseknit.job.data.fingerprint import fingerprint
 from looseknit.runs.folder import RunFolder
 from looseknit.runs.session import Session
@@ -67,75 +83,111 @@ class Founding:
         command |= {"server_data": paths_in(own), "options": self.options.given(of_training=True)}
         session = Session(self.folder, command, overwrite)
         with session.locked():
-            self._journal = Journal(session)
+            self._journal = journal = Journal(session)
+            self.safeguards = (
+                stored_safeguards(journal.facts, self.options)
+                if journal.resumes
+                else choose_safeguards(self._mode, self.options)
+            )
             settings, public = self.options[TaskSettings], paths_in(own)
             if self._named != "lm":  # whose vocabulary would flatter the scores, and reach clients
                 public = public or paths_in(val)
             self._require_no_peeking(settings, bool(public))
             begun = session.folder.read_config()["task"] if self._journal.resumes else None
-            self._task = task = create_task(self._named, settings, public, clients, begun)
+            # lm takes nothing from them, and needs their names to keep them out of its vocabulary.
+            private = [] if self.safeguards.blind and self._named != "lm" else clients
+            self._task = task = create_task(self._named, settings, public, private, begun)
+            self._digest = digest_of(task)  # before reading or training can change its attributes
             self._own = as_examples(own, "Python", lambda p: task.read_training(p, at_server=True))
             self.val = as_examples(val, "Python", lambda paths: task.read(paths, labelled=True))
             seen = [] if self.options[PrivacySettings].is_differential else clients
             self.val = self.val or task.read_held_out(seen) or task.read_held_out(paths_in(own))
             yield task
 
+    @property
+    def unit_tolerance(self) -> float:
+        if has_units(self._task.describe()):
+            return self.safeguards.unit_tolerance
+        if self.options[RoundSettings].unit_tolerance:
+            raise UsageError("--unit-tolerance has no effect on this task.")
+        return 0
+
     def federation(
-        self, population: int, checksum: int = 0, pooled: Examples | None = None
+        self,
+        population: int,
+        checksum: int = 0,
+        pooled: Examples | None = None,
+        probed: Sequence[Examples] = (),
     ) -> Federation:
-        """A simulation knows the `checksum` of its clients' sizes, and has their `pooled` data."""
+        """A simulation knows the `checksum` of its clients' sizes, and has their `pooled` data.
+
+        Training has diverged if most of the `probed` data says so.
+        """
         journal, task, options = self._journal, self._task, self.options
         step = options[StepSettings].with_defaults(task.defaults() | _IN_A_FEDERATION)
         step.check()
         if step.schedule == "plateau":
             raise UsageError("Clients remember no earlier round. Choose another --schedule.")
-        privacy = self._privacy(journal.facts.get("population", population))
+        guards, population = self.safeguards, journal.facts.get("population", population)
+        privacy = self._privacy(population)
+        if not journal.resumes:
+            require_workable(guards, options, population)
+            if self._mode == "serve":
+                require_secure_under_noise(guards, options, population)
         torch.manual_seed(step.seed)
         model = task.first_model().to(self.device)
-        # Under privacy nothing exact may be kept of the clients' data, and noise may outweigh it.
-        contents = fingerprint(pooled, {}) if pooled and not privacy else {}
-        probed = None if privacy else pooled or self._own or self.val
-        probe = Probe(task, probed, model, step.batch_size) if probed else None
-        journal.begin(task, options.given(of_training=False), population, checksum, contents)
+        self._guard_embeddings(model, has_noise=bool(privacy))
+        if privacy or not probed:  # nothing exact may be said of the clients' data
+            probed = [public] if (public := self._own or self.val) else []
+        probes = [Probe(task, examples, model, step.batch_size) for examples in probed]
         plan = Plan(
-            run=journal.facts["run"],
+            run="",
             task=task.describe(),
+            digest=self._digest,
             files=task.files(),
             shapes=shapes_of(state_of(model)),
+            frozen=frozen_in(model),
             step=step,
             rounds=options[RoundSettings],
-            secure=options[PrivacySettings].secure,
+            secure=guards.secure,
+            fewest=fewest_in_a_round(guards, options),
+            unit_tolerance=self.unit_tolerance,
             privacy=privacy,
         )
-        threshold = options[PrivacySettings].secure_threshold
-        federation = Federation(
-            Learner(task, model, plan), journal, self._own, self.val, threshold, probe
-        )
+        learner = Learner(task, model, plan)
+        settled = {
+            "population": population,
+            "checksum": 0 if guards.blind else checksum,
+            "contents": fingerprint(pooled, {}) if pooled and not privacy else {},
+            "safeguards": guards._asdict(),
+        }
+        journal.begin(task, options.given(of_training=False), settled)
+        learner.plan = plan = plan.model_copy(update={"run": journal.facts["run"]})
+        threshold, waits = options[PrivacySettings].secure_threshold, options[WaitSettings]
+        federation = Federation(learner, journal, self._own, self.val, threshold, waits, probes)
         saved, federation.spent = journal.restore()
         if saved:
-            if shapes_of({n: t for n, t in saved.tensors.items() if n[0] != "("}) != plan.shapes:
+            tied = model.state_dict().keys() - plan.shapes.keys()  # a finished model has those too
+            if (
+                shapes_of({n: t for n, t in saved.tensors.items() if n[0] != "(" and n not in tied})
+                != plan.shapes
+            ):
                 raise UsageError(f"{self.folder.path} is of another model. Choose another --out.")
             federation.restore(saved)
+        journal.take_up()
         self._announce(plan, sum(parameter.numel() for parameter in model.parameters()))
         return federation
 
     def _privacy(self, population: int) -> Privacy | None:
         settings, rounds = self.options[PrivacySettings], self.options[RoundSettings]
-        if settings.secure or settings.is_differential:
-            require_extra("federated", "Crypto", "opacus")
-        if settings.secure:
-            from looseknit.federated.privacy.masks import MOST_CLIENTS, MOST_EXPECTED
-
-            count = rounds.clients_per_round or population
-            most = (
-                MOST_EXPECTED
-                if settings.is_differential and population > MOST_CLIENTS
-                else MOST_CLIENTS
-            )
-            if count > most or 1 in (count, population):
-                raise UsageError(f"Here --secure takes 2 to {most} --clients-per-round.")
         if not settings.is_differential:
             return None
+        require_extra("federated", "Crypto", "opacus")
+        if self._journal.added_rounds and not settings.dp_noise:
+            raise UsageError(
+                "This run's noise was chosen to spend all of --dp-epsilon on its rounds, so it can "
+                "have no more. Leave --rounds as it was."
+            )
         if not population:
             raise UsageError(
                 "Differential privacy needs to know its clients. Make their tokens first."
@@ -144,11 +196,23 @@ class Founding:
 
         return choose_privacy(settings, rounds, population)
 
+    def _guard_embeddings(self, model: nn.Module, has_noise: bool) -> None:
+        if self.options[PrivacySettings].embeddings and not has_embeddings(model):
+            raise UsageError("--embeddings has no effect: the model has none.")
+        learned = freeze_embeddings(model, self.safeguards.embeddings)
+        if not self.safeguards.embeddings and not has_noise:
+            require_hidden_words(self._task, learned, deployed=self._mode == "serve")
+
     def _require_no_peeking(self, settings: TaskSettings, has_public: bool) -> None:
         if has_public or not self.options[PrivacySettings].is_differential:
             return
         if self._named == "tracks" and not (settings.scale or settings.init_from):
             raise UsageError("A scale from the clients' tracks would not be private. Give --scale.")
+        needs_labels = self._named in ("text", "image") and self.safeguards.blind
+        if needs_labels and not settings.labels:
+            raise UsageError(
+                "Classes from the clients' data would not be private. Give --labels FILE, or --val."
+            )
         if settings.model == "albert" and not settings.vocab:
             raise UsageError(
                 "A vocabulary from the clients' text would not be private. "

@@ -1,6 +1,7 @@
 """A model's tensors, and their places in an update, which is one vector of changes."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 import torch
@@ -24,8 +25,25 @@ def load_state(target: State, source: State) -> None:
         tensor.copy_(source[name])
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """A view in which a complex number is two real ones."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def frozen_in(model: nn.Module) -> list[str]:
+    return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+
+
 def shapes_of(state: State) -> dict[str, str]:
     return {name: form(tensor.dtype, tensor.shape) for name, tensor in state.items()}
+
+
+def subtract(after: Tensor, before: Tensor, out: Tensor) -> None:
+    new, old = as_real(after).cpu(), as_real(before).cpu()
+    if new.dtype != torch.float32:
+        new, old = new.double(), old.double()
+    if not math.isfinite(torch.sub(new, old, out=out).sum()):
+        out.masked_fill_(new == old, 0)  # a mask may be infinite, and stay so
 
 
 class TensorSlot(NamedTuple):
@@ -39,14 +57,14 @@ class Layout:
 
     def __init__(self, model: nn.Module, private: bool) -> None:
         """If `private`, integer buffers stay out: a count of batches would fill the clip."""
-        state = state_of(model)
+        state = {name: as_real(tensor) for name, tensor in state_of(model).items()}
         trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
         if not trained:
-            raise UsageError("The model has nothing to train: no parameter requires a gradient.")
+            raise UsageError("The model has nothing to train: all of its parameters are frozen.")
         buffers = [
             name
-            for name, buffer in model.named_buffers()
-            if name in state and (buffer.is_floating_point() or not private)
+            for name, _ in model.named_buffers()
+            if name in state and (state[name].is_floating_point() or not private)
         ]
         ends = list(itertools.accumulate((state[n].numel() for n in trained + buffers), initial=0))
         spans = itertools.starmap(slice, itertools.pairwise(ends))
@@ -61,18 +79,13 @@ class Layout:
         return {name: vector[span].view(shape) for name, shape, span in self.entries}
 
     def subtract(self, after: State, before: State, out: Tensor) -> None:
-        for name, part in self.parts(out).items():
-            new, old = after[name].cpu(), before[name].cpu()
-            if new.dtype != torch.float32:
-                new, old = new.double(), old.double()
-            torch.sub(new, old, out=part)
-        for name, _, span in self.buffers:  # a mask may be infinite, and stay so
-            out[span].masked_fill_((after[name].cpu() == before[name].cpu()).flatten(), 0)
+        for slot in self.entries:
+            subtract(after[slot.name], before[slot.name], out[slot.span].view(slot.shape))
 
     def add(self, state: State, change: Tensor) -> None:
         """Each tensor keeps its dtype."""
         for name, part in self.parts(change).items():
-            tensor, part = state[name], part.to(state[name].device)
+            tensor, part = as_real(state[name]), part.to(state[name].device)
             if tensor.is_floating_point():
                 tensor.add_(part)
             else:

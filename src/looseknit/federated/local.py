@@ -1,15 +1,17 @@
 """One party's training in a round. It carries nothing over, so it depends on its input alone."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from looseknit.federated.layout import Layout, State, load_state, state_of
+from looseknit.federated.client_examples import in_whole_batches
+from looseknit.federated.layout import Layout, State, as_real, load_state, state_of
 from looseknit.federated.plan import Plan
 from looseknit.federated.updates import Update
 from looseknit.job.data.batches import IndexedBatches, hash_of
@@ -30,18 +32,26 @@ class Learner:
     """It may raise, to end the training."""
 
     def __post_init__(self) -> None:
+        frozen = set(self.plan.frozen)
+        for name, parameter in self.model.named_parameters():
+            if name in frozen:
+                parameter.requires_grad_(False)
         self.state, self.layout = state_of(self.model), Layout(self.model, bool(self.plan.privacy))
         self._device = next(self.model.parameters()).device
         self._change = torch.empty(self.layout.size)
 
     def update(self, start: State, examples: Examples, round: int) -> Update:
         """As a client. The next call overwrites what it returns."""
-        rounds, step = self.plan.rounds, self.plan.step
         load_state(self.state, start)
-        pull = (rounds.mu or _DEFAULT_MU) if rounds.algorithm == "fedprox" else 0.0
-        loss = self._train(examples, round, rounds.local_epochs, step.lr, step.step_size, pull)
+        loss = self.train_as_client(examples, round)
         self.layout.subtract(self.state, start, out=self._change)
         return Update(self._change, len(examples), loss)
+
+    def train_as_client(self, examples: Examples, round: int) -> float:
+        """From the weights that it has. Returns the mean loss."""
+        rounds, step = self.plan.rounds, self.plan.step
+        pull = (rounds.mu or _DEFAULT_MU) if rounds.algorithm == "fedprox" else 0.0
+        return self._train(examples, round, rounds.local_epochs, step.lr, step.step_size, pull)
 
     def train_as_server(self, examples: Examples, round: int) -> None:
         rounds, step = self.plan.rounds, self.plan.step
@@ -51,7 +61,7 @@ class Learner:
 
     def score(self, examples: Examples) -> dict[str, float]:
         size = self.plan.rounds.eval_batch_size or self.task.scoring_batch_size
-        return score(self.task, self.model, batches_in_order(examples, size))
+        return score(self.task, self.model, batches_in_order(in_whole_batches(examples), size))
 
     def _train(
         self, examples: Examples, round: int, epochs: int, lr: float | None, size: int, pull: float
@@ -66,19 +76,25 @@ class Learner:
             create_schedule(settings, 1),
         )
         anchors: list[tuple[Tensor, Tensor]] = [
-            (w, w.detach().clone()) for w in self.model.parameters() if pull
+            (w, w.detach().clone()) for w in self.model.parameters() if pull and w.requires_grad
         ]
         loss = functools.partial(self._loss, anchors=anchors, pull=pull)
         torch.manual_seed(seed)
         self.model.train()
-        random, reader = np.random.default_rng(seed), IndexedBatches(examples, seed)
+        random, reader = (
+            np.random.default_rng(seed),
+            IndexedBatches(in_whole_batches(examples), seed),
+        )
         steps, total = math.ceil(len(examples) / size), torch.zeros((), device=self._device)
-        for epoch in range(epochs):
-            order = np.array_split(random.permutation(len(examples)), steps)  # no batch is tiny
-            for step, batch in reader.read(epoch, enumerate(part.tolist() for part in order)):
-                self.before_step()
-                rate = schedule.rate(round - 1 + (epoch * steps + step + 0.5) / (epochs * steps))
-                total += stepper.step(loss, rate, batch) * len(order[step])
+        has_lone_examples = len(examples) // steps < 2 * (settings.accumulate or 1)
+        with _lone_examples_allowed(self.model) if has_lone_examples else contextlib.nullcontext():
+            for epoch in range(epochs):
+                order = np.array_split(random.permutation(len(examples)), steps)  # none is tiny
+                for step, batch in reader.read(epoch, enumerate(part.tolist() for part in order)):
+                    self.before_step()
+                    done = (epoch * steps + step + 0.5) / (epochs * steps)
+                    rate = schedule.rate(round - 1 + done)
+                    total += stepper.step(loss, rate, batch) * len(order[step])
         self.model.zero_grad()
         self.state.update(state_of(self.model))  # a model may replace a tensor, and not change it
         return total.item() / (epochs * len(examples))
@@ -87,4 +103,20 @@ class Learner:
         self, inputs: Tensor, targets: Tensor, anchors: list[tuple[Tensor, Tensor]], pull: float
     ) -> Tensor:
         loss = self.task.loss(self.model(inputs.to(self._device)), targets.to(self._device))
-        return loss + pull / 2 * sum((w - start).square().sum() for w, start in anchors)
+        if not pull:
+            return loss
+        return loss + pull / 2 * sum(as_real(w - start).square().sum() for w, start in anchors)
+
+
+@contextlib.contextmanager
+def _lone_examples_allowed(model: nn.Module) -> Iterator[None]:
+    """One value has no variance, so batch norm then uses its running statistics."""
+
+    def choose_statistics(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        layer.training = inputs[0].numel() > inputs[0].shape[1]
+
+    layers = (m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
+    with contextlib.ExitStack() as hooks:
+        for layer in (layer for layer in layers if layer.training):
+            hooks.enter_context(layer.register_forward_pre_hook(choose_statistics))
+        yield

@@ -63,8 +63,13 @@ class Options:
         rounds, privacy = self[RoundSettings], self[PrivacySettings]
         for settings in (rounds, privacy, self[SplitSettings]):
             settings.check()
-        if privacy.secure and rounds.sparse:
-            raise UsageError("A masked update cannot be sparse. Give one of --secure and --sparse.")
+        if rounds.aggregate != "mean" and (privacy.secure or privacy.is_differential):
+            raise UsageError(
+                f"--aggregate {rounds.aggregate} needs plain updates, so it goes with neither "
+                "--secure nor differential privacy. Choose one."
+            )
+        if rounds.unit_tolerance and privacy.is_differential:
+            raise UsageError("--unit-tolerance has no effect under differential privacy.")
         if privacy.is_differential and self[WaitSettings].close_share < 1:
             raise UsageError(
                 "Under differential privacy no client may take another's place. "

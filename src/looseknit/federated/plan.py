@@ -7,7 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from looseknit.federated.settings import RoundSettings
 from looseknit.training.settings import Rate, StepSettings
 
-PROTOCOL = 2
+PROTOCOL = 3
+PROCESS_HEADER = "Looseknit-Process"
+"""Random for each start of a client, and so it tells two users of one token apart."""
 
 
 class Privacy(BaseModel):
@@ -31,9 +33,16 @@ class Plan(BaseModel):
     run: str
     """Differs from run to run."""
     task: dict[str, Any]
+    digest: dict[str, str] = {}
+    """Of a user's own task."""
     files: dict[str, str]
     shapes: dict[str, str]
+    frozen: list[str] = []
+    """The parameters that nobody trains."""
     step: StepSettings
     rounds: RoundSettings
     secure: bool
+    fewest: int = Field(1, ge=1)
+    """Clients whose updates may be combined. Under the secure sum, each client enforces it."""
+    unit_tolerance: float = Field(0, ge=0)
     privacy: Privacy | None

@@ -11,33 +11,53 @@ from looseknit.federated.aggregation import Total
 from looseknit.federated.layout import Layout
 from looseknit.federated.messages import Payload, RefusedError
 from looseknit.federated.plan import Plan
+from looseknit.federated.settings import WaitSettings
 from looseknit.federated.updates import MOST_EXAMPLES, shrinkage, unpack
 
 UPDATE = "update"
 """The phase in which clients train."""
+REVIEW = "review"
+
+
+def clients_to_start(plan: Plan, enrolled: int, waits: WaitSettings) -> int:
+    return max(waits.min_clients or enrolled // 2 + 1, plan.fewest)
+
+
+def quorum_of(plan: Plan, enrolled: int, waits: WaitSettings) -> int:
+    """Most of a full round's clients, unless the operator has settled for fewer."""
+    if plan.privacy:  # whether one client counts must depend on the others as little as it can
+        return 1
+    full = min(plan.rounds.clients_per_round or enrolled, enrolled)
+    return min(full // 2 + 1, waits.min_clients or full, math.ceil(waits.close_share * full - 1e-9))
 
 
 class Round:
     phase: str | None = UPDATE
     """None once it is over."""
+    subject = ""
+    """What is added up, if not changes to the model."""
 
     def __init__(
-        self, number: int, clients: Iterable[str], plan: Plan, layout: Layout, total: Total
+        self,
+        number: int,
+        clients: Iterable[str],
+        plan: Plan,
+        layout: Layout,
+        total: Total,
+        quorum: int = 1,
     ) -> None:
         self.number, self.chosen, self.total = number, sorted(clients), total
         self.waiting_for, self.accepted = set(self.chosen), set[str]()
         self.failure = ""
         """Why there is no sum, if there is none."""
+        self.quorum = max(quorum, plan.fewest)
+        """The fewest answers that a phase is of use with."""
         self._plan, self._layout = plan, layout
         total.clear()
 
-    @property
-    def quorum(self) -> int:
-        """The fewest answers that a phase is of use with."""
-        return 1
-
     def instruction(self, client: str) -> Payload:
-        return Payload({"round": self.number, "phase": self.phase} | self._details(client))
+        place = {"round": self.number, "subject": self.subject, "phase": self.phase}
+        return Payload(place | self._details(client))
 
     def accept(self, client: str, sent: Payload | bytes) -> None:
         """A client whose answer is refused is out of the round, and nothing of it has counted."""
@@ -69,7 +89,22 @@ class Round:
         if not isinstance(loss, float) or not math.isfinite(loss * examples):
             raise RefusedError("its loss is not a finite number")
         self.total.add(parts, examples)
-        self.total.loss = (self.total.loss or 0.0) + loss * examples
+        self.total.losses.append((loss, examples))
 
     def _next_phase(self) -> str | None:
         return None
+
+
+class Review(Round):
+    """Each client says whether the last model is far worse on its data than an untrained one."""
+
+    phase = REVIEW
+
+    def __init__(
+        self, number: int, clients: list[str], plan: Plan, layout: Layout, total: Total
+    ) -> None:
+        super().__init__(number, clients, plan, layout, total)
+        self.quorum, self.verdicts = len(clients) // 2 + 1, list[bool]()
+
+    def _take(self, client: str, answer: Payload) -> None:
+        self.verdicts.append(bool(answer.count("far_worse", 0, 1)))

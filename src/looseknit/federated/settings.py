@@ -13,13 +13,19 @@ Seconds = Annotated[float, Field(gt=0, le=1e7)]
 
 class RoundSettings(Settings):
     rounds: int = Field(10, ge=1)
-    """How many times the clients' updates are combined."""
+    """How many times the clients' updates are combined. Raise it to go on with a finished run."""
     clients_per_round: int | None = Field(None, ge=1)
     """Default: all. Under differential privacy it is the expected number."""
     local_epochs: int = Field(1, ge=0)
     """A client's passes over its data in a round. 0 trains nothing, to try the plumbing."""
     algorithm: Literal["fedavg", "fedprox", "fedadam"] = "fedavg"
     """fedprox keeps clients near the global model, and fedadam applies their mean with Adam."""
+    aggregate: Literal["mean", "median", "trimmed-mean"] = "mean"
+    """The last two stand against a site that lies, and show the server each site's update."""
+    trim: float | None = Field(None, gt=0, lt=0.5)
+    """For trimmed-mean: the share of the sites to drop at each end, rounded up. Default: 0.2."""
+    unit_tolerance: float | None = Field(None, ge=0)
+    """Leave out a site whose numbers are so many times most sites'. Default: 5. 0 checks none."""
     mu: Rate | None = None
     """For fedprox: the penalty on distance. Default: 0.01."""
     outer_lr: Rate | None = None
@@ -38,11 +44,21 @@ class RoundSettings(Settings):
     def check(self) -> None:
         if self.mu and self.algorithm != "fedprox":
             raise UsageError("--mu has no effect without --algorithm fedprox.")
+        if self.trim and self.aggregate != "trimmed-mean":
+            raise UsageError("--trim has no effect without --aggregate trimmed-mean.")
+        if self.sparse and self.aggregate != "mean":
+            raise UsageError(
+                f"The {self.aggregate} of sparse updates is mostly 0. Leave --sparse out."
+            )
+        if self.unit_tolerance and self.unit_tolerance < 2:
+            raise UsageError("--unit-tolerance is 2 or more, or else 0 to check no units.")
 
 
 class PrivacySettings(Settings):
-    secure: bool = False
-    """Secure aggregation: the server sees only the sum of the updates."""
+    secure: bool | None = None
+    """The server sees only the sum of the updates. Default: on in serve, and off in simulate."""
+    embeddings: Literal["frozen", "learned"] | None = None
+    """Learned ones show which words the sites have. Default: frozen if they are pretrained."""
     secure_threshold: float | None = Field(None, gt=0.5, le=1)
     """The share of a round's clients that must stay for the sum to open. Default: 0.6."""
     dp_epsilon: float | None = Field(None, ge=0.02, le=1e6)
@@ -59,8 +75,6 @@ class PrivacySettings(Settings):
         return bool(self.dp_epsilon or self.dp_noise)
 
     def check(self) -> None:
-        if self.secure_threshold and not self.secure:
-            raise UsageError("--secure-threshold has no effect without --secure.")
         for name in ("dp_clip", "dp_delta"):
             if getattr(self, name) and not self.is_differential:
                 raise UsageError(
@@ -92,7 +106,7 @@ class WaitSettings(Settings):
     """When a deployed round starts and closes. These may change when a run resumes."""
 
     min_clients: int | None = Field(None, ge=1)
-    """A round starts when so many are connected. Default: at first all, and later any."""
+    """A round starts when so many are connected. Default: at first all, and later most."""
     close_share: float = Field(1, gt=0, le=1)
     """A round closes when this share of its clients have answered."""
     deadline: Seconds = 3600
@@ -126,6 +140,10 @@ class SiteSettings(DeviceSettings):
     """A PEM file of the authorities to trust, in place of the system's."""
     require_secure: bool = False
     """Take part only under secure aggregation."""
+    min_clients: int | None = Field(None, ge=3)
+    """Take part only in secure sums over at least so many sites."""
+    trust_task: bool = False
+    """This site's copy of the task differs from the server's on purpose."""
     max_epsilon: Rate | None = None
     """Take part only under differential privacy with at most this ε, at δ = 0.00001."""
     patience: Seconds = 3600

@@ -16,7 +16,7 @@ class Site:
         if plan.secure:
             from looseknit.federated.privacy.secure_client import SecureClient
 
-            self._secure = SecureClient(layout, weight=1 if plan.privacy else examples)
+            self._secure = SecureClient(layout, 1 if plan.privacy else examples, plan.fewest)
 
     def answer(self, instruction: Payload, train: Callable[[], Update]) -> Payload:
         """Only the plan that the client agreed to decides what leaves it."""

@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+import secrets
 import ssl
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import httpx
 
 from looseknit.cluster.addresses import is_loopback
 from looseknit.errors import LooseknitError, UsageError, quoted
+from looseknit.federated.plan import PROCESS_HEADER
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,11 @@ class Connection:
             raise UsageError(f"--ca-file {ca_file} cannot be used: {error.strerror}.") from None
         self._client = httpx.Client(
             base_url=address,
-            headers={"Authorization": f"Bearer {token}", "Accept-Encoding": "identity"},
+            headers={
+                "Authorization": f"Bearer {token}",
+                "Accept-Encoding": "identity",
+                PROCESS_HEADER: secrets.token_hex(16),
+            },
             verify=trust,
             timeout=_TIMEOUT,
             trust_env=address.scheme == "https",  # a proxy would see a plain request's token
@@ -115,7 +121,7 @@ class Connection:
         if status in (409, 422):
             raise DeclinedError(said)
         if status in (408, 429) or status >= 500:
-            raise UnreachableError(f"HTTP {status}")
+            raise UnreachableError(f"HTTP {status}" + f": {said}" * (status == 429))
         if status in (401, 403):
             raise UsageError(
                 f"{self.url} refuses the token: {said}. Ask its operator for a new one."

@@ -1,11 +1,14 @@
 """Keeps a client present while it trains, and learns if its work is no longer wanted."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Iterator
 
 from looseknit.errors import LooseknitError
 from looseknit.federated.joining.connection import Connection
+
+log = logging.getLogger(__name__)
 
 
 class SupersededError(Exception):
@@ -32,7 +35,7 @@ class ClientHeartbeat:
             raise SupersededError
 
     def _beat(self) -> None:
-        pause = 0.0
+        pause, was_shared = 0.0, False
         while not self._stop.wait(pause):
             step, pause = self.step, max(pause, 0.25)
             with contextlib.suppress(
@@ -41,3 +44,6 @@ class ClientHeartbeat:
                 answer = self._connection.ask("step", step=step)
                 pause = min(max(answer["again"], 0.1), 60)
                 self._unwanted = "" if answer["wanted"] else step
+                if answer["shared"] and not was_shared:
+                    log.warning("Another site has tried this site's token. Tell the operator.")
+                    was_shared = True

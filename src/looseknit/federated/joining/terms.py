@@ -1,5 +1,6 @@
-"""What a client checks before it takes part: the protocol, its terms, and the model's shapes."""
+"""What a client checks before it takes part: the protocol, its terms, and its task."""
 
+import logging
 from typing import Any
 
 from pydantic import ValidationError
@@ -7,6 +8,10 @@ from pydantic import ValidationError
 from looseknit.errors import UsageError, quoted, require_extra
 from looseknit.federated.plan import PROTOCOL, Plan
 from looseknit.federated.settings import SiteSettings
+from looseknit.federated.task_digest import differences, digest_of
+from looseknit.tasks.task import FullTask
+
+log = logging.getLogger(__name__)
 
 
 def agreed_plan(told: dict[str, Any], terms: SiteSettings) -> Plan:
@@ -21,16 +26,27 @@ def agreed_plan(told: dict[str, Any], terms: SiteSettings) -> Plan:
             f"The server's {quoted(str(error.errors()[0]['loc']))} is not understood here. "
             "Install its version of looseknit."
         ) from None
-    if plan.secure or terms.max_epsilon:
-        require_extra("federated", "Crypto", "opacus")
-    if terms.require_secure and not plan.secure:
-        raise UsageError("The server does not use secure aggregation, so nothing was sent.")
+    require_extra("federated", *["Crypto"] * plan.secure, *["opacus"] * bool(terms.max_epsilon))
+    if not plan.secure:
+        if terms.require_secure or terms.min_clients:
+            raise UsageError("The server does not use secure aggregation, so nothing was sent.")
+        log.warning("The server does not use secure aggregation: it sees this site's updates.")
+    if plan.fewest < (terms.min_clients or 0):
+        raise UsageError(f"The server would open sums of {plan.fewest} sites, so nothing was sent.")
     if terms.max_epsilon and (spent := _most_epsilon(plan)) > terms.max_epsilon:
         how = (
             f"would spend ε = {spent:.3g}" if plan.privacy else "does not use differential privacy"
         )
         raise UsageError(f"The server {how}, so nothing was sent.")
     return plan
+
+
+def require_same_task(task: FullTask, plan: Plan) -> None:
+    if names := differences(digest_of(task), plan.digest):
+        raise UsageError(
+            f"This site's task is not the server's: they differ in {quoted(', '.join(names))}. "
+            "Use a true copy, or if the difference is meant, add --trust-task."
+        )
 
 
 def require_same_shapes(ours: dict[str, str], theirs: dict[str, str]) -> None:

@@ -15,14 +15,10 @@ from torch import Tensor
 from looseknit.federated.layout import Layout
 from looseknit.federated.messages import Payload, RefusedError
 from looseknit.federated.privacy.randomness import KEY_BYTES, stream
+from looseknit.federated.safeguards import MOST_CLIENTS
 from looseknit.federated.updates import require_finite
 
 KEYS, SHARES, UNMASK = "keys", "shares", "unmask"
-MOST_CLIENTS = 100
-"""In a round. The server's work grows with their cube."""
-MOST_EXPECTED = 40
-"""Of a Poisson draw, which then exceeds `MOST_CLIENTS` with a chance below 1e-15."""
-
 PARAMETER_STEP, BUFFER_STEP = 2.0**-27, 2.0**-32
 _LARGEST_PARAMETER, _LARGEST_BUFFER = 15.0, 2.0**30
 _HALF = KEY_BYTES // 2  # Shamir's field here has 16 bytes

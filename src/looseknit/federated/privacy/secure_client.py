@@ -19,7 +19,8 @@ _FOLLOWS = {SHARES: KEYS, UPDATE: SHARES, UNMASK: UPDATE}
 
 
 class SecureClient:
-    def __init__(self, layout: Layout, weight: int) -> None:
+    def __init__(self, layout: Layout, weight: int, fewest: int) -> None:
+        self._fewest = max(2, fewest)
         self._layout, self._weight, self._last = layout, weight, ""
 
     def answer(self, instruction: Payload, train: Callable[[], Tensor]) -> Payload:
@@ -45,7 +46,7 @@ class SecureClient:
         """Each peer gets a sealed share of the key for pairs' masks, and of the own mask."""
         self._peers = by_seat(instruction.fields.get("keys"), 2 * KEY_BYTES)
         count, seats = len(self._peers), {keys: seat for seat, keys in self._peers.items()}
-        self._threshold = instruction.count("threshold", max(2, count // 2 + 1), count)
+        self._threshold = instruction.count("threshold", max(self._fewest, count // 2 + 1), count)
         if self._public not in seats or sorted(seats.values()) != list(range(count)):
             raise RefusedError("the list of keys lacks its own, or repeats one")
         self._seat = seats[self._public]

@@ -14,6 +14,7 @@ from looseknit.federated.privacy.masks import KEYS, SHARES, UNMASK, Residues, as
 from looseknit.federated.privacy.randomness import KEY_BYTES
 from looseknit.federated.privacy.secure_client import SEALED_BYTES
 from looseknit.federated.round import UPDATE, Round
+from looseknit.federated.safeguards import MOST_CLIENTS
 from looseknit.federated.updates import MOST_EXAMPLES
 
 DEFAULT_THRESHOLD = 0.6
@@ -29,11 +30,12 @@ class SecureRound(Round):
         plan: Plan,
         layout: Layout,
         total: Total,
+        quorum: int,
         threshold: float | None,
     ) -> None:
-        super().__init__(number, clients, plan, layout, total)
+        super().__init__(number, clients, plan, layout, total, quorum)
         needed = (threshold or DEFAULT_THRESHOLD) * len(self.chosen)
-        self._threshold = max(2, math.ceil(round(needed, 9)))
+        self.quorum = max(2, self.quorum, math.ceil(round(needed, 9)))
         self._keys: dict[str, bytes] = {}
         self._weights: dict[str, int] = {}
         self._seats: dict[str, int] = {}
@@ -44,14 +46,10 @@ class SecureRound(Round):
         self._revealed: dict[int, dict[int, bytes]] = {}
         """By holder, then whose secret it is a share of."""
 
-    @property
-    def quorum(self) -> int:
-        return self._threshold
-
     def _details(self, client: str) -> dict[str, Any]:
         if self.phase == SHARES:
             keys = {seat: self._keys[name] for name, seat in self._seats.items()}
-            return {"keys": as_field(keys), "threshold": self._threshold}
+            return {"keys": as_field(keys), "threshold": self.quorum}
         if self.phase == UPDATE:
             seat = self._seats[client]
             letters = {
@@ -78,7 +76,7 @@ class SecureRound(Round):
         for key in (keys[:KEY_BYTES], keys[KEY_BYTES:]):  # or one client could stop all the others
             masks.agree(secrets.token_bytes(KEY_BYTES), key)
         weight = answer.count("weight", 1, 1 if self._plan.privacy else MOST_EXAMPLES)
-        if keys in self._keys.values() or len(self._keys) >= masks.MOST_CLIENTS:
+        if keys in self._keys.values() or len(self._keys) >= MOST_CLIENTS:
             raise RefusedError("its keys are another's, or the round is full")
         self._keys[client], self._weights[client] = keys, weight
 
@@ -102,7 +100,7 @@ class SecureRound(Round):
         pair_keys = {seat: self._keys[name][KEY_BYTES:] for name, seat in self._seats.items()}
         summed, holders = {self._seats[name] for name in self._summed}, list(self._revealed)
         for seat in self._sealed:
-            secret = masks.combine({n: self._revealed[n][seat] for n in holders[: self._threshold]})
+            secret = masks.combine({n: self._revealed[n][seat] for n in holders[: self.quorum]})
             if seat in summed:
                 self._residues.mask(secret, adding=False)
             elif masks.public_key(secret) != pair_keys[seat]:

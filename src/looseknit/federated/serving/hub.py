@@ -12,15 +12,22 @@ from typing import Any
 from looseknit.errors import LooseknitError
 from looseknit.federated.messages import RefusedError
 from looseknit.federated.plan import Plan
-from looseknit.federated.round import UPDATE, Round
+from looseknit.federated.round import UPDATE, Round, clients_to_start
+from looseknit.federated.serving.claims import Claims
 from looseknit.federated.serving.tokens import Tokens
 from looseknit.federated.settings import WaitSettings
+from looseknit.federated.units import Norms
 
 log = logging.getLogger(__name__)
 
 _OFTEN_MISSED = 3
 _LOOK_AGAIN_SECONDS = 0.25
 _SECONDS_BETWEEN_NOTES = 60.0
+_REASONS_TO_LEAVE = {
+    "task": "its task is not the server's",
+    "data": "its data does not fit the task",
+    "units": "its data seems to be in other units",
+}
 
 
 class StaleError(RefusedError):
@@ -32,6 +39,12 @@ class Hub:
         self.plan, self.tokens, self.waits = plan, tokens, waits
         self.model: tuple[int, bytes] = (0, b"")
         """After how many rounds, and its message."""
+        self.frozen = b""
+        """The message with the rest of the model, which a client fetches once."""
+        self.norms: Norms | None = None
+        self.beat = min(waits.timeout / 4, 5)
+        """Seconds between a client's heartbeats."""
+        self.claims, self.delivered = Claims(silence=3 * self.beat), set[str]()
         self.step = ""
         """Names the phase that is open. None comes twice, even after a restart."""
         self.on_news: Callable[[], None] = lambda: None
@@ -39,7 +52,7 @@ class Hub:
         self._figures: dict[str, Any] = {}
         self._ending: dict[str, Any] = {}
         self._heard: dict[str, float] = {}
-        self._missed, self._gone = Counter[str](), set[str]()
+        self._missed = Counter[str]()
         self._changed = threading.Condition()
 
     # For requests.
@@ -48,10 +61,13 @@ class Hub:
         if not (is_working and self._ending):  # one that hangs must not hold up the end
             self._heard[client] = time.monotonic()
 
+    def heading(self) -> dict[str, Any]:
+        return {"run": self.plan.run, "rounds": self.plan.rounds.rounds, "model": self.model[0]}
+
     def notice_for(self, client: str) -> dict[str, Any]:
         """With the instruction, if there is work for it."""
         with self._changed:
-            notice = {"run": self.plan.run, "model": self.model[0]} | self._ending
+            notice = self.heading() | {"norms": self.norms} | self._ending
             if self._round and client in self._round.waiting_for:
                 return notice | {"step": self.step} | self._round.instruction(client).fields
             return notice
@@ -80,18 +96,29 @@ class Hub:
             finally:
                 self._changed.notify_all()
 
-    def let_go(self, client: str) -> None:
+    def let_go(self, client: str, why: str, is_holder: bool) -> None:
+        """Unless it `is_holder` of the token's claim, another process of that name is here."""
+        if why in _REASONS_TO_LEAVE:
+            log.warning("%s is refused: %s.", client, _REASONS_TO_LEAVE[why])
         with self._changed:
-            self._gone |= {client} if self._ending else set()
+            if is_holder:
+                self._heard.pop(client, None)
+            if why == "finished" and self._ending:
+                self.delivered.add(client)
             self._changed.notify_all()
 
-    def status(self) -> dict[str, Any]:
+    def status(self, site: str | None) -> dict[str, Any]:
+        """For that site, which learns nothing of the others, or else for an observer."""
         enrolled, present, round = self.tokens.clients(), self.present(), self._round
         sites = {n: {"connected": n in present, "missed": self._missed[n]} for n in enrolled}
-        return {
+        progress = {
             "state": "ended" if self._ending else "training" if round else "waiting",
             "round": self.model[0],
             "rounds": self.plan.rounds.rounds,
+        }
+        if site:
+            return progress | {"sites": {name: x for name, x in sites.items() if name == site}}
+        return progress | {
             # A round's length would tell whether a slow site was drawn.
             "last": {name: x for name, x in self._figures.items() if name != "seconds"},
             "sites": sites,
@@ -102,7 +129,7 @@ class Hub:
 
     def present(self) -> set[str]:
         since = time.monotonic() - self.waits.timeout
-        return {name for name, heard in list(self._heard.items()) if heard > since} - self._gone
+        return {name for name, heard in list(self._heard.items()) if heard > since}
 
     def publish(self, rounds_done: int, model: bytes, figures: dict[str, Any]) -> None:
         self.model, self._figures = (rounds_done, model), figures
@@ -111,13 +138,10 @@ class Hub:
     def gather(self, everyone: bool) -> tuple[list[str], list[str]]:
         """Waits until a round can start. Returns the enrolled, and those of them that are here."""
         waits, began = self.waits, time.monotonic()
-        needed, noted_at, enough_at = (
-            waits.min_clients or 1 + self.plan.secure,
-            began - 55,
-            math.inf,
-        )
+        noted_at, enough_at = began - 55, math.inf
         while True:
             enrolled, now = self.tokens.clients(), time.monotonic()
+            needed = clients_to_start(self.plan, len(enrolled), waits)
             here = sorted(self.present() & set(enrolled))
             enough_at = min(enough_at, now) if len(here) >= needed else math.inf
             hopeful = everyone and not waits.min_clients and here != enrolled
@@ -133,7 +157,7 @@ class Hub:
                 noted_at = now
             time.sleep(_LOOK_AGAIN_SECONDS)
 
-    def run(self, round: Round, enrolled: list[str]) -> None:
+    def run(self, round: Round) -> None:
         with self._changed:
             self._round = round
             while round.phase:
@@ -142,6 +166,8 @@ class Hub:
                 self._wait(lambda: self._may_close(round))
                 round.close_phase()
             self._round, self.step = None, ""
+
+    def note_absences(self, round: Round, enrolled: list[str]) -> None:
         # Under differential privacy, who was chosen is a secret.
         late = set() if self.plan.privacy else set(round.chosen) - round.accepted
         for name in (missing := late | (set(enrolled) - self.present())):
@@ -151,13 +177,20 @@ class Hub:
         for name in set(enrolled if self.plan.privacy else round.chosen) - missing:
             del self._missed[name]
 
-    def end(self, failure: str, may_return: list[str]) -> None:
-        """Tells the clients, and waits until those that are connected have left."""
+    def end(self, failure: str, awaited: set[str], least: float = 0) -> None:
+        """Tells the clients, and waits until those that are connected have left.
+
+        It stays for `least` seconds, and up to --deadline for the `awaited` to fetch the model.
+        """
+        until = time.monotonic() + least
         with self._changed:
             self._ending, self._round = {"ended": True, "failure": failure}, None
-            self._heard = dict.fromkeys(may_return, time.monotonic()) | self._heard
             self.on_news()
-            self._wait(lambda: not self.present())
+            self._wait(
+                lambda: (
+                    awaited <= self.delivered and not self.present() and time.monotonic() >= until
+                )
+            )
 
     def _may_close(self, round: Round) -> bool:
         wanted = math.ceil(self.waits.close_share * len(round.chosen) - 1e-9)

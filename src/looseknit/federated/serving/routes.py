@@ -15,6 +15,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from looseknit.federated.messages import RefusedError
+from looseknit.federated.plan import PROCESS_HEADER
 from looseknit.federated.serving.hub import Hub, StaleError
 
 _REQUESTS_A_SECOND, _BURST = 100, 200
@@ -42,6 +43,17 @@ async def _try_later(request: Request, error: Exception) -> Response:
     return Response("The server is short of resources.", 503, {"Retry-After": "1"})
 
 
+def _streamed(message: bytes) -> Response:
+    """Or each client's socket would hold a copy."""
+
+    async def pieces() -> AsyncIterator[memoryview]:
+        for first in range(0, len(message), _PIECE_BYTES):
+            yield memoryview(message)[first : first + _PIECE_BYTES]
+
+    length = {"Content-Length": str(len(message))}
+    return StreamingResponse(pieces(), headers=length, media_type="application/octet-stream")
+
+
 class Routes:
     def __init__(
         self,
@@ -58,14 +70,15 @@ class Routes:
 
     def app(self) -> Starlette:
         gets = {
-            "plan": self._give_plan,
             "work": self._work,
             "model": self._model,
+            "frozen": self._frozen,
             "step": self._step,
         }
-        routes = [Route(f"/v1/{name}", self._guarded(handler)) for name, handler in gets.items()]
+        routes = [Route(f"/v1/{name}", self._guarded(self._claimed(h))) for name, h in gets.items()]
         routes += [
-            Route("/v1/answer", self._guarded(self._answer), methods=["POST"]),
+            Route("/v1/plan", self._guarded(self._give_plan)),
+            Route("/v1/answer", self._guarded(self._claimed(self._answer)), methods=["POST"]),
             Route("/v1/goodbye", self._guarded(self._goodbye), methods=["POST"]),
             Route("/status", self._guarded(self._status, for_clients=False)),
         ]
@@ -100,11 +113,23 @@ class Routes:
                 self._vouch_for(request.client)
             if for_clients and holder.observer:
                 raise HTTPException(403, "An observer's token only reads /status.")
+            request.state.is_observer = holder.observer
             response = await handler(request, holder.name)
             response.headers["Cache-Control"] = "no-store"
             return response
 
         return guarded
+
+    def _claimed(self, handler: Handler) -> Handler:
+        async def claimed(request: Request, client: str) -> Response:
+            verdict = self._hub.claims.claim(client, request.headers.get(PROCESS_HEADER, ""))
+            if verdict == "taken":
+                raise HTTPException(403, "another site is using it, and each needs its own.")
+            if verdict == "wait":
+                raise HTTPException(429, "the token was in use a moment ago", {"Retry-After": "1"})
+            return await handler(request, client)
+
+        return claimed
 
     async def _give_plan(self, request: Request, client: str) -> Response:
         return Response(self._plan, media_type="application/json")
@@ -121,26 +146,22 @@ class Routes:
                     if is_new or "step" in notice or "ended" in notice:
                         return self._unless_revoked(request, JSONResponse(notice))
                     await news.wait()
-        return JSONResponse({"run": self._hub.plan.run, "model": self._hub.model[0]})
+        return JSONResponse(self._hub.heading())
 
     async def _step(self, request: Request, client: str) -> Response:
         """A heartbeat. It says whether the work in hand is still wanted."""
         wanted = self._hub.wants(client, step := request.query_params.get("step", ""))
         self._hub.hear(client, is_working=bool(step))
-        return JSONResponse({"wanted": wanted, "again": min(self._hub.waits.timeout / 4, 5)})
+        shared = self._hub.claims.was_contested(client)
+        return JSONResponse({"wanted": wanted, "again": self._hub.beat, "shared": shared})
 
     async def _model(self, request: Request, client: str) -> Response:
         self._hub.hear(client)
-        model = memoryview(self._hub.model[1])
+        return _streamed(self._hub.model[1])
 
-        async def pieces() -> AsyncIterator[
-            memoryview
-        ]:  # or each client's socket would hold a copy
-            for first in range(0, len(model), _PIECE_BYTES):
-                yield model[first : first + _PIECE_BYTES]
-
-        length = {"Content-Length": str(len(model))}
-        return StreamingResponse(pieces(), headers=length, media_type="application/octet-stream")
+    async def _frozen(self, request: Request, client: str) -> Response:
+        self._hub.hear(client)
+        return _streamed(self._hub.frozen)
 
     async def _answer(self, request: Request, client: str) -> Response:
         place = client, request.query_params.get("round", ""), request.query_params.get("step", "")
@@ -175,11 +196,14 @@ class Routes:
             raise HTTPException(408, "The upload stopped.") from None
 
     async def _goodbye(self, request: Request, client: str) -> Response:
-        await run_in_threadpool(self._hub.let_go, client)
+        is_holder = self._hub.claims.release(client, request.headers.get(PROCESS_HEADER, ""))
+        why = request.query_params.get("why", "")
+        await run_in_threadpool(self._hub.let_go, client, why, is_holder)
         return JSONResponse({})
 
     async def _status(self, request: Request, client: str) -> Response:
-        return JSONResponse(await run_in_threadpool(self._hub.status))
+        site = None if request.state.is_observer else client
+        return JSONResponse(await run_in_threadpool(self._hub.status, site))
 
     def _unless_revoked(self, request: Request, response: Response) -> Response:
         """It may have been, since the request began."""

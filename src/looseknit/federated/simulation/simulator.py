@@ -1,26 +1,30 @@
 """`fed simulate`: the rounds of a deployment, with messages handed over in memory."""
 
 import copy
+import functools
 import itertools
 import logging
+import math
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch.utils.data import ConcatDataset
 
-from looseknit.errors import LooseknitError, UsageError, quoted
+from looseknit.errors import UsageError, quoted
 from looseknit.federated.federation import Federation
 from looseknit.federated.founding import Data, Founding, as_examples, paths_in
+from looseknit.federated.layout import load_state
 from looseknit.federated.local import Learner
 from looseknit.federated.messages import RefusedError
 from looseknit.federated.options import Options
 from looseknit.federated.round import UPDATE, Round
-from looseknit.federated.settings import PoolSettings, SplitSettings
+from looseknit.federated.settings import PoolSettings, RoundSettings, SplitSettings
 from looseknit.federated.simulation.pool import Train, training
 from looseknit.federated.simulation.splits import clients_from_files, dealt
 from looseknit.federated.site import Site
+from looseknit.federated.units import Scales, norms_of
 from looseknit.progress import Show, showing_progress
 from looseknit.tasks.own import OwnExamples
 from looseknit.tasks.task import Examples, FullTask, Task
@@ -28,6 +32,9 @@ from looseknit.training.evaluation import in_words
 from looseknit.training.settings import StepSettings
 
 log = logging.getLogger(__name__)
+
+_MOST_PROBED = 9
+_ADVICE = "If training diverged, lower --lr or set --clip, and start again with --overwrite."
 
 
 def simulate(
@@ -60,26 +67,49 @@ def simulate(
     ) as full:
         clients = _clients(full, data, founding.options)
         sizes = {name: len(examples) for name, examples in clients.items()}
-        pooled = OwnExamples(ConcatDataset(clients.values()), "the clients")  # type: ignore[arg-type]
-        federation = founding.federation(len(clients), zlib.crc32(ascii(sizes).encode()), pooled)
-        fewest, most = min(sizes.values()), max(sizes.values())
-        log.info(
-            "%s clients, with %s to %s examples each.",
-            *map("{:,}".format, (len(sizes), fewest, most)),
+        pooled, checksum = _pooled(clients.values()), zlib.crc32(ascii(sizes).encode())
+        kept = _in_the_same_units(clients, founding.unit_tolerance)
+        trained = _pooled(kept.values())
+        is_robust = founding.options[RoundSettings].aggregate != "mean"  # so some may be liars
+        probed = list(kept.values())[:: 1 + len(kept) // (_MOST_PROBED + 1)]
+        federation = founding.federation(
+            len(clients), checksum, pooled, probed if is_robust else [trained]
         )
-        _run(federation, clients, founding.options[PoolSettings].workers)
-        if federation.plan.privacy:  # nothing exact may be said of the clients' data
+        if not federation.plan.privacy:  # under which nothing exact may be said of their data
+            counts = len(sizes), min(sizes.values()), max(sizes.values())
+            log.info("%s clients, with %s to %s examples each.", *map("{:,}".format, counts))
+        _run(federation, sorted(clients), kept, founding.options[PoolSettings].workers)
+        if federation.plan.privacy:
             return federation.finish({})
-        about: dict[str, Any] = {"train_examples": sum(sizes.values())}
+        about: dict[str, Any] = {"train_examples": len(trained)}
+        if len(kept) < len(clients):
+            about["clients_left_out"] = len(clients) - len(kept)
         if not founding.val:
-            paths = paths_in(data)
+            paths = paths_in(data) if len(kept) == len(clients) else []
             scores = federation.learner.score(
-                full.read_training_to_score(paths) if paths else pooled
+                full.read_training_to_score(paths) if paths else trained
             )
-            federation.require_sound(scores)
             log.info("Nothing is held out. On the training data: %s.", in_words(scores))
             about |= scores
         return federation.finish(about)
+
+
+def _pooled(clients: Iterable[Examples]) -> Examples:
+    return OwnExamples(ConcatDataset(clients), "the clients")  # type: ignore[arg-type]
+
+
+def _in_the_same_units(clients: dict[str, Examples], tolerance: float) -> dict[str, Examples]:
+    if not tolerance:
+        return clients
+    scales = {name: Scales(examples) for name, examples in clients.items()}
+    norms = norms_of(scales.values())
+    odd = {name: why for name, own in scales.items() if (why := own.complaint(norms, tolerance))}
+    for name, why in odd.items():
+        remedy = "Convert its units, or raise --unit-tolerance."
+        if 2 * len(odd) >= len(clients):
+            raise UsageError(f"The clients' units differ. Of {quoted(name)}, {why}. {remedy}")
+        log.warning("%s is left out: %s. %s", quoted(name), why, remedy)
+    return {name: examples for name, examples in clients.items() if name not in odd}
 
 
 def _clients(task: FullTask, data: Data, options: Options) -> dict[str, Examples]:
@@ -98,24 +128,56 @@ def _clients(task: FullTask, data: Data, options: Options) -> dict[str, Examples
     return {name: examples or OwnExamples([], name) for name, examples in read.items()}
 
 
-def _run(federation: Federation, clients: dict[str, Examples], workers: int) -> None:
-    server, names = federation.learner, sorted(clients)
-    learner = Learner(server.task, copy.deepcopy(server.model), server.plan)
+def _run(
+    federation: Federation, enrolled: list[str], clients: dict[str, Examples], workers: int
+) -> None:
+    server, plan = federation.learner, federation.plan
+    learner = Learner(server.task, copy.deepcopy(server.model), plan)
+    needs_messages = plan.secure or plan.privacy or plan.rounds.sparse or workers > 1
+    is_direct = not needs_messages and plan.rounds.aggregate == "mean"
     with training(learner, server.state, clients, workers) as train, showing_progress() as show:
         while not federation.is_over:
-            round = federation.open_round(names, present=names)
-            sites = {n: Site(server.plan, server.layout, len(clients[n])) for n in round.chosen}
+            round = federation.open_round(enrolled, present=sorted(clients))
+            note = functools.partial(_show_progress, show, round.number, plan.rounds.rounds)
+            if is_direct and _add_up_directly(round, learner, server, clients, note):
+                round.close_phase()
+            sites = {n: Site(plan, server.layout, len(clients[n])) for n in round.waiting_for}
             while round.phase:
-                _ask_all(round, sites, train, show, server.plan.rounds.rounds)
+                _ask_all(round, sites, train, note)
                 round.close_phase()
             if not federation.conclude(round, must_save=False):
-                raise LooseknitError(
-                    f"Round {round.number} failed: {round.failure}. If training diverged, lower "
-                    "--lr or set --clip, and start again with --overwrite."
-                )
+                federation.note_failure(round, _ADVICE)
 
 
-def _ask_all(round: Round, sites: dict[str, Site], train: Train, show: Show, rounds: int) -> None:
+def _add_up_directly(
+    round: Round,
+    learner: Learner,
+    server: Learner,
+    clients: dict[str, Examples],
+    note: Callable[[float], None],
+) -> bool:
+    """The sum that messages would give, with half the traffic to memory.
+
+    It checks only the sum. If that is not finite it returns False, and messages find the culprit.
+    """
+    total, summed = round.total, {slot.name for slot in learner.layout.entries}
+    load_state(learner.state, server.state)
+    for done, name in enumerate(round.chosen):
+        examples = clients[name]
+        total.losses.append((learner.train_as_client(examples, round.number), len(examples)))
+        total.take_change(learner.state, server.state, len(examples))
+        load_state({n: t for n, t in learner.state.items() if n not in summed}, server.state)
+        note(done / len(round.chosen))
+    if is_finite := math.isfinite(total.sum.sum() + total.loss()):
+        round.accepted = set(round.chosen)
+    else:
+        total.clear()
+    return is_finite
+
+
+def _ask_all(
+    round: Round, sites: dict[str, Site], train: Train, note: Callable[[float], None]
+) -> None:
     names = sorted(round.waiting_for)
     updates = train(names if round.phase == UPDATE else [], round.number)
     for done, name in enumerate(names):
@@ -126,4 +188,8 @@ def _ask_all(round: Round, sites: dict[str, Site], train: Train, show: Show, rou
         except RefusedError as error:
             log.warning("Round %d: %s is refused: %s.", round.number, quoted(name), error)
         if round.phase == UPDATE:
-            show((round.number - 1 + done / len(names)) / rounds, f"round {round.number}/{rounds}")
+            note(done / len(names))
+
+
+def _show_progress(show: Show, round: int, rounds: int, share: float) -> None:
+    show((round - 1 + share) / rounds, f"round {round}/{rounds}")

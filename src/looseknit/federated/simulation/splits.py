@@ -2,37 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from looseknit.errors import UsageError
+from looseknit.federated.client_examples import ClientExamples, Indices
 from looseknit.federated.settings import SplitSettings
 from looseknit.tasks.task import Examples, FullTask
 
 _DEFAULT_CLIENTS = 10
-
-Indices = NDArray[np.int64]
-
-
-@dataclass
-class ClientExamples:
-    whole: Examples
-    indices: Indices
-    source: str = "a client"
-    streamed: bool = False
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
-        return self.whole[int(self.indices[index])]
-
-    def name(self, index: int) -> str:
-        return self.whole.name(int(self.indices[index]))
 
 
 def clients_from_files(

@@ -1,0 +1,105 @@
+"""Telling that a client's numbers are in other units than most clients'.
+
+Each client votes for the scale of each of its columns. The votes are added up as updates are, so
+they can go through the secure sum, and each client then compares itself with the median.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from looseknit.federated.client_examples import in_whole_batches
+from looseknit.federated.layout import Layout
+from looseknit.federated.plan import Plan
+from looseknit.federated.settings import RoundSettings
+from looseknit.job.data.batches import IndexedBatches
+from looseknit.tasks.task import Examples
+
+SURVEY = "scales"
+"""The subject of the round in which clients vote."""
+
+Norms = list[float | None]
+"""The median scale of the targets, and then of each column, as a power of 2."""
+
+_COLUMNS, _SAMPLED, _BATCH = 255, 256, 32
+_BINS, _BINS_AN_OCTAVE = 256, 4
+_FEWEST_VALUES = 8  # a column with fewer, such as a flag, has no scale to speak of
+_LEEWAY = 3  # for one column, and for small numbers: both vary more, and do less harm
+_TASKS_THAT_SCALE_THEMSELVES = ("image", "text", "lm", "tracks")
+
+
+def has_units(description: dict[str, Any]) -> bool:
+    return description["name"] not in _TASKS_THAT_SCALE_THEMSELVES
+
+
+def survey_terms(plan: Plan) -> tuple[Plan, Layout]:
+    """Votes travel as the whole updates of a model with one tensor."""
+    ballot = nn.ParameterDict({SURVEY: torch.empty(1 + _COLUMNS, _BINS)})
+    return plan.model_copy(update={"rounds": RoundSettings()}), Layout(ballot, private=False)
+
+
+class Scales:
+    """One client's. A scale is the size that nine tenths of the non-zero values are within."""
+
+    def __init__(self, examples: Examples) -> None:
+        rows = np.unique(np.linspace(0, len(examples) - 1, _SAMPLED).astype(int)).tolist()
+        plan = [(0, rows[first : first + _BATCH]) for first in range(0, len(rows), _BATCH)]
+        inputs, targets = [], []
+        for _, batch in IndexedBatches(in_whole_batches(examples)).read(0, plan):
+            inputs.append(_sizes(batch[0]))
+            targets.append(_sizes(batch[1]).ravel())
+        self._is_a_table = batch[0].ndim == 2 and inputs[-1].shape[1] == batch[0].shape[1]
+        columns = [np.concatenate(targets), *np.concatenate(inputs).T]
+        self._levels, self._is_sure = np.full(1 + _COLUMNS, np.nan), np.zeros(1 + _COLUMNS, bool)
+        for place, column in enumerate(columns):
+            if len(values := np.sort(column[np.isfinite(column) & (column > 0)])):
+                self._levels[place] = math.log2(values[int(0.9 * (len(values) - 1) + 0.5)])
+                self._is_sure[place] = 1 + np.count_nonzero(np.diff(values)) >= _FEWEST_VALUES
+
+    def votes(self) -> Tensor:
+        places, votes = np.flatnonzero(self._is_sure), np.zeros((1 + _COLUMNS, _BINS), np.float32)
+        bins = np.rint(self._levels[places] * _BINS_AN_OCTAVE) + _BINS // 2
+        votes[places, bins.clip(0, _BINS - 1).astype(int)] = 1
+        return torch.from_numpy(votes.ravel())
+
+    def complaint(self, norms: Sequence[float | None], tolerance: float) -> str:
+        """Empty if they are like most clients'."""
+        gaps = self._levels - np.array(norms, dtype=float)
+        gaps = np.where(self._is_sure, gaps, gaps.clip(min=0))  # a few values may all be small
+        near, far = math.log2(tolerance), math.log2(tolerance * _LEEWAY)
+        checks = [("targets", gaps[0], near)]
+        if len(known := np.flatnonzero(np.isfinite(gaps[1:])) + 1):
+            checks.append(("inputs", np.median(gaps[known]), near))
+        if self._is_a_table:
+            checks += [(f"inputs in column {n}", gaps[n], far) for n in known if self._is_sure[n]]
+        for what, gap, most in checks:
+            if gap > most or gap < -far:
+                how = "larger" if gap > 0 else "smaller"
+                return f"its {what} are about {2 ** abs(gap):,.0f} times {how} than most sites'"
+        return ""
+
+
+def medians(votes: Tensor) -> Norms:
+    """From the sum of the clients' votes. Of two in the middle, the lower."""
+    so_far = votes.view(-1, _BINS).round().cumsum(dim=1).numpy()
+    return [
+        (int(np.argmax(row >= row[-1] / 2)) - _BINS // 2) / _BINS_AN_OCTAVE if row[-1] else None
+        for row in so_far
+    ]
+
+
+def norms_of(clients: Iterable[Scales]) -> Norms:
+    return medians(sum((scales.votes() for scales in clients), torch.zeros(())))
+
+
+def _sizes(batch: Tensor) -> NDArray[np.float64]:
+    """A row an example. Whole numbers are taken for codes, which have no units."""
+    if not batch.is_floating_point() and not batch.is_complex():
+        return np.zeros((len(batch), 0))
+    table = batch.detach().to_dense().reshape(len(batch), -1)
+    return table[:, :: 1 + (table.shape[1] - 1) // _COLUMNS].abs().double().cpu().numpy()
