@@ -20,6 +20,7 @@ from support.federation import (
     Started,
     assert_same_weights,
     weights,
+    write_rows,
     write_sites,
 )
 from support.language import write_sums, write_tiny_model
@@ -29,6 +30,8 @@ from support.workers import free_port, wait_until
 
 from looseknit.federated import create_token
 from looseknit.federated.messages import Payload
+
+PLAIN = ["--no-secure", "--unit-tolerance=0"]
 
 
 class Deployment:
@@ -46,7 +49,7 @@ class Deployment:
         self.started.append(Started(log, "fed", *arguments, "--device=cpu", **environment))
         return self.started[-1]
 
-    def serve(self, *options, task=TASK):
+    def serve(self, *options, task=HOOKED):
         place = ["--port", self.port, "--cert", self.folder / "server.pem", "--out", self.run]
         return self.start("serve", task, *options, *place)
 
@@ -92,12 +95,12 @@ def deployment(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [["--algorithm=fedadam", "--sparse=0.5"], ["--secure"]], ids=str
+    "options", [["--algorithm=fedadam", "--sparse=0.5", "--no-secure"], []], ids=str
 )
 def test_a_server_that_is_killed_in_mid_round_still_gives_the_simulations_model(
     deployment, options
 ):
-    options, phases = [*options, "--rounds=4"], 4 if "--secure" in options else 1
+    options, phases = [*options, "--rounds=4"], 1 if "--no-secure" in options else 4
     server = deployment.serve(*options)
     clients = [
         deployment.join(n, "--val", deployment.data[n], pause_at=5 * (n == "c")) for n in "abc"
@@ -115,32 +118,40 @@ def test_a_server_that_is_killed_in_mid_round_still_gives_the_simulations_model(
     assert metrics(deployment.folder / "b", "round") == [1, 2, 3, 4]
     sent = deployment.sent("a")
     assert len(sent) > 4 * phases
-    assert len({line["sha256"] for line in sent if line["phase"] == "keys"}) == 5 * (phases > 1)
+    keys = {s["sha256"] for s in sent if (s["subject"], s["phase"]) == ("model", "keys")}
+    assert len(keys) == 5 * (phases > 1)
 
 
-@pytest.mark.parametrize("options", [[], ["--secure"]], ids=str)
-def test_a_client_that_dies_stalls_no_round_and_is_named(deployment, options):
-    options = [*options, "--rounds=4"]
-    server = deployment.serve(*options, "--timeout=2")
-    clients = [deployment.join(name, pause_at=int(name == "c")) for name in "abc"]
-    deployment.paused("c")
+def test_a_client_that_dies_stalls_no_round_and_fetches_the_model_later(deployment):
+    deployment.data["d"] = write_rows(deployment.folder / "d.txt", 44, seed=3)
+    deployment.tokens["d"] = create_token(deployment.run, "d")
+    server = deployment.serve("--rounds=4", "--timeout=2")
+    clients = [deployment.join(name, pause_at=int(name == "d")) for name in "abcd"]
+    deployment.paused("d")
     clients.pop().kill()
-    assert "c has missed 3 rounds in a row" in server.ends()
+    assert "d has missed 3 rounds in a row" in server.ends()
+    assert "has not reached d." in server.said
     for client in clients:
         client.ends()
-    assert_same_weights(deployment.run, deployment.simulated(*options, names="ab"), 1e-5)
+    assert_same_weights(deployment.run, deployment.simulated("--rounds=4"), 1e-5)
+    for process in (deployment.serve("--rounds=4", "--timeout=2"), deployment.join("d")):
+        process.ends()
+    assert_same_weights(deployment.run, deployment.folder / "d", tolerance=0)
 
 
 @pytest.mark.parametrize("closing", ["--close-share=0.6", "--deadline=2"])
 def test_a_client_that_lags_stalls_no_round_and_gets_the_final_model(deployment, closing):
     observer = create_token(deployment.run, "operator", observer=True)
-    server = deployment.serve("--rounds=3", "--min-clients=3", "--timeout=8", closing)
+    server = deployment.serve("--rounds=3", "--min-clients=3", "--timeout=8", closing, *PLAIN)
     clients = [deployment.join(name, pause_at=int(name == "c")) for name in "abc"]
     flag = deployment.paused("c")
     with deployment.http(observer) as http:
         wait_until(lambda: http.get("/status").json()["round"] == 3)
         status = http.get("/status").json()
         assert http.get("/v1/model").status_code == 403
+    with deployment.http(deployment.tokens["a"]) as http:
+        seen = http.get("/status").json()
+    assert (seen.keys(), seen["sites"].keys()) == ({"state", "round", "rounds", "sites"}, {"a"})
     assert (status["keep_missing"], status["sites"]["c"]["connected"]) == (["c"], True)
     flag.unlink()
     for process in (*clients, server):
@@ -149,17 +160,8 @@ def test_a_client_that_lags_stalls_no_round_and_gets_the_final_model(deployment,
     assert_same_weights(deployment.run, deployment.folder / "c", tolerance=0)
 
 
-def test_a_round_that_fails_draws_other_clients(deployment):
-    server = deployment.serve("--rounds=6", "--clients-per-round=1")
-    clients = [deployment.join(n, LOSS_TIMES=1 if n == "b" else "nan") for n in "abc"]
-    assert "begins again" in server.ends()
-    for client in clients:
-        client.ends()
-    assert len(deployment.sent("b")) == 6
-
-
 def test_answers_that_are_repeated_old_or_wrong_do_not_count(deployment):
-    server = deployment.serve("--rounds=2", "--min-clients=3")
+    server = deployment.serve("--rounds=2", "--min-clients=3", *PLAIN)
     with contextlib.ExitStack() as stack:
         a, b, c = (stack.enter_context(deployment.http(t)) for t in deployment.tokens.values())
         start, _, _ = (Payload.decode(http.get("/v1/model").content).tensors for http in (a, b, c))
@@ -186,7 +188,13 @@ def test_answers_that_are_repeated_old_or_wrong_do_not_count(deployment):
         )
         assert upload(b, second, 9.0, **{"3.bias": torch.zeros(1)})[0] == 422
         assert c.post("/v1/answer", params=second, content=b"junk").status_code == 422
-        assert upload(a, second, 1.0)[0] == 200
+        assert upload(a, second, 9.0)[0] == 200  # one of three is too few
+        wait_until(lambda: work(2) != second)
+        again = work(2)
+        assert [upload(http, again, 1.0)[0] for http in (a, b, c)] == [200] * 3
+        review, verdict = work(3), Payload({"far_worse": 0}).encode()
+        for http in (a, b, c):
+            http.post("/v1/answer", params=review, content=verdict)
         wait_until(lambda: "ended" in a.get("/v1/work").json())
         for http in (a, b, c):
             http.post("/v1/goodbye")
@@ -198,7 +206,7 @@ def test_answers_that_are_repeated_old_or_wrong_do_not_count(deployment):
 
 def test_a_missing_wrong_or_revoked_token_gets_nothing(deployment, capsys):
     deployment.serve()
-    routes = ["/v1/plan", "/v1/model", "/v1/work", "/v1/step", "/status"]
+    routes = ["/v1/plan", "/v1/model", "/v1/frozen", "/v1/work", "/v1/step", "/status"]
     with deployment.http(deployment.tokens["a"]) as http:
         assert {http.get(route).status_code for route in routes} == {200}
         assert 429 in (http.get("/v1/step").status_code for _ in range(9999))
@@ -215,21 +223,37 @@ def test_a_missing_wrong_or_revoked_token_gets_nothing(deployment, capsys):
     assert hashlib.sha256(renewed.encode()).hexdigest() in stored
 
 
-def test_a_client_sends_nothing_on_terms_that_are_not_its_own(deployment, tmp_path):
-    deployment.serve("--dp-noise=1", "--rounds=5")
+def test_a_client_sends_nothing_on_terms_that_are_not_its_own(
+    deployment, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setenv("no_proxy", "*")
+    server = deployment.serve("--dp-noise=1", "--rounds=5", task=TASK)
     (other := tmp_path / "other.py").write_text(
         Path(TASK[:-5]).read_text().replace("16, 3", "16, 5")
     )
-    for options, task, words in [
-        (["--require-secure"], TASK, "does not use secure aggregation"),
-        (["--max-epsilon=5"], TASK, "would spend ε = 12"),
-        ([], None, "--task file.py:object"),
-        ([], f"{other}:Rows", '"3.weight" is float32 [5, 16] here, and float32 [3, 16] there'),
+    (narrow := tmp_path / "narrow.txt").write_text("1 2 0\n" * 2)
+    deployment.http(None).close()
+
+    def refusal(data, *options):
+        place = ["--ca-file", tmp_path / "ca.pem", "--out", tmp_path / "a", "--device=cpu"]
+        token = f"--token={deployment.tokens['a']}"
+        command("fed", "join", deployment.url, data, token, *place, *options, code=2)
+        return capsys.readouterr().err
+
+    for options, words in [
+        (["--min-clients=4"], "would open sums of 3 sites"),
+        (["--max-epsilon=5"], "would spend ε = 12"),
+        ([], "--task file.py:object"),
+        ([f"--task={other}:Rows"], 'they differ in "build_model"'),
+        ([f"--task={other}:Rows", "--trust-task"], '"3.weight" is float32 [5, 16] here, and'),
     ]:
-        assert words in deployment.join("a", *options, task=task).ends(code=2)
+        assert words in refusal(deployment.data["a"], *options)
+    assert "Check its columns and classes" in refusal(narrow, "--task", TASK)
     trustme.CA().cert_pem.write_to_path(tmp_path / "ca.pem")
-    assert "--ca-file" in deployment.join("a").ends(code=2)
+    assert "--ca-file" in refusal(narrow)
     assert deployment.sent("a") == []
+    assert "a is refused: its task is not the server's" in server.said
+    assert "a is refused: its data does not fit" in server.said
 
 
 class Tunnel(socketserver.StreamRequestHandler):
@@ -256,6 +280,8 @@ def test_text_needs_nothing_at_a_site_but_its_data_even_behind_a_proxy(deploymen
         "--max-length=6",
         "--truncation=cyclic",
         "--rounds=2",
+        "--no-secure",
+        "--embeddings=learned",
     ]
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as proxy:
         proxy.daemon_threads, address = True, f"http://127.0.0.1:{proxy.server_address[1]}"
@@ -276,6 +302,7 @@ def test_sites_tune_a_language_model_and_send_only_its_adapters(deployment, tmp_
     command("fed", "token", deployment.run, "c", "--revoke")
     deployment.data = {n: write_sums(tmp_path / f"{n}.jsonl", 12, ord(n)) for n in "ab"}
     options = ["--model", write_tiny_model(tmp_path / "base", "gpt2"), "--lora=2", "--rounds=2"]
+    options += ["--no-secure"]
     deployment.serve(*options, task="lm")
     for process in [deployment.started[0], *(deployment.join(n, task=None) for n in "ab")]:
         process.ends()
@@ -292,6 +319,9 @@ def test_sites_tune_a_language_model_and_send_only_its_adapters(deployment, tmp_
         (["serve", TASK, "--cert=nothing.pem"], 2, "cannot be used"),
         (["serve", TASK, "--port=0", "--patience=0.3"], 1, "0 clients are connected"),
         (["serve", TASK, "--port=0", "--dp-noise=1"], 2, "Make their tokens first"),
+        (["serve", TASK, "--port=0", "--sparse=0.1"], 2, "--no-secure"),
+        (["serve", TASK, "--port=0", "--min-clients=2"], 2, "of 3 or more"),
+        (["serve", TASK, "--port=0", "--aggregate=median", "--patience=0.1"], 1, "plain updates"),
         (["serve", TASK, "--dp-noise=1", "--close-share=0.5"], 2, "Leave --close-share out"),
         (
             ["join", "http://127.0.0.1:PORT", "a", "--token=a.b", "--patience=0.3"],

@@ -23,7 +23,7 @@ def serve_with_few_descriptors(run, port, log):
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
     resource.setrlimit(resource.RLIMIT_NOFILE, (40, 100))
     doorway.GRACE_SECONDS = 0.5
-    main(["fed", "serve", TASK, "--out", str(run), f"--port={port}", "--device=cpu"])
+    main(["fed", "serve", TASK, "--out", str(run), f"--port={port}", "--device=cpu", "--no-secure"])
 
 
 def test_idle_connections_neither_end_the_server_nor_keep_a_client_out(tmp_path):

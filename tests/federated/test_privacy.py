@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 import scipy.stats
 import torch
 from support.federation import TASK, weights, write_sites
+from support.pictures import colour_folders
 from support.sparse import metrics
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -35,9 +37,9 @@ def privacy(**changes):
     return Privacy(**usual | changes)
 
 
-def plan(secure=True, privacy=None):
+def plan(secure=True, privacy=None, fewest=3):
     empty = dict(run="", task={}, files={}, shapes={}, step=StepSettings(), rounds=RoundSettings())
-    return Plan(secure=secure, privacy=privacy, **empty)
+    return Plan(secure=secure, privacy=privacy, fewest=fewest, **empty)
 
 
 class SecureRun:
@@ -48,7 +50,7 @@ class SecureRun:
         for change in self.changes.values():
             change[LAYOUT.parameters :] *= 1e4
         self.sites = {name: Site(plan(True, terms), LAYOUT, self.sizes[name]) for name in names}
-        self.round = SecureRound(1, names, plan(True, terms), LAYOUT, Total(LAYOUT), None)
+        self.round = SecureRound(1, names, plan(True, terms), LAYOUT, Total(LAYOUT), 1, None)
         self.answers, self.refused = {}, {}
 
     def answer(self, name, instruction):
@@ -111,6 +113,13 @@ def test_a_client_gives_no_server_the_means_to_single_one_out():
     assert "withdrawn" in run.answer("1", Payload({"phase": "update"})).fields
 
 
+def test_no_sum_opens_over_fewer_than_the_sites_agreed_to():
+    assert SecureRun(3).run({"0": "update"}).failure == "2 clients answered, and it needs 3"
+    round = (run := SecureRun(3)).run(until="shares")
+    most_of_three = Payload(round.instruction("0").fields | {"threshold": 2})
+    assert "threshold" in run.answer("0", most_of_three).fields["withdrawn"]
+
+
 def test_clients_check_their_own_updates_under_secure_aggregation():
     run = SecureRun()
     run.changes["3"][0], run.changes["4"][2001] = np.nan, 16
@@ -121,7 +130,7 @@ def test_clients_check_their_own_updates_under_secure_aggregation():
 
 
 def test_a_round_that_begins_again_has_fresh_keys():
-    run = SecureRun(2)
+    run = SecureRun(3)
     keys = [run.answer("0", run.round.instruction("0")).fields["keys"] for _ in range(2)]
     assert keys[0] != keys[1]
 
@@ -169,12 +178,53 @@ def test_parameters_and_buffers_get_the_noise_that_is_accounted_for(tmp_path, se
             return model
 
     data = TensorDataset(torch.zeros(40, 100), torch.zeros(40).long())
-    options = dict(clients=40, clients_per_round=2, rounds=9, dp_noise=2, dp_clip=3, secure=secure)
+    options = dict(clients=40, clients_per_round=4, rounds=9, dp_noise=2, dp_clip=3, secure=secure)
     result = simulate(Still(), data, out=tmp_path, local_epochs=0, **options)
     for name in ("weight", "statistics"):
-        assert weights(tmp_path)[name].std() == pytest.approx(9**0.5 * 2 * 3 / 2, rel=0.05)
-    assert result["epsilon"] == epsilon(privacy(rate=0.05, noise=2), 9)
+        assert weights(tmp_path)[name].std() == pytest.approx(9**0.5 * 2 * 3 / 4, rel=0.05)
+    assert result["epsilon"] == epsilon(privacy(rate=0.1, noise=2), 9)
     assert not {"clients", "train_loss", "accuracy", "train_examples"} & result.keys()
+
+
+def test_a_run_whose_rounds_were_only_noise_fails(tmp_path):
+    broken = {
+        name: TensorDataset(torch.full((4, 4), np.nan), torch.zeros(4).long()) for name in "abc"
+    }
+    for _ in range(2):  # a resume does not forget
+        with pytest.raises(looseknit.LooseknitError, match="2 of 2 rounds .* noise"):
+            simulate(TASK, broken, out=tmp_path, rounds=2, dp_noise=1)
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+def test_a_model_that_the_noise_has_drowned_fails_on_held_out_data(tmp_path):
+    sites = write_sites(tmp_path)
+    with pytest.raises(looseknit.LooseknitError, match="noise has drowned"):
+        simulate(TASK, sites, val=sites[0], out=tmp_path / "run", rounds=1, dp_noise=999)
+
+
+def test_under_privacy_the_run_folder_has_nothing_of_the_clients_data(tmp_path):
+    folders, options = [colour_folders(tmp_path / "a", 4)], dict(clients=3, rounds=1, dp_noise=1)
+    with pytest.raises(looseknit.UsageError, match="Classes from the clients' data"):
+        simulate("image", folders, out=tmp_path / "run", **options)
+    labels = tmp_path / "labels.txt"
+    labels.write_text("\n".join(sorted(path.name for path in folders[0].iterdir())))
+    with pytest.raises(looseknit.UsageError, match="--image-size"):  # or it would take their mean
+        simulate("image", folders, out=tmp_path / "run", labels=str(labels), **options)
+    simulate(TASK, write_sites(tmp_path), out=tmp_path / "run", rounds=1, dp_noise=1)
+    facts = json.loads((tmp_path / "run/config.json").read_text())["machine"]
+    assert (facts["checksum"], facts["contents"]) == (0, {})
+
+
+def test_more_rounds_never_stretch_a_budget(tmp_path):
+    sites = write_sites(tmp_path)
+    simulate(TASK, sites, out=tmp_path / "a", rounds=1, dp_noise=2)
+    result = simulate(TASK, sites, out=tmp_path / "a", rounds=3, dp_noise=2)
+    assert result["epsilon"] == epsilon(privacy(rate=1, noise=2), 3)
+    simulate(TASK, sites, out=tmp_path / "b", rounds=1, dp_epsilon=8)
+    config = (tmp_path / "b/config.json").read_text()
+    with pytest.raises(looseknit.UsageError, match="spend all of --dp-epsilon"):
+        simulate(TASK, sites, out=tmp_path / "b", rounds=3, dp_epsilon=8)
+    assert (tmp_path / "b/config.json").read_text() == config
 
 
 def test_a_budget_alone_chooses_the_noise(tmp_path):

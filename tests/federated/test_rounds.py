@@ -205,6 +205,59 @@ def test_a_task_from_python_with_tied_frozen_and_half_tensors(tmp_path):
         torch.testing.assert_close(last[name], first[name], atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("options", [{}, dict(secure=True), dict(algorithm="fedprox")], ids=str)
+def test_complex_weights_keep_their_imaginary_parts(tmp_path, options):
+    class Gain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.zeros(1, dtype=torch.complex64))
+            self.register_buffer("last", torch.zeros(1, dtype=torch.complex64))
+
+        def forward(self, inputs):
+            self.last.fill_(1j * self.training or self.last[0])
+            return inputs * self.gain
+
+    class Turn(looseknit.Task):
+        def build_model(self):
+            return Gain()
+
+        def loss(self, outputs, targets):
+            return (outputs - targets).abs().square().mean()
+
+    data = TensorDataset(torch.ones(6, 1), torch.full((6, 1), 1 + 2j))
+    simulate(Turn(), data, out=tmp_path, clients=3, **FULL_BATCH | options | dict(lr=0.5))
+    expected = {"gain": torch.tensor([1 + 2j]), "last": torch.tensor([1j])}
+    torch.testing.assert_close(weights(tmp_path), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("size", "options"), [(1, {}), (3, dict(batch_size=2)), (3, dict(accumulate=2))], ids=str
+)
+def test_batch_norm_takes_a_lone_example(tmp_path, sites, size, options):
+    lone = Rows().read([sites[2]], labelled=True)[:size]
+    data = {"a": sites[0], "b": sites[1], "lone": TensorDataset(*lone)}
+    result = simulate(TASK, data, out=tmp_path / "run", rounds=8, **options)
+    assert result["clients"] == 3
+    assert result["accuracy"] > 0.7
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "lost"), [("fedadam", ""), ("fedavg", "checkpoints")], ids=str
+)
+def test_a_finished_run_takes_more_rounds(tmp_path, sites, algorithm, lost):
+    run, options = tmp_path / "run", dict(algorithm=algorithm, device="cpu")
+    simulate(TASK, sites, out=tmp_path / "whole", rounds=4, **options)
+    simulate(TASK, sites, out=run, rounds=2, **options)
+    for other in (dict(rounds=2), dict(rounds=1), dict(rounds=4, lr=0.5)):
+        with pytest.raises(looseknit.UsageError, match="already holds a run"):
+            simulate(TASK, sites, out=run, **options | other)
+    if lost:
+        shutil.rmtree(run / lost)
+    assert simulate(TASK, sites, out=run, rounds=4, **options)["round"] == 4
+    assert_same_weights(run, tmp_path / "whole", tolerance=0)
+    assert metrics(run, "train_loss") == metrics(tmp_path / "whole", "train_loss")
+
+
 def test_a_client_with_nan_is_refused_by_name_and_the_rest_go_on(tmp_path, sites, capsys):
     (bad := tmp_path / "broken.txt").write_text("nan 0 0 0 1\n" * 4)
     command("fed", "simulate", TASK, *sites, bad, "--val", sites[0], "--out", tmp_path / "with")
@@ -213,6 +266,9 @@ def test_a_client_with_nan_is_refused_by_name_and_the_rest_go_on(tmp_path, sites
     assert_same_weights(tmp_path / "with", tmp_path / "without")
     command("fed", "simulate", TASK, bad, "--clients=2", "--out", tmp_path / "none", code=1)
     assert not (tmp_path / "none" / "model.safetensors").exists()
+    shutil.copy(bad, worse := tmp_path / "worse.txt")
+    command("fed", "simulate", TASK, sites[0], bad, worse, "--out", tmp_path / "few", code=1)
+    assert "1 clients answered, and it needs 2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("share", [0.01, 0.3, 1.0])
@@ -274,8 +330,14 @@ def test_splits_deal_every_example_once(alpha, least, most):
     [
         (["--mu=1"], "--mu has no effect"),
         (["--secure", "--sparse=0.1"], "cannot be sparse"),
-        (["--secure", "--clients=101"], "2 to 100"),
-        (["--secure", "--dp-noise=1", "--clients=101", "--clients-per-round=41"], "2 to 40"),
+        (["--secure", "--clients=101"], "3 to 100"),
+        (["--secure", "--dp-noise=1", "--clients=101", "--clients-per-round=41"], "3 to 40"),
+        (["--secure", "--clients-per-round=2"], "3 to 100"),
+        (["--secure", "--aggregate=median"], "needs plain updates"),
+        (["--aggregate=median", "--clients=2"], "needs 3 sites"),
+        (["--trim=0.1"], "--trim has no effect"),
+        (["--embeddings=frozen"], "--embeddings has no effect"),
+        (["--secure-threshold=0.9"], "--secure-threshold has no effect"),
         (["--dp-clip=1"], "--dp-clip has no effect"),
         (["--dp-noise=0.3", "--dp-epsilon=1"], "One round spends"),
         (["--clients=999"], "Lower --clients"),
@@ -297,4 +359,6 @@ def test_every_format_resumes(tmp_path, monkeypatch, version):
     simulate(Rows(), ["a.txt", "b.txt"], out="unfinished", rounds=4, algorithm="fedadam")
     assert_same_weights(Path("unfinished"), Path("finished"), tolerance=0.01)
     assert metrics(Path("unfinished"), "seconds")[1] == 99  # its first rounds were not run again
+    more = simulate(Rows(), ["a.txt", "b.txt"], out="unfinished", rounds=5, algorithm="fedadam")
+    assert more["round"] == 5
     assert Tokens("unfinished").holder("a.dummy") == ("a", False)

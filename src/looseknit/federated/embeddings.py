@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 Choice = Literal["frozen", "learned"] | None
 
+_FEWEST_WORDS = 32  # a smaller table may be as long as the list of classes by chance
+
 
 def freeze_embeddings(model: nn.Module, choice: Choice) -> list[str]:
     """By default, those that are pretrained. Returns the tables that are still to be learned."""
@@ -61,5 +63,5 @@ def _tables(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     yield from tables.items()
     words = max((table.num_embeddings for table in tables.values()), default=0)
     for name, module in [(n, m) for n, m in modules if isinstance(m, nn.Linear)][-1:]:
-        if module.out_features == words:
+        if module.out_features == words >= _FEWEST_WORDS:
             yield name, module

@@ -92,14 +92,13 @@ class Federation:
     def open_review(self, clients: list[str]) -> Review:
         return Review(self.round + 1, clients, self.plan, self.layout, self._total)
 
-    def note_failure(self, round: Round, advice: str) -> None:
+    def note_failure(self, round: Round, advice: str, may_differ: bool = True) -> None:
         """The round is to begin again, with other clients if there are enough."""
         self._failures += 1
         self._failed |= set(round.chosen) - round.accepted
-        if self._failures >= _MOST_FAILURES:
-            raise LooseknitError(
-                f"Round {round.number} failed {self._failures} times: {round.failure}. {advice}"
-            )
+        if self._failures >= _MOST_FAILURES or not may_differ:
+            times = f" {self._failures} times" * (self._failures > 1)
+            raise LooseknitError(f"Round {round.number} failed{times}: {round.failure}. {advice}")
         log.warning("Round %d begins again: %s.", round.number, round.failure)
 
     def conclude(self, round: Round, must_save: bool) -> bool:
@@ -182,8 +181,8 @@ class Federation:
     def _diverged(self) -> UselessModelError:
         noise = ", or the noise has drowned it" * bool(self.plan.privacy)
         return UselessModelError(
-            f"Training diverged by round {self.round}{noise}. Lower --lr, --outer-lr, --server-lr"
-            f"{' or --dp-clip' * bool(noise)}, and start again with --overwrite."
+            f"Training diverged by round {self.round}{noise}. Lower --lr, --outer-lr or "
+            f"{'--dp-clip' if noise else '--server-lr'}, and start again with --overwrite."
         )
 
     def _apply(self, total: Total) -> dict[str, Any]:

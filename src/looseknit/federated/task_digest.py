@@ -1,8 +1,11 @@
 """Checksums of a user's own task, by which a site can tell that its copy is not the server's."""
 
 import ast
+import dataclasses
+import enum
 import hashlib
 import inspect
+import math
 import sys
 import sysconfig
 import textwrap
@@ -25,20 +28,28 @@ def digest_of(task: FullTask) -> dict[str, str]:
     found: dict[str, set[str]] = {}
     if not isinstance(task, OwnTask):
         return {}
+    home = type(task.task).__module__.partition(".")[0]
     waiting, seen = [("task", type(task.task)), *vars(task.task).items()], set[int]()
     while waiting:
         name, value = waiting.pop()
         value = _unwrapped(value)
         if (text := _constant(value)) is not None:
             found.setdefault(name, set()).add(text)
-        elif isinstance(value, type | FunctionType) and _is_users(value) and id(value) not in seen:
+        elif id(value) in seen:
+            continue
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            seen.add(id(value))
+            waiting += [
+                (f"{name}.{f.name}", getattr(value, f.name)) for f in dataclasses.fields(value)
+            ]
+        elif isinstance(value, type | FunctionType) and _is_users(value, home):
             seen.add(id(value))
             if isinstance(value, type):
                 waiting += [(base.__name__, base) for base in value.__bases__]
                 waiting += _members(value)
             else:
                 found.setdefault(value.__name__, set()).add(_source(value))
-                waiting += _used_by(value)
+                waiting += _used_by(value, home)
     texts = {name: "\n".join(sorted(parts)) for name, parts in found.items()}
     return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
 
@@ -58,8 +69,9 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _members(kind: type) -> list[tuple[str, Any]]:
-    members = [(n, v) for n, v in vars(kind).items() if n[:2] != "__" or inspect.isfunction(v)]
-    return [*members, (kind.__name__, getattr(kind, "_member_names_", kind))]  # an enum's order
+    if issubclass(kind, enum.Enum):
+        return [(kind.__name__, [(member.name, member.value) for member in kind])]
+    return [(n, v) for n, v in vars(kind).items() if n[:2] != "__" or inspect.isfunction(v)]
 
 
 def _constant(value: Any) -> str | None:
@@ -67,7 +79,8 @@ def _constant(value: Any) -> str | None:
     if value is None or isinstance(value, int | float | str | bytes):
         return repr(value)
     if hasattr(value, "tolist") and not isinstance(value, type | ModuleType):
-        return repr(value.tolist()) if len(value.reshape(-1)) <= _MOST_NUMBERS else None
+        is_small = math.prod(getattr(value, "shape", ())) <= _MOST_NUMBERS
+        return _constant(value.tolist()) if is_small else None
     if not isinstance(value, list | tuple | set | frozenset | dict) or len(value) > _MOST_NUMBERS:
         return None
     parts = [_constant(item) for item in (value.items() if isinstance(value, dict) else value)]
@@ -76,13 +89,14 @@ def _constant(value: Any) -> str | None:
     return repr(sorted(map(str, parts)) if isinstance(value, set | frozenset) else parts)
 
 
-def _is_users(value: Any) -> bool:
+def _is_users(value: Any, home: str) -> bool:
+    """`home` is the task's package, which may be installed as a library is."""
     module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
     name = getattr(module, "__name__", "").partition(".")[0]
     if name == "looseknit" or name in sys.stdlib_module_names:
         return False
     path = getattr(module, "__file__", None) or ""
-    return not path.startswith(_LIBRARIES) and "site-packages" not in path
+    return name == home or not (path.startswith(_LIBRARIES) or "site-packages" in path)
 
 
 def _source(function: FunctionType) -> str:
@@ -96,11 +110,11 @@ def _source(function: FunctionType) -> str:
     return ast.unparse(tree)
 
 
-def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def _used_by(function: FunctionType, home: str) -> Iterator[tuple[str, Any]]:
     names = set(_names_in(function.__code__))
     for name in names & function.__globals__.keys() - {"__file__", "__name__"}:
         yield name, (value := function.__globals__[name])
-        if isinstance(value, ModuleType) and _is_users(value):
+        if isinstance(value, ModuleType) and _is_users(value, home):
             yield from ((inner, vars(value)[inner]) for inner in names & vars(value).keys())
     yield from inspect.getclosurevars(function).nonlocals.items()
     yield f"{function.__name__}'s defaults", function.__defaults__ or function

@@ -146,7 +146,7 @@ def _run(
                 _ask_all(round, sites, train, note)
                 round.close_phase()
             if not federation.conclude(round, must_save=False):
-                federation.note_failure(round, _ADVICE)
+                federation.note_failure(round, _ADVICE, may_differ=len(round.chosen) < len(clients))
 
 
 def _add_up_directly(
