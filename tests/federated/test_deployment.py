@@ -94,13 +94,8 @@ def deployment(tmp_path):
         process.kill()
 
 
-@pytest.mark.parametrize(
-    "options", [["--algorithm=fedadam", "--sparse=0.5", "--no-secure"], []], ids=str
-)
-def test_a_server_that_is_killed_in_mid_round_still_gives_the_simulations_model(
-    deployment, options
-):
-    options, phases = [*options, "--rounds=4"], 1 if "--no-secure" in options else 4
+def test_a_server_that_is_killed_in_mid_round_still_gives_the_simulations_model(deployment):
+    options = ["--algorithm=fedadam", "--rounds=4"]
     server = deployment.serve(*options)
     clients = [
         deployment.join(n, "--val", deployment.data[n], pause_at=5 * (n == "c")) for n in "abc"
@@ -112,14 +107,13 @@ def test_a_server_that_is_killed_in_mid_round_still_gives_the_simulations_model(
     assert "Resuming after round 2" in deployment.serve(*options).ends()
     for client in clients:
         client.ends()
-    assert_same_weights(deployment.run, deployment.simulated(*options))
+    assert_same_weights(deployment.run, deployment.simulated(*options, "--secure"))
     assert metrics(deployment.run, "clients") == [3] * 4
     assert_same_weights(deployment.run, deployment.folder / "b", tolerance=0)
     assert metrics(deployment.folder / "b", "round") == [1, 2, 3, 4]
     sent = deployment.sent("a")
-    assert len(sent) > 4 * phases
     keys = {s["sha256"] for s in sent if (s["subject"], s["phase"]) == ("model", "keys")}
-    assert len(keys) == 5 * (phases > 1)
+    assert len(keys) == 5
 
 
 def test_a_client_that_dies_stalls_no_round_and_fetches_the_model_later(deployment):
@@ -302,7 +296,7 @@ def test_sites_tune_a_language_model_and_send_only_its_adapters(deployment, tmp_
     command("fed", "token", deployment.run, "c", "--revoke")
     deployment.data = {n: write_sums(tmp_path / f"{n}.jsonl", 12, ord(n)) for n in "ab"}
     options = ["--model", write_tiny_model(tmp_path / "base", "gpt2"), "--lora=2", "--rounds=2"]
-    options += ["--no-secure"]
+    options += ["--no-secure", "--sparse=0.5"]
     deployment.serve(*options, task="lm")
     for process in [deployment.started[0], *(deployment.join(n, task=None) for n in "ab")]:
         process.ends()

@@ -191,7 +191,7 @@ def test_a_run_whose_rounds_were_only_noise_fails(tmp_path):
         name: TensorDataset(torch.full((4, 4), np.nan), torch.zeros(4).long()) for name in "abc"
     }
     for _ in range(2):  # a resume does not forget
-        with pytest.raises(looseknit.LooseknitError, match="2 of 2 rounds .* noise"):
+        with pytest.raises(looseknit.LooseknitError, match=r"2 of 2 rounds .* noise"):
             simulate(TASK, broken, out=tmp_path, rounds=2, dp_noise=1)
     assert not (tmp_path / "model.safetensors").exists()
 

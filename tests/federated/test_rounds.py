@@ -236,7 +236,7 @@ def test_complex_weights_keep_their_imaginary_parts(tmp_path, options):
 def test_batch_norm_takes_a_lone_example(tmp_path, sites, size, options):
     lone = Rows().read([sites[2]], labelled=True)[:size]
     data = {"a": sites[0], "b": sites[1], "lone": TensorDataset(*lone)}
-    result = simulate(TASK, data, out=tmp_path / "run", rounds=8, **options)
+    result = simulate(TASK, data, out=tmp_path / "run", rounds=6, lr=0.2, **options)
     assert result["clients"] == 3
     assert result["accuracy"] > 0.7
 

@@ -180,17 +180,19 @@ class Hub:
     def end(self, failure: str, awaited: set[str], least: float = 0) -> None:
         """Tells the clients, and waits until those that are connected have left.
 
-        It stays for `least` seconds, and up to --deadline for the `awaited` to fetch the model.
+        It stays for `least` seconds, and a while for the `awaited` to fetch the model.
         """
-        until = time.monotonic() + least
+        began, most = time.monotonic(), self.waits.patience
+
+        def may_leave() -> bool:
+            stayed = time.monotonic() - began
+            has_waited = stayed >= most or (stayed >= least and awaited <= self.delivered)
+            return has_waited and not self.present()
+
         with self._changed:
             self._ending, self._round = {"ended": True, "failure": failure}, None
             self.on_news()
-            self._wait(
-                lambda: (
-                    awaited <= self.delivered and not self.present() and time.monotonic() >= until
-                )
-            )
+            self._wait(may_leave)
 
     def _may_close(self, round: Round) -> bool:
         wanted = math.ceil(self.waits.close_share * len(round.chosen) - 1e-9)
