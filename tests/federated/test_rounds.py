@@ -231,12 +231,14 @@ def test_complex_weights_keep_their_imaginary_parts(tmp_path, options):
 
 
 @pytest.mark.parametrize(
-    ("size", "options"), [(1, {}), (3, dict(batch_size=2)), (3, dict(accumulate=2))], ids=str
+    ("size", "options"),
+    [(1, {}), (3, dict(batch_size=2, lr=0.01)), (3, dict(accumulate=2))],
+    ids=str,
 )
 def test_batch_norm_takes_a_lone_example(tmp_path, sites, size, options):
     lone = Rows().read([sites[2]], labelled=True)[:size]
     data = {"a": sites[0], "b": sites[1], "lone": TensorDataset(*lone)}
-    result = simulate(TASK, data, out=tmp_path / "run", rounds=6, lr=0.2, **options)
+    result = simulate(TASK, data, out=tmp_path / "run", rounds=6, **dict(lr=0.2) | options)
     assert result["clients"] == 3
     assert result["accuracy"] > 0.7
 

@@ -79,7 +79,10 @@ class Learner:
             (w, w.detach().clone()) for w in self.model.parameters() if pull and w.requires_grad
         ]
         loss = functools.partial(self._loss, anchors=anchors, pull=pull)
-        torch.manual_seed(seed)
+        # torch.manual_seed would format a traceback for each kind of device that is not in use.
+        torch.default_generator.manual_seed(seed)
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed_all(seed)
         self.model.train()
         random, reader = (
             np.random.default_rng(seed),
