@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slurm lint
+.PHONY: install demo test test-all test-slurm lint
 
 install: .venv/installed
 
@@ -16,6 +16,9 @@ demo: install
 test: install
 	$(BIN)/python -m compileall -q src  # hundreds of processes import it, also where none may cache it
 	$(BIN)/pytest -n 3 --dist worksteal
+
+test-all: install
+	$(BIN)/pytest -n 3 --dist worksteal -m 'not slurm'
 
 test-slurm: install
 	$(BIN)/pytest -m slurm tests/cluster/test_slurm.py

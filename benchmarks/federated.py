@@ -32,7 +32,7 @@ from looseknit import federated
 HERE = Path(__file__).resolve().parent
 TASK = f"{HERE / 'idle_task.py'}:Idle"
 IDLE = ["--local-epochs=0", "--device=cpu", "--overwrite"]
-ROUNDS, FLOWER_ROUNDS = 40, 4
+ROUNDS, FLOWER_ROUNDS = 40, 3
 BATCH, RATE = 32, 0.01
 _INSIDE = "LOOSEKNIT_BENCHMARK_IS_OFFLINE"
 
@@ -155,11 +155,12 @@ def flower_network(folder: Path, venv: Path) -> Iterator[dict[str, str]]:
         yield environment
 
 
-def flower(folder: Path, venv: Path) -> list[float]:
+def flower(folder: Path, venv: Path, secure: bool) -> list[float]:
     (times := folder / "times.json").unlink(missing_ok=True)
     config = f'sizes="{" ".join(map(str, SIZES))}" rounds={FLOWER_ROUNDS} times="{times}"'
+    app = "flower_secure_app" if secure else "flower_app"
     with flower_network(folder, venv) as environment:
-        command = ["flwr", "run", HERE / "flower_app", "--run-config", config, "--stream"]
+        command = ["flwr", "run", HERE / app, "--run-config", config, "--stream"]
         said = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     if not times.exists():
         raise RuntimeError((folder / "flower.log").read_text() + said.stdout + said.stderr)
@@ -176,13 +177,19 @@ def compare(title: str, unit: str, runs: dict) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("flower", type=Path, nargs="?", help="a virtual environment with Flower")
-    titles = ["simulated", "trained", "deployed", "memory"]
+    parser.add_argument(
+        "flower",
+        type=lambda name: Path(name).resolve(),
+        nargs="?",
+        help="a virtual environment with Flower",
+    )
+    titles = ["simulated", "trained", "deployed", "secure", "memory"]
     parser.add_argument("--only", nargs="+", choices=titles, default=titles)
     arguments = parser.parse_args()
-    if "deployed" in arguments.only and not arguments.flower:
-        parser.error("name Flower's virtual environment, or leave deployed out with --only")
-    if "deployed" in arguments.only and _INSIDE not in os.environ:
+    deploys = {"deployed", "secure"} & set(arguments.only)
+    if deploys and not arguments.flower:
+        parser.error("name Flower's virtual environment, or choose other parts with --only")
+    if deploys and _INSIDE not in os.environ:
         offline = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
         environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
         os.execvpe("unshare", [*offline, sys.executable, *sys.argv], environment | {_INSIDE: "1"})
@@ -198,8 +205,11 @@ def main() -> None:
                 "looseknit": at(simulated_training, clients=20),
             },
             "deployed": {
-                "Flower": lambda: flower(Path(name), arguments.flower.resolve()),
+                "Flower": at(flower, venv=arguments.flower, secure=False),
                 "looseknit, --no-secure": at(deployed, secure=False),
+            },
+            "secure": {
+                "Flower, SecAgg+": at(flower, venv=arguments.flower, secure=True),
                 "looseknit": at(deployed, secure=True),
             },
             "memory": {f"{n:,} clients": at(simulated_memory, clients=n) for n in (20, 1000)},

@@ -1,6 +1,7 @@
 """The manual's commands and examples run, on small stand-ins for the files that they name."""
 
 import importlib
+import itertools
 import re
 import shlex
 import shutil
@@ -22,10 +23,10 @@ import looseknit
 from looseknit import cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These need other machines, so they are only parsed. Other tests run their like on loopback.
+# These need other machines or a replica, so they are only parsed. Other tests run their like on loopback.
 ELSEWHERE = re.compile(
     r"node1|://|0\.0\.0\.0|fed token|benchmarks/|looseknit (resume|status|doctor$)|federated\.join"
-    r"|invite|--hosts|--join"
+    r"|invite|--hosts|--join|replica.(size|mesh)"
 )
 # A worker takes seconds to start, so only the README's lines get their workers and steps.
 WORKERS = re.compile(r" --(workers|max-restarts|steps) \d+")
@@ -114,6 +115,8 @@ def own_loop():
     names |= dict(
         optimizer=torch.optim.SGD(model.parameters()), loss_fn=torch.nn.CrossEntropyLoss()
     )
+    names |= dict(itertools=itertools, set_rate=lambda *_: None, estimate_loss=lambda _: 0.0)
+    names |= dict(get_batch=lambda: dataset[:8])
     return names | dict(X=X, y=y, weights=y + 1, X_more=X, y_more=y, X_test=X)
 
 
@@ -131,7 +134,7 @@ def test_a_pages_commands_and_examples_run(page, tmp_path, monkeypatch):
         elif ELSEWHERE.search(code):
             compile(code, page.name, "exec")
         else:
-            exec(code, own_loop())
+            exec(code.replace("job.steps(5000)", "job.steps(5)"), own_loop())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -153,4 +156,4 @@ def test_the_public_names_are_those_that_the_docs_list():
         module = importlib.import_module(name)
         assert {n for n in module.__all__ if f"{name}.{n}" not in listed} == names
         assert all(hasattr(module, n) for n in module.__all__)
-    assert len(listed) == 7
+    assert len(listed) == 9

@@ -1,6 +1,9 @@
 """No task has code for a strategy, and no strategy for a task."""
 
+import itertools
+
 import pytest
+from support.cases import usually
 from support.commands import ROOT
 from support.federation import write_rows
 from support.language import TINY, write_rhymes
@@ -10,6 +13,10 @@ from support.tables import write_patients
 from support.texts import write_reviews, write_tiny_bert
 from support.tracks import write_tracks
 from support.workers import STRATEGIES, run_workers
+
+TASKS, WAYS = ["image", "text", "lm", "table", "tracks", "own"], [*STRATEGIES, "federated"]
+# Each task under the default and in a federation, and each other strategy with some task.
+USUAL = [*itertools.product(TASKS, ["gossip", "federated"]), *zip(itertools.cycle(TASKS), WAYS[1:])]
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +45,7 @@ def train(rank, *arguments):
     command("train", *arguments)
 
 
-@pytest.mark.parametrize("way", [*STRATEGIES, "federated"])
-@pytest.mark.parametrize("task", ["image", "text", "lm", "table", "tracks", "own"])
+@pytest.mark.parametrize(("task", "way"), usually(itertools.product(TASKS, WAYS), *USUAL))
 def test_every_dense_task_learns_in_every_way(tasks, task, way, tmp_path):
     arguments, has_learned = tasks[task]
     arguments = [*arguments, "--device=cpu", "--out", tmp_path]

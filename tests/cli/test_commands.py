@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from support import commands
+from support.cases import usually
 from support.forked import looseknit
 from support.pictures import colour_folders
 from support.workers import STRATEGIES, free_port, run_workers
@@ -47,7 +48,7 @@ def test_train_then_evaluate_and_predict_from_a_copy(tmp_path, device):
     assert (load_digits().target[::5] == guesses).mean() == scores["accuracy"]
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", usually(STRATEGIES, "gossip", "sgp", "allreduce"))
 def test_every_strategy_trains_and_scores_every_example_once(tmp_path, strategy, device):
     colour_folders(tmp_path / "data" / "train", count=21)
     colour_folders(tmp_path / "data" / "val", count=1, names=("red", "green"))

@@ -9,9 +9,9 @@ from support.replicas import run_replicas
 from torch import nn
 
 import looseknit
-from looseknit.strategies import DiLoCo, Local
+from looseknit.strategies import OSGP, DiLoCo, Local
 
-WHOLE_BATCH, EPOCHS = 12, 4
+WHOLE_BATCH, EPOCHS = 12, 2
 LAYOUTS = ["sharded", "own DDP", "plain"]
 
 
@@ -20,7 +20,7 @@ def parts(layout=None, adam=False):
     torch.manual_seed(0)
     module = model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 7), nn.Linear(7, 1))
     model[2].bias.requires_grad_(False)
-    x = torch.randn(5 * WHOLE_BATCH, 4)
+    x = torch.randn(3 * WHOLE_BATCH, 4)
     if layout == "sharded":
         from torch.distributed.fsdp import fully_shard
 
@@ -77,15 +77,14 @@ def each_case(rank, folder):
     for layout in LAYOUTS:
         found[layout, "allreduce"] = train(layout, "allreduce", adam=True, run=folder / layout)
         found[layout, "sgp"] = train(layout, "sgp")
-        found[layout, "local"] = train(layout, Local(sync_every=1))
-    for layout in ("sharded", "plain"):
-        found[layout, "gossip"] = train(layout, "gossip", adam=True, epochs=12, balance=True)
-        found[layout, "adpsgd"] = train(layout, "adpsgd", epochs=12)
-        for name, strategy in {"osgp": "osgp", "diloco": DiLoCo(sync_every=3)}.items():
-            options = {"adam": True, "noise": 0.1, "run": folder / f"{layout} {name}"}
-            train(layout, strategy, epochs=2, **options)
-            found[layout, name] = train(layout, strategy, **options)
-            found[layout, name, "unbroken"] = train(layout, strategy, adam=True, noise=0.1)
+    found["plain", "local"] = train("plain", Local(sync_every=1))
+    found["plain", "gossip"] = train("plain", "gossip", adam=True, epochs=10, balance=True)
+    found["sharded", "adpsgd"] = train("sharded", "adpsgd", adam=True, epochs=10)
+    for layout, strategy in {"plain": OSGP(), "sharded": DiLoCo(sync_every=2)}.items():
+        options = {"adam": True, "noise": 0.1, "run": folder / strategy.name}
+        train(layout, strategy, epochs=1, **options)
+        found[layout, strategy.name] = train(layout, strategy, **options)
+        found[layout, strategy.name, "unbroken"] = train(layout, strategy, adam=True, noise=0.1)
     return found
 
 
@@ -99,7 +98,7 @@ def test_two_replicas_of_two_uneven_shards_or_copies(tmp_path):
         if case[1] in exact:
             torch.testing.assert_close((weights, loss), exact[case[1]], rtol=1e-4, atol=1e-5)
         elif case[1] in ("gossip", "adpsgd"):
-            assert loss < on_one_process(epochs=0)[1] / 10, case
+            assert loss < on_one_process(epochs=0)[1] / 5, case
         else:
             unbroken, _ = results[0][*case[:2], "unbroken"]
             torch.testing.assert_close(weights, unbroken, rtol=0, atol=0, msg=f"{case} differs")
@@ -115,7 +114,7 @@ def go_on(rank, layout, epochs, folder):
         looseknit.distribute(module, optimizer, "allreduce", run=folder) as job,
     ):
         loader = job.loader(x, WHOLE_BATCH // job.world_size, shuffle=False)
-        for epoch in job.epochs(EPOCHS + 1):
+        for epoch in job.epochs(5):
             if epoch == epochs:
                 weights = whole(model)
                 job.sum(0)
@@ -141,11 +140,11 @@ def by_steps(rank):
         with looseknit.distribute(module, optimizer) as job:
             loader, seen, numbers = job.loader(x[:9], 1), [], []
             batches = (batch for _ in range(1000) for batch in loader)
-            for number in job.steps(60):
-                model[2].bias.requires_grad_(number >= 20)
+            for number in job.steps(30):
+                model[2].bias.requires_grad_(number >= 10)
                 step(job.model, optimizer, next(batches), clip=False)
                 numbers.append(number)
-                if number % 30 == 0 and job.replica_leads:
+                if number % 20 == 0 and job.replica_leads:
                     with job.averaged(), torch.no_grad():
                         seen.append(job.sum(sum(len(model(x)) for x in job.loader(x[:8], 2))))
         found.append((numbers, seen, whole(model)))

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from support.cases import usually
 from support.workers import STRATEGIES, Team, outcomes, run_workers
 from torch import nn
 from torch.utils.data import IterableDataset
@@ -123,7 +124,9 @@ REPEATABLE = {
 }
 
 
-@pytest.mark.parametrize("name", REPEATABLE)
+@pytest.mark.parametrize(
+    "name", usually(REPEATABLE, "one worker", "powersgd", "sgp", "osgp", "diloco")
+)
 def test_after_sigkill_in_mid_epoch_the_result_is_bit_identical(tmp_path, name):
     size, script = 1 if name == "one worker" else 3, Script(tmp_path / "a", REPEATABLE[name])
     kill(size, replace(script, seconds=0.001), batch=EXAMPLES // 4 // size * 2 - 3)
@@ -154,7 +157,14 @@ def test_a_signal_to_one_worker_stops_all_and_no_step_is_lost(tmp_path, name, st
 
 
 @pytest.mark.parametrize(
-    ("strategy", "size"), [*zip(STRATEGIES, itertools.cycle([2, 4])), ("gossip", 4), ("osgp", 4)]
+    ("strategy", "size"),
+    usually(
+        [*zip(STRATEGIES, itertools.cycle([2, 4])), ("gossip", 4), ("osgp", 4)],
+        ("gossip", 2),
+        ("sgp", 4),
+        ("diloco", 2),
+        ("allreduce", 4),
+    ),
 )
 def test_another_number_of_workers_goes_on_from_the_mean(tmp_path, strategy, size, device):
     script = Script(tmp_path, strategy, device=device)

@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+from support.cases import usually
 from support.workers import STRATEGIES, outcomes, run_workers
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -95,7 +96,7 @@ def test_compressed_allreduce_recovers_from_an_overflow(compression, device):
     assert [steps for *_, steps in results] == [39] * 3
 
 
-@pytest.mark.parametrize("strategy", ["gossip", "sgp", "allreduce"])
+@pytest.mark.parametrize("strategy", usually(["gossip", "sgp", "allreduce"], "gossip", "allreduce"))
 def test_a_compiled_model(strategy, device):
     assert_one_good_model(run_workers(2, train, strategy, device, (40, 40), "aot_eager"))
 

@@ -1,6 +1,6 @@
 """Writes to a store that training need not wait for, and that outlast an outage.
 
-Each path has a courier, whose thread sends one parcel until the store takes it. The parcels that
+Each path has an uploader, whose thread sends one write until the store takes it. The writes that
 come meanwhile merge into one, so an outage costs no more than two of them.
 """
 
@@ -23,7 +23,7 @@ SILENCE_SECONDS = 5.0
 _RETRY_SECONDS, _LOOK_SECONDS, _LONGEST_SECONDS = 5.0, 1.0, 3600.0
 
 
-class Parcel(Protocol):
+class PendingWrite(Protocol):
     def send(self) -> None:
         """After a UsageError it is called again."""
 
@@ -78,10 +78,10 @@ class _Chore:
         pass
 
 
-class Courier:
+class Uploader:
     def __init__(self, path: Path) -> None:
         self.path, self.trouble = path, ""
-        self._next: Parcel | None = None
+        self._next: PendingWrite | None = None
         self._is_empty, self._is_abandoned = False, False
 
     def wait(self) -> None:
@@ -97,35 +97,35 @@ class Courier:
             if time.monotonic() > deadline or not _answers(self.path):
                 self.trouble = f"The store of {self.path.parent} does not answer."
 
-    def _put(self, parcel: Parcel) -> None:
+    def _put(self, write: PendingWrite) -> None:
         if self._next:
-            parcel.absorb(self._next)
-        self._next = parcel
+            write.absorb(self._next)
+        self._next = write
 
     def _run(self) -> None:
-        while parcel := self._take():
+        while write := self._take():
             try:
-                self._send(parcel)
+                self._send(write)
             except Exception:  # no client's bug may stop the later ones
                 log.exception("%s could not be written.", self.path)
             finally:
-                parcel.discard()
+                write.discard()
 
-    def _take(self) -> Parcel | None:
+    def _take(self) -> PendingWrite | None:
         with _changed:
-            parcel, self._next = self._next, None
-            if parcel is None:
+            write, self._next = self._next, None
+            if write is None:
                 self._is_empty = True
                 if not self._is_abandoned:
-                    del _couriers[str(self.path)]
+                    del _uploaders[str(self.path)]
                 _changed.notify_all()
-            return parcel
+            return write
 
-    def _send(self, parcel: Parcel) -> None:
+    def _send(self, write: PendingWrite) -> None:
         has_failed = False
         while not self._is_abandoned:
             try:
-                parcel.send()
+                write.send()
                 self.trouble = ""
                 return
             except UsageError as error:
@@ -137,47 +137,47 @@ class Courier:
                     _changed.wait_for(lambda: not self.trouble, _RETRY_SECONDS)
 
 
-_couriers: dict[str, Courier] = {}
+_uploaders: dict[str, Uploader] = {}
 _changed = threading.Condition()
 
 
-def post(path: Path, parcel: Parcel) -> Courier:
-    """It returns at once. Parcels for one path are of one kind, and are sent in order."""
+def post(path: Path, write: PendingWrite) -> Uploader:
+    """It returns at once. Writes for one path are of one kind, and are sent in order."""
     with _changed:
-        if (courier := _couriers.get(str(path))) is None:
-            courier = _couriers[str(path)] = Courier(path)
-            threading.Thread(target=courier._run, name="looseknit-outbox", daemon=True).start()
-        courier._put(parcel)
-        return courier
+        if (uploader := _uploaders.get(str(path))) is None:
+            uploader = _uploaders[str(path)] = Uploader(path)
+            threading.Thread(target=uploader._run, name="looseknit-outbox", daemon=True).start()
+        uploader._put(write)
+        return uploader
 
 
-def post_chore(path: Path, action: Callable[[], None]) -> Courier:
+def post_chore(path: Path, action: Callable[[], None]) -> Uploader:
     """For what the next one makes up for, so that it is tried only once."""
     return post(path, _Chore(path, action))
 
 
 def drain(folder: Path) -> None:
-    """Try now whatever is left for that folder, and wait as `Courier.wait` does."""
-    for courier in _couriers_in(folder):
+    """Try now whatever is left for that folder, and wait as `Uploader.wait` does."""
+    for uploader in _uploaders_in(folder):
         with _changed:
-            courier.trouble = ""
+            uploader.trouble = ""
             _changed.notify_all()
-        courier.wait()
+        uploader.wait()
 
 
 def abandon(folder: Path) -> None:
     """Or it could arrive in the middle of the next job."""
     with _changed:
-        for courier in _couriers_in(folder):
-            courier._is_abandoned, courier.trouble = True, ""
-            del _couriers[str(courier.path)]
+        for uploader in _uploaders_in(folder):
+            uploader._is_abandoned, uploader.trouble = True, ""
+            del _uploaders[str(uploader.path)]
         _changed.notify_all()
 
 
-def _couriers_in(folder: Path) -> list[Courier]:
+def _uploaders_in(folder: Path) -> list[Uploader]:
     within = str(folder).rstrip("/") + "/"
     with _changed:
-        return [courier for name, courier in _couriers.items() if name.startswith(within)]
+        return [uploader for name, uploader in _uploaders.items() if name.startswith(within)]
 
 
 def _answers(path: Path) -> bool:
