@@ -24,7 +24,8 @@ from support.federation import (
     write_sites,
 )
 from support.language import write_sums, write_tiny_model
-from support.sparse import command, metrics
+from support.sparse import command, metrics, summary
+from support.tables import write_patients
 from support.texts import write_reviews
 from support.workers import free_port, wait_until
 
@@ -114,6 +115,56 @@ def test_a_server_that_is_killed_in_mid_round_still_gives_the_simulations_model(
     sent = deployment.sent("a")
     keys = {s["sha256"] for s in sent if (s["subject"], s["phase"]) == ("model", "keys")}
     assert len(keys) == 5
+
+
+def test_three_hospitals_finish_privately_though_one_and_the_server_are_killed(
+    deployment, tmp_path
+):
+    deployment.data = {n: write_patients(tmp_path / f"{n}.csv", 400, ord(n)) for n in "abc"}
+    held, sample = (
+        write_patients(tmp_path / "held.csv", 99),
+        write_patients(tmp_path / "s.csv", 9, 1),
+    )
+    options = [
+        "--sample",
+        sample,
+        "--dp-unit=example",
+        "--dp-epsilon=8",
+        "--rounds=6",
+        "--timeout=4",
+    ]
+
+    def join(name):
+        return deployment.join(name, "--val", held, "--max-epsilon=8", task=None)
+
+    def has_sent(name, round):
+        return any((s["phase"], s["round"]) == ("update", round) for s in deployment.sent(name))
+
+    server, sites = deployment.serve(*options, task="table"), {name: join(name) for name in "abc"}
+    wait_until(lambda: has_sent("c", 2))
+    sites["c"].kill()  # no round can end without it, so the server too dies with rounds to go
+    wait_until(lambda: has_sent("a", 2))
+    server.kill()
+    server, sites["c"] = deployment.serve(*options, task="table"), join("c")
+    assert "Resuming after round" in server.ends()
+    assert metrics(deployment.run, "clients") == [3] * 6
+    for name, site in sites.items():
+        site.ends()
+        assert_same_weights(deployment.run, folder := tmp_path / name, tolerance=0)
+        assert summary(folder)["auc"] > 0.85
+        record = " ".join((folder / "record.txt").read_text().split())
+        assert hashlib.sha256(deployment.data[name].read_bytes()).hexdigest() in record
+        assert record.count(f'joined "{deployment.url}"') == 1 + (name == "c")
+        assert record.count("The server says that it counted") == 6
+        assert 7 < float(record.split("This run: ε = ")[1].split()[0]) <= 8
+        fields = {field for line in deployment.sent(name) for field in line["fields"]}
+        assert fields - {"withdrawn", "keys", "weight", "shares"} == {
+            "masked parameters",
+            "masked buffers",
+        }
+        kept = b"".join(file.read_bytes() for file in folder.iterdir() if file.is_file())
+        assert deployment.tokens[name].encode() not in kept
+        assert b"Surgery" not in kept
 
 
 def test_a_client_that_dies_stalls_no_round_and_fetches_the_model_later(deployment):

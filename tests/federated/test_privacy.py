@@ -174,13 +174,13 @@ def test_parameters_and_buffers_get_the_noise_that_is_accounted_for(tmp_path, se
         def build_model(self):
             model = nn.Linear(100, 100)
             nn.init.zeros_(model.weight)
-            model.register_buffer("statistics", torch.zeros(10_000))
+            model.norm = nn.BatchNorm1d(10_000, affine=False)
             return model
 
     data = TensorDataset(torch.zeros(40, 100), torch.zeros(40).long())
     options = dict(clients=40, clients_per_round=4, rounds=9, dp_noise=2, dp_clip=3, secure=secure)
     result = simulate(Still(), data, out=tmp_path, local_epochs=0, **options)
-    for name in ("weight", "statistics"):
+    for name in ("weight", "norm.running_mean"):
         assert weights(tmp_path)[name].std() == pytest.approx(9**0.5 * 2 * 3 / 4, rel=0.05)
     assert result["epsilon"] == epsilon(privacy(rate=0.1, noise=2), 9)
     assert not {"clients", "train_loss", "accuracy", "train_examples"} & result.keys()

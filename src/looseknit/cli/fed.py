@@ -14,6 +14,8 @@ from looseknit.cli.options.fed import (
     PoolOptions,
     PrivacyOptions,
     RoundOptions,
+    SampleOptions,
+    ScoreOptions,
     SiteOptions,
     SplitOptions,
     StepOptions,
@@ -54,13 +56,14 @@ def simulate(
     of_task: TaskOptions = TaskSettings(),
     step: StepOptions = StepSettings(),
     privacy: PrivacyOptions = fed.PrivacySettings(),
+    sample: SampleOptions = fed.SampleSettings(),
     pool: PoolOptions = fed.PoolSettings(),
     device: DeviceOptions = fed.DeviceSettings(),
 ) -> None:
     """Train a federation on this machine. The same command on an unfinished run resumes it.
 
     Args:
-        task: image, text, lm, tracks, or file.py:object.
+        task: image, text, lm, table, tracks, or file.py:object.
         data: The clients' data: a file or folder each, or data to split.
         val: Data to score after each round.
         server_data: The server's own data, which it trains on after each round.
@@ -69,7 +72,7 @@ def simulate(
         raise UsageError("Name the clients' data after the task.")
     from looseknit import federated
 
-    options = values_of(split, rounds, of_task, step, privacy, pool, device)
+    options = values_of(split, rounds, of_task, step, privacy, sample, pool, device)
     options |= dict(
         val=val,
         server_data=server_data,
@@ -94,6 +97,8 @@ def serve(
     of_task: TaskOptions = TaskSettings(),
     step: StepOptions = StepSettings(),
     privacy: PrivacyOptions = fed.PrivacySettings(),
+    sample: SampleOptions = fed.SampleSettings(),
+    scores: ScoreOptions = fed.ScoreSettings(),
     device: DeviceOptions = fed.DeviceSettings(),
 ) -> None:
     """Run a federation's server. The same command on an unfinished run resumes it.
@@ -102,13 +107,13 @@ def serve(
     The run folder also holds the clients' tokens, which --overwrite leaves.
 
     Args:
-        task: image, text, lm, tracks, or file.py:object.
+        task: image, text, lm, table, tracks, or file.py:object.
         data: The server's own data, if it has any, which it trains on after each round.
         val: Data to score after each round.
     """
     from looseknit import federated
 
-    options = values_of(listen, waits, rounds, of_task, step, privacy, device)
+    options = values_of(listen, waits, rounds, of_task, step, privacy, sample, scores, device)
     options |= dict(val=val, config=run.config, overwrite=run.overwrite, out=run.folder())
     federated.serve(task, data, **options)
     show_result(run.folder(), run.json)
@@ -137,7 +142,7 @@ def join(
         token_file: A file that holds the token.
         val: This site's data to score each global model on. The scores stay here.
         task: This site's copy of a user's own task, as file.py:object.
-        out: The folder for the final model, the scores, and the log of all that was sent.
+        out: The folder for the final model, the scores, and the record of all that was sent.
             Default: site-NAME.
         overwrite: Replace another run that is in --out.
     """

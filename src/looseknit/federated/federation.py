@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.federated.aggregation import OuterOptimizer, Total, create_total
@@ -14,22 +16,38 @@ from looseknit.federated.journal import Journal, write_model
 from looseknit.federated.layout import Layout, as_real, load_state
 from looseknit.federated.local import Learner
 from looseknit.federated.messages import Payload
-from looseknit.federated.plan import Plan
+from looseknit.federated.plan import Plan, survey_terms
 from looseknit.federated.round import Review, Round, clients_to_start, quorum_of
 from looseknit.federated.settings import WaitSettings
-from looseknit.federated.units import SURVEY, Norms, survey_terms
+from looseknit.federated.units import SURVEY, Norms, ballot_layout
 from looseknit.tasks.task import Examples
 from looseknit.training.evaluation import in_words
 from looseknit.training.probe import Probe
 
 log = logging.getLogger(__name__)
 
-_MOST_FAILURES = 5
+MOST_FAILURES = 5
 """In a row."""
 
 
 class UselessModelError(LooseknitError):
     """More waiting would not mend it. Clients are told the message."""
+
+
+def create_round(
+    number: int,
+    chosen: Sequence[str],
+    plan: Plan,
+    layout: Layout,
+    total: Total,
+    quorum: int,
+    threshold: float | None,
+) -> Round:
+    if not plan.secure:
+        return Round(number, chosen, plan, layout, total, quorum)
+    from looseknit.federated.privacy.secure_round import SecureRound
+
+    return SecureRound(number, chosen, plan, layout, total, quorum, threshold)
 
 
 class Federation:
@@ -49,6 +67,8 @@ class Federation:
         """Rounds that are in the model, and that count against the privacy budget."""
         self.figures: dict[str, Any] = {}
         self.norms: Norms | None = None
+        self.counted: dict[str, int] = {}
+        """The last round that each deployed site's update is in, for the site's record."""
         self.journal, self.own, self.probes = journal, own, probes
         self._val, self._threshold, self._waits = val, secure_threshold, waits
         self._useful = self._wasted = 0
@@ -61,11 +81,11 @@ class Federation:
         load_state(self.learner.state, saved.tensors)
         self.round, self.figures = saved.fields["round"], saved.fields["figures"]
         self._useful, self._wasted = saved.fields.get("tally", (self.round, 0))
-        self.norms = saved.fields.get("norms")
+        self.norms, self.counted = saved.fields.get("norms"), saved.fields.get("counted", {})
         self._began -= self.figures["seconds"]
         for name, moment in self._outer.state.items():
             if f"({name})" in saved.tensors:
-                moment.copy_(saved.tensors[f"({name})"])
+                moment.copy_(self._widened(saved.tensors[f"({name})"]))
             elif not self.is_over:
                 raise UsageError(
                     f"fedadam goes on only from the last checkpoint, which "
@@ -74,6 +94,8 @@ class Federation:
 
     @property
     def is_over(self) -> bool:
+        if self.plan.example_privacy:  # a round that was lost has been paid for all the same
+            return self.spent >= self.plan.rounds.rounds or self.round >= self.plan.rounds.rounds
         if self.round >= self.plan.rounds.rounds or not (privacy := self.plan.privacy):
             return self.round >= self.plan.rounds.rounds
         from looseknit.federated.privacy.accounting import affords
@@ -84,7 +106,7 @@ class Federation:
         return self._open(enrolled, present, self.plan, self.layout, self._total)
 
     def open_survey(self, enrolled: Sequence[str], present: Sequence[str]) -> Round:
-        plan, layout = survey_terms(self.plan)
+        plan, layout = survey_terms(self.plan), ballot_layout()
         round = self._open(enrolled, present, plan, layout, Total(layout))
         round.subject = SURVEY
         return round
@@ -96,7 +118,7 @@ class Federation:
         """The round is to begin again, with other clients if there are enough."""
         self._failures += 1
         self._failed |= set(round.chosen) - round.accepted
-        if self._failures >= _MOST_FAILURES or not may_differ:
+        if self._failures >= MOST_FAILURES or not may_differ:
             times = f" {self._failures} times" * (self._failures > 1)
             raise LooseknitError(f"Round {round.number} failed{times}: {round.failure}. {advice}")
         log.warning("Round %d begins again: %s.", round.number, round.failure)
@@ -117,10 +139,12 @@ class Federation:
         self._require_finite(scores)
         figures |= {"seconds": int(1000 * (time.monotonic() - self._began)) / 1000}
         self.figures = {"round": self.round} | figures | scores
-        if self.plan.privacy:  # nothing noisy may be seen before it is accounted for
+        if self.plan.is_private:  # nothing noisy may be seen before it is accounted for
             self._save()
         self.journal.folder.record(self.figures)
-        if not self.plan.privacy and (must_save or self.is_over or self.journal.is_worth_saving()):
+        if not self.plan.is_private and (
+            must_save or self.is_over or self.journal.is_worth_saving()
+        ):
             self._save()
         self._announce(scores)
         return True
@@ -164,11 +188,7 @@ class Federation:
                 present = others  # or the same would be drawn again
             order = np.random.default_rng([plan.step.seed, number]).permutation(sorted(present))
             chosen = order[: self.plan.rounds.clients_per_round].tolist()
-        if not plan.secure:
-            return Round(number, chosen, plan, layout, total, quorum)
-        from looseknit.federated.privacy.secure_round import SecureRound
-
-        return SecureRound(number, chosen, plan, layout, total, quorum, self._threshold)
+        return create_round(number, chosen, plan, layout, total, quorum, self._threshold)
 
     def _require_finite(self, scores: dict[str, float]) -> None:
         """Of the global model, with those scores."""
@@ -178,8 +198,17 @@ class Federation:
         ):
             raise self._diverged()
 
+    def _widened(self, moment: Tensor) -> Tensor:
+        """Format 1 had moments for only the real part of a complex weight."""
+        if len(moment) == self.layout.parameters:
+            return moment
+        has_one = torch.ones(self.layout.parameters, dtype=torch.bool)
+        for name, _, span in self.layout.trained:
+            has_one[span][1::2] = not self.learner.state[name].is_complex()
+        return torch.zeros(len(has_one)).masked_scatter_(has_one, moment)
+
     def _diverged(self) -> UselessModelError:
-        noise = ", or the noise has drowned it" * bool(self.plan.privacy)
+        noise = ", or the noise has drowned it" * self.plan.is_private
         return UselessModelError(
             f"Training diverged by round {self.round}{noise}. Lower --lr, --outer-lr or "
             f"{'--dp-clip' if noise else '--server-lr'}, and start again with --overwrite."
@@ -202,6 +231,8 @@ class Federation:
         return figures
 
     def _privacy_spent(self, rounds: int) -> dict[str, Any]:
+        if terms := self.plan.example_privacy:  # no site spends more, and each knows its own
+            return {"epsilon": terms.budget, "delta": terms.delta, "dp_unit": "example"}
         if not (privacy := self.plan.privacy):
             return {}
         from looseknit.federated.privacy.accounting import epsilon
@@ -212,6 +243,8 @@ class Federation:
         outer = {f"({name})": tensor for name, tensor in self._outer.state.items()}
         fields = {"round": self.round, "spent": self.spent, "figures": self.figures}
         fields |= {"tally": [self._useful, self._wasted], "norms": self.norms}
+        if not self.plan.privacy:  # under which who was drawn is a secret
+            fields["counted"] = self.counted
         self.journal.save(fields, self.learner.state | outer)
 
     def _announce(self, scores: dict[str, float]) -> None:

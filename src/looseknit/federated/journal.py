@@ -3,7 +3,6 @@
 import json
 import logging
 import time
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,8 @@ from looseknit.errors import LooseknitError, UsageError
 from looseknit.federated.layout import State
 from looseknit.federated.messages import Payload
 from looseknit.federated.settings import RoundSettings
-from looseknit.files.paths import read_whole, replacing
+from looseknit.files import outbox
+from looseknit.files.paths import AccessError, read_whole, replacing
 from looseknit.job.data.fingerprint import mismatches
 from looseknit.runs.checkpoints import Checkpoints, DamagedError, Name, require_own
 from looseknit.runs.folder import Identity, RunFolder
@@ -58,7 +58,7 @@ class Journal:
 
         A new run keeps what is `settled`, with the `checksum` and `contents` of its clients' data.
         """
-        self.facts = {"run": uuid.uuid4().hex} | settled | self.facts
+        self.facts = settled | self.facts
         self.facts |= {"options": options, "directory": str(Path.cwd())}
         same_task = not self.resumes or self.folder.read_config()["task"] == task.describe()
         changed = mismatches(settled["contents"], self.facts["contents"])
@@ -136,6 +136,8 @@ class Journal:
         ).encode()
         try:
             self._checkpoints.draft(name, rank=0, workers=1, blocks=lambda: [data]).publish()
+        except AccessError:  # it waits in the outbox for the store to come back
+            self.session.persistently(lambda: outbox.drain(self.folder.path))
         except UsageError as error:
             raise LooseknitError(f"{error} {self.session.advice}") from None
         self._checkpoints.prune()

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 import torch
@@ -55,7 +56,7 @@ class TensorSlot(NamedTuple):
 class Layout:
     """The trainable parameters come first, then the buffers."""
 
-    def __init__(self, model: nn.Module, private: bool) -> None:
+    def __init__(self, model: nn.Module, private: bool, constant: Container[str] = ()) -> None:
         """If `private`, integer buffers stay out: a count of batches would fill the clip."""
         state = {name: as_real(tensor) for name, tensor in state_of(model).items()}
         trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
@@ -64,7 +65,9 @@ class Layout:
         buffers = [
             name
             for name, _ in model.named_buffers()
-            if name in state and (state[name].is_floating_point() or not private)
+            if name in state
+            and name not in constant
+            and (state[name].is_floating_point() or not private)
         ]
         ends = list(itertools.accumulate((state[n].numel() for n in trained + buffers), initial=0))
         spans = itertools.starmap(slice, itertools.pairwise(ends))

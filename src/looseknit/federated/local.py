@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -10,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from looseknit.federated.buffers import buffers_in, require_constant
 from looseknit.federated.client_examples import in_whole_batches
 from looseknit.federated.layout import Layout, State, as_real, load_state, state_of
-from looseknit.federated.plan import Plan
+from looseknit.federated.plan import Account, Plan
 from looseknit.federated.updates import Update
 from looseknit.job.data.batches import IndexedBatches, hash_of
 from looseknit.tasks.task import Examples, FullTask
-from looseknit.training.evaluation import batches_in_order, score
+from looseknit.training.evaluation import batches_in_order, figures_from, score_totals
 from looseknit.training.settings import LoopSettings
 from looseknit.training.stepper import Stepper, create_schedule
 
@@ -36,22 +38,36 @@ class Learner:
         for name, parameter in self.model.named_parameters():
             if name in frozen:
                 parameter.requires_grad_(False)
-        self.state, self.layout = state_of(self.model), Layout(self.model, bool(self.plan.privacy))
+        self._constant = [name for name in buffers_in(self.model) if name in frozen]
+        if self.plan.example_privacy:  # under which a site trusts the server with nothing
+            from looseknit.federated.privacy.private_stepper import require_trainable
+
+            require_trainable(self.model)
+            self._constant = buffers_in(self.model)
+        self.state = state_of(self.model)
+        self.layout = Layout(self.model, self.plan.is_private, self._constant)
         self._device = next(self.model.parameters()).device
         self._change = torch.empty(self.layout.size)
 
-    def update(self, start: State, examples: Examples, round: int) -> Update:
+    def update(
+        self, start: State, examples: Examples, round: int, account: Account | None = None
+    ) -> Update:
         """As a client. The next call overwrites what it returns."""
         load_state(self.state, start)
-        loss = self.train_as_client(examples, round)
+        if account:
+            loss = self._train_privately(examples, round, account)
+        else:
+            loss = self.train_as_client(examples, round)
+        require_constant(self._constant, self.state, start, by_example=bool(account))
         self.layout.subtract(self.state, start, out=self._change)
         return Update(self._change, len(examples), loss)
 
     def train_as_client(self, examples: Examples, round: int) -> float:
         """From the weights that it has. Returns the mean loss."""
         rounds, step = self.plan.rounds, self.plan.step
-        pull = (rounds.mu or _DEFAULT_MU) if rounds.algorithm == "fedprox" else 0.0
-        return self._train(examples, round, rounds.local_epochs, step.lr, step.step_size, pull)
+        return self._train(
+            examples, round, rounds.local_epochs, step.lr, step.step_size, self._pull
+        )
 
     def train_as_server(self, examples: Examples, round: int) -> None:
         rounds, step = self.plan.rounds, self.plan.step
@@ -60,8 +76,63 @@ class Learner:
         self._train(examples, round, epochs, rounds.server_lr or step.lr, size, pull=0.0)
 
     def score(self, examples: Examples) -> dict[str, float]:
+        return figures_from(self.task, self.score_totals(examples))
+
+    def score_totals(self, examples: Examples) -> dict[str, Tensor]:
         size = self.plan.rounds.eval_batch_size or self.task.scoring_batch_size
-        return score(self.task, self.model, batches_in_order(in_whole_batches(examples), size))
+        return score_totals(
+            self.task, self.model, batches_in_order(in_whole_batches(examples), size)
+        )
+
+    @property
+    def _pull(self) -> float:
+        rounds = self.plan.rounds
+        return (rounds.mu or _DEFAULT_MU) if rounds.algorithm == "fedprox" else 0.0
+
+    def _settings(self, lr: float | None) -> LoopSettings:
+        chosen = self.plan.step.model_dump() | {"lr": lr, "epochs": self.plan.rounds.rounds}
+        return LoopSettings(**chosen)
+
+    def _begin(self, seed: int, pull: float) -> list[tuple[Tensor, Tensor]]:
+        """Returns the weights that are pulled, each with where to."""
+        # torch.manual_seed would format a traceback for each kind of device that is not in use.
+        torch.default_generator.manual_seed(seed)
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed_all(seed)
+        self.model.train()
+        return [
+            (w, w.detach().clone()) for w in self.model.parameters() if pull and w.requires_grad
+        ]
+
+    def _end(self) -> None:
+        self.model.zero_grad()
+        self.state.update(state_of(self.model))  # a model may replace a tensor, and not change it
+
+    def _train_privately(self, examples: Examples, round: int, account: Account) -> float:
+        """It follows no seed that the server knows, not even for dropout."""
+        from looseknit.federated.privacy.private_stepper import PrivateStepper, gradients_by_example
+        from looseknit.federated.privacy.randomness import poisson_indices
+
+        settings = self._settings(self.plan.step.lr).model_copy(
+            update={"loss_scale": None, "precision": "fp32"}
+        )
+        anchors, schedule = (
+            self._begin(secrets.randbits(63), self._pull),
+            create_schedule(settings, 1),
+        )
+        reader = IndexedBatches(in_whole_batches(examples), secrets.randbits(63))
+        total, seen = 0.0, 0
+        with gradients_by_example(self.model):
+            stepper = PrivateStepper(self.task, self.model, settings, account)
+            for step in range(account.steps):
+                self.before_step()
+                drawn = poisson_indices(len(examples), account.rate)
+                batch = next(reader.read(step, [(0, drawn)]))[1] if drawn else []
+                rate = schedule.rate(round - 1 + (step + 0.5) / account.steps)
+                total += stepper.noisy_step(rate, batch, anchors, self._pull)
+                seen += len(drawn)
+        self._end()
+        return total / max(seen, 1)
 
     def _train(
         self, examples: Examples, round: int, epochs: int, lr: float | None, size: int, pull: float
@@ -69,21 +140,12 @@ class Learner:
         """Returns the mean loss. The schedule runs over all rounds, which count from 1."""
         if not epochs:
             return 0.0
-        chosen = self.plan.step.model_dump() | {"lr": lr, "epochs": self.plan.rounds.rounds}
-        settings, seed = LoopSettings(**chosen), hash_of(self.plan.step.seed, round)
+        settings, seed = self._settings(lr), hash_of(self.plan.step.seed, round)
         stepper, schedule = (
             Stepper(self.model, settings, self._device),
             create_schedule(settings, 1),
         )
-        anchors: list[tuple[Tensor, Tensor]] = [
-            (w, w.detach().clone()) for w in self.model.parameters() if pull and w.requires_grad
-        ]
-        loss = functools.partial(self._loss, anchors=anchors, pull=pull)
-        # torch.manual_seed would format a traceback for each kind of device that is not in use.
-        torch.default_generator.manual_seed(seed)
-        if self._device.type == "cuda":
-            torch.cuda.manual_seed_all(seed)
-        self.model.train()
+        loss = functools.partial(self._loss, anchors=self._begin(seed, pull), pull=pull)
         random, reader = (
             np.random.default_rng(seed),
             IndexedBatches(in_whole_batches(examples), seed),
@@ -98,8 +160,7 @@ class Learner:
                     done = (epoch * steps + step + 0.5) / (epochs * steps)
                     rate = schedule.rate(round - 1 + done)
                     total += stepper.step(loss, rate, batch) * len(order[step])
-        self.model.zero_grad()
-        self.state.update(state_of(self.model))  # a model may replace a tensor, and not change it
+        self._end()
         return total.item() / (epochs * len(examples))
 
     def _loss(

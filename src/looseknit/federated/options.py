@@ -12,6 +12,8 @@ from looseknit.federated.settings import (
     PoolSettings,
     PrivacySettings,
     RoundSettings,
+    SampleSettings,
+    ScoreSettings,
     SplitSettings,
     WaitSettings,
 )
@@ -24,13 +26,14 @@ Mode = Literal["simulate", "serve"]
 Settings = TypeVar("Settings", bound=BaseModel)
 Kinds = Sequence[type[BaseModel]]
 
-OF_TRAINING: Kinds = (TaskSettings, StepSettings, RoundSettings, PrivacySettings, SplitSettings)
+_OF_BOTH: Kinds = (TaskSettings, StepSettings, RoundSettings, PrivacySettings, SampleSettings)
+OF_TRAINING: Kinds = (*_OF_BOTH, SplitSettings, ScoreSettings)
 """They make it this run and no other. The rest may change when it resumes."""
 
-_SHARED: Kinds = (TaskSettings, StepSettings, RoundSettings, PrivacySettings, DeviceSettings)
+_SHARED: Kinds = (*_OF_BOTH, DeviceSettings)
 _ONLY: dict[Mode, Kinds] = {
     "simulate": (SplitSettings, PoolSettings),
-    "serve": (WaitSettings, ListenSettings),
+    "serve": (WaitSettings, ListenSettings, ScoreSettings),
 }
 
 
@@ -63,14 +66,19 @@ class Options:
         rounds, privacy = self[RoundSettings], self[PrivacySettings]
         for settings in (rounds, privacy, self[SplitSettings]):
             settings.check()
-        if rounds.aggregate != "mean" and (privacy.secure or privacy.is_differential):
+        if rounds.aggregate != "mean" and (privacy.secure or privacy.hides_clients):
             raise UsageError(
                 f"--aggregate {rounds.aggregate} needs plain updates, so it goes with neither "
-                "--secure nor differential privacy. Choose one."
+                "--secure nor differential privacy by client. Choose one."
             )
-        if rounds.unit_tolerance and privacy.is_differential:
-            raise UsageError("--unit-tolerance has no effect under differential privacy.")
-        if privacy.is_differential and self[WaitSettings].close_share < 1:
+        if self[ScoreSettings].sum_scores and privacy.is_differential:
+            raise UsageError("Exact scores would not be private. Leave --sum-scores out.")
+        step = self[StepSettings]
+        if privacy.dp_unit == "example" and (step.loss_scale or step.precision in ("bf16", "fp16")):
+            raise UsageError("--dp-unit example takes neither mixed --precision nor --loss-scale.")
+        if privacy.dp_unit == "example" and not rounds.local_epochs:
+            raise UsageError("--dp-unit example has no effect with --local-epochs 0.")
+        if privacy.hides_clients and self[WaitSettings].close_share < 1:
             raise UsageError(
                 "Under differential privacy no client may take another's place. "
                 "Leave --close-share out, and close rounds by --deadline."

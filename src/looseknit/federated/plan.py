@@ -2,14 +2,17 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from looseknit.federated.settings import RoundSettings
+from looseknit.tasks.table.settings import TableColumns
 from looseknit.training.settings import Rate, StepSettings
 
 PROTOCOL = 3
 PROCESS_HEADER = "Looseknit-Process"
 """Random for each start of a client, and so it tells two users of one token apart."""
+NO_MODEL = -1
+"""In place of the model's round, while the sites agree on a table."""
 
 
 class Privacy(BaseModel):
@@ -26,6 +29,39 @@ class Privacy(BaseModel):
     budget: float | None
 
 
+class ExamplePrivacy(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    clip: Rate
+    """Of each example's gradient."""
+    budget: float = Field(ge=0.02, le=1e6)
+    delta: float = Field(gt=0, lt=1)
+
+
+class Account(BaseModel):
+    """How one site trains under `ExamplePrivacy`. No later plan changes it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    terms: ExamplePrivacy
+    examples: int
+    """Their number, with noise. The true one decides nothing."""
+    count_noise: float
+    rate: float
+    """Each example's chance to be in a step."""
+    noise: float
+    steps: int
+    """In a round."""
+    rounds: int
+    """That the budget pays for."""
+    spent: int = 0
+    """Of those."""
+
+    @property
+    def batch(self) -> float:
+        return self.rate * self.examples
+
+
 class Plan(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -38,7 +74,7 @@ class Plan(BaseModel):
     files: dict[str, str]
     shapes: dict[str, str]
     frozen: list[str] = []
-    """The parameters that nobody trains."""
+    """The parameters that nobody trains, and the buffers that get no noise."""
     step: StepSettings
     rounds: RoundSettings
     secure: bool
@@ -46,3 +82,29 @@ class Plan(BaseModel):
     """Clients whose updates may be combined. Under the secure sum, each client enforces it."""
     unit_tolerance: float = Field(0, ge=0)
     privacy: Privacy | None
+    """Of whole clients."""
+    example_privacy: ExamplePrivacy | None = None
+    columns: TableColumns | None = None
+    """Of a table that the sites are yet to summarise. The plan with the model follows."""
+    sums_scores: bool = False
+
+    @property
+    def is_private(self) -> bool:
+        """If so, nothing exact may be said of the clients' data."""
+        return bool(self.privacy or self.example_privacy)
+
+    @property
+    def votes_on_units(self) -> bool:
+        """A table's sites have done so before it has a model."""
+        return bool(self.unit_tolerance) and self.task.get("name") != "table"
+
+    @model_validator(mode="after")
+    def _require_nothing_exact(self) -> "Plan":
+        if self.is_private and (self.columns or self.sums_scores or self.votes_on_units):
+            raise ValueError("a private plan asks for exact figures")
+        return self
+
+
+def survey_terms(plan: Plan) -> Plan:
+    """A survey's answers travel as whole updates."""
+    return plan.model_copy(update={"rounds": RoundSettings()})

@@ -55,6 +55,12 @@ class Round:
         self._plan, self._layout = plan, layout
         total.clear()
 
+    @property
+    def largest_answer(self) -> int:
+        """In bytes."""
+        layout = self._layout
+        return 8 * layout.size - 4 * layout.parameters + 1024 * (64 + len(layout.entries))
+
     def instruction(self, client: str) -> Payload:
         place = {"round": self.number, "subject": self.subject, "phase": self.phase}
         return Payload(place | self._details(client))
@@ -86,6 +92,9 @@ class Round:
             self.total.add(parts, shrinkage(parts, privacy.clip))
             return
         examples, loss = answer.count("examples", 1, MOST_EXAMPLES), answer.fields.get("loss")
+        if self._plan.example_privacy:
+            self.total.add(parts, examples)
+            return
         if not isinstance(loss, float) or not math.isfinite(loss * examples):
             raise RefusedError("its loss is not a finite number")
         self.total.add(parts, examples)

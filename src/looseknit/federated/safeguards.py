@@ -50,7 +50,7 @@ def choose_safeguards(mode: Mode, options: Options) -> Safeguards:
         secure=secure,
         fewest=_FEWEST if secure or is_robust else 1,
         embeddings=privacy.embeddings,
-        unit_tolerance=0 if privacy.is_differential else tolerance,  # the clip bounds a site
+        unit_tolerance=tolerance,
         blind=privacy.is_differential,
     )
 
@@ -97,10 +97,10 @@ def require_secure_under_noise(safeguards: Safeguards, options: Options, populat
     """The server adds the noise, so without the secure sum it would see each update bare."""
     count = options[RoundSettings].clients_per_round or population
     could = _FEWEST <= count <= _most_in_a_round(options, population)
-    if options[PrivacySettings].is_differential and could and not safeguards.secure:
+    if options[PrivacySettings].hides_clients and could and not safeguards.secure:
         raise UsageError("Differential privacy implies the secure sum. Leave --no-secure out.")
 
 
 def _most_in_a_round(options: Options, population: int) -> int:
-    is_drawn = options[PrivacySettings].is_differential and population > MOST_CLIENTS
+    is_drawn = options[PrivacySettings].hides_clients and population > MOST_CLIENTS
     return _MOST_EXPECTED if is_drawn else MOST_CLIENTS

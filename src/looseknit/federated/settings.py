@@ -61,12 +61,14 @@ class PrivacySettings(Settings):
     """Learned ones show which words the sites have. Default: frozen if they are pretrained."""
     secure_threshold: float | None = Field(None, gt=0.5, le=1)
     """The share of a round's clients that must stay for the sum to open. Default: 0.6."""
+    dp_unit: Literal["client", "example"] | None = None
+    """Whom differential privacy hides: a whole client, which is the default, or each example."""
     dp_epsilon: float | None = Field(None, ge=0.02, le=1e6)
     """Differential privacy with this budget. Training stops before it would be exceeded."""
     dp_noise: float | None = Field(None, ge=0.01, le=1e6)
     """Differential privacy with this noise multiplier. Default: what spends the budget exactly."""
     dp_clip: Rate | None = None
-    """The largest norm of a client's update. Default: 1."""
+    """The largest norm of a client's update, or of an example's gradient. Default: 1."""
     dp_delta: float | None = Field(None, gt=0, lt=1)
     """Default: 0.00001."""
 
@@ -74,12 +76,31 @@ class PrivacySettings(Settings):
     def is_differential(self) -> bool:
         return bool(self.dp_epsilon or self.dp_noise)
 
+    @property
+    def hides_clients(self) -> bool:
+        return self.is_differential and self.dp_unit != "example"
+
     def check(self) -> None:
-        for name in ("dp_clip", "dp_delta"):
+        if self.dp_unit == "example" and (self.dp_noise or not self.dp_epsilon):
+            raise UsageError(
+                "Under --dp-unit example each site works out its own noise. Give --dp-epsilon, "
+                "and no --dp-noise."
+            )
+        for name in ("dp_unit", "dp_clip", "dp_delta"):
             if getattr(self, name) and not self.is_differential:
                 raise UsageError(
                     f"{option(name)} has no effect without --dp-epsilon or --dp-noise."
                 )
+
+
+class SampleSettings(Settings):
+    sample: str | None = None
+    """Made-up or public rows that show the columns. They are neither trained on nor scored."""
+
+
+class ScoreSettings(Settings):
+    sum_scores: bool = False
+    """For a table: add up the final model's scores on the sites' own --val, which each needs."""
 
 
 class SplitSettings(Settings):

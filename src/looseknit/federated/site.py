@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from looseknit.federated.layout import Layout
 from looseknit.federated.messages import Payload, RefusedError
-from looseknit.federated.plan import Plan
+from looseknit.federated.plan import Plan, survey_terms
 from looseknit.federated.round import UPDATE
 from looseknit.federated.updates import Update, pack, require_finite, shrinkage
 
@@ -28,7 +30,8 @@ class Site:
             update = self._bounded(train())
         except RefusedError as error:
             return Payload({"withdrawn": str(error)})
-        told: dict[str, Any] = {"examples": update.examples, "loss": update.loss}
+        told: dict[str, Any] = {"examples": self._examples}
+        told |= {} if self._plan.is_private else {"loss": update.loss}
         tensors = pack(update.change, self._layout, self._plan.rounds.sparse)
         return Payload({} if self._plan.privacy else told, tensors)
 
@@ -38,3 +41,13 @@ class Site:
         require_finite(parts := self._layout.parts(update.change))
         factor = shrinkage(parts, privacy.clip * (1 - 1e-6))  # rounding must not pass the clip
         return update._replace(change=update.change * factor)
+
+
+class Respondent:
+    """A site in a survey, where each counts once."""
+
+    def __init__(self, plan: Plan, layout: Layout, numbers: Callable[[], Tensor]) -> None:
+        self._site, self._numbers = Site(survey_terms(plan), layout, examples=1), numbers
+
+    def answer(self, instruction: Payload) -> Payload:
+        return self._site.answer(instruction, lambda: Update(self._numbers(), 1, 0.0))

@@ -13,11 +13,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from looseknit.errors import UsageError, quoted
 from looseknit.federated.client_examples import in_whole_batches
 from looseknit.federated.layout import Layout
-from looseknit.federated.plan import Plan
-from looseknit.federated.settings import RoundSettings
+from looseknit.federated.messages import RefusedError
 from looseknit.job.data.batches import IndexedBatches
+from looseknit.tasks.table.settings import Scaling, TableColumns
+from looseknit.tasks.table.summary import Summary, statistics_of
 from looseknit.tasks.task import Examples
 
 SURVEY = "scales"
@@ -37,14 +39,14 @@ def has_units(description: dict[str, Any]) -> bool:
     return description["name"] not in _TASKS_THAT_SCALE_THEMSELVES
 
 
-def survey_terms(plan: Plan) -> tuple[Plan, Layout]:
-    """Votes travel as the whole updates of a model with one tensor."""
-    ballot = nn.ParameterDict({SURVEY: torch.empty(1 + _COLUMNS, _BINS)})
-    return plan.model_copy(update={"rounds": RoundSettings()}), Layout(ballot, private=False)
+def ballot_layout() -> Layout:
+    return Layout(nn.ParameterDict({SURVEY: torch.empty(1 + _COLUMNS, _BINS)}), private=False)
 
 
 class Scales:
     """One client's. A scale is the size that nine tenths of the non-zero values are within."""
+
+    _FEWEST_FOR_A_WHOLE = 1
 
     def __init__(self, examples: Examples) -> None:
         rows = np.unique(np.linspace(0, len(examples) - 1, _SAMPLED).astype(int)).tolist()
@@ -73,15 +75,56 @@ class Scales:
         gaps = np.where(self._is_sure, gaps, gaps.clip(min=0))  # a few values may all be small
         near, far = math.log2(tolerance), math.log2(tolerance * _LEEWAY)
         checks = [("targets", gaps[0], near)]
-        if len(known := np.flatnonzero(np.isfinite(gaps[1:])) + 1):
+        if len(known := np.flatnonzero(np.isfinite(gaps[1:])) + 1) >= self._FEWEST_FOR_A_WHOLE:
             checks.append(("inputs", np.median(gaps[known]), near))
         if self._is_a_table:
-            checks += [(f"inputs in column {n}", gaps[n], far) for n in known if self._is_sure[n]]
+            checks += [
+                (f"inputs in column {self._name(int(n))}", gaps[n], far)
+                for n in known
+                if self._is_sure[n]
+            ]
         for what, gap, most in checks:
             if gap > most or gap < -far:
                 how = "larger" if gap > 0 else "smaller"
                 return f"its {what} are about {2 ** abs(gap):,.0f} times {how} than most sites'"
         return ""
+
+    def require_like(self, norms: Any, tolerance: float, source: str) -> None:
+        try:
+            why = self.complaint(norms, tolerance)
+        except (ValueError, TypeError):
+            raise RefusedError("its scales are malformed") from None
+        if why:
+            raise UsageError(
+                f"{source} seems to be in other units: {why}. Convert it and try again. If it is "
+                "right, the federation needs a higher --unit-tolerance."
+            )
+
+    def _name(self, place: int) -> str:
+        return str(place)
+
+
+class TableScales(Scales):
+    """From a site's own summary. A scale is a column's root mean square, before any scaling."""
+
+    _FEWEST_FOR_A_WHOLE = 3  # or the message would not name the column
+
+    def __init__(self, summary: Summary, columns: TableColumns) -> None:
+        norms = table_norms(statistics_of(summary, columns).scalings, columns)
+        self._levels, self._names = np.array(norms, dtype=float), columns.of_kind("number")
+        self._is_sure, self._is_a_table = np.isfinite(self._levels), True
+
+    def _name(self, place: int) -> str:
+        return quoted(self._names[place - 1])
+
+
+def table_norms(scalings: dict[str, Scaling], columns: TableColumns) -> Norms:
+    """Neither a date nor a flag has units."""
+    norms: Norms = [None] * (1 + _COLUMNS)
+    for place, name in enumerate([columns.label, *columns.of_kind("number")[:_COLUMNS]]):
+        if (one := scalings.get(name)) and one.scale and not (one.scale == 1 and 0 < one.mean < 1):
+            norms[place] = math.log2(math.hypot(one.mean, one.scale))
+    return norms
 
 
 def medians(votes: Tensor) -> Norms:

@@ -61,7 +61,7 @@ def create_task(
     if kind == "table":
         from looseknit.tasks.table.creation import create_table_task
 
-        return create_table_task(TableSettings(**given), public, private, begun)
+        return create_table_task(TableSettings(**given), public, begun)
     if kind == "tracks":
         from looseknit.tasks.tracks.creation import create_tracks_task
 

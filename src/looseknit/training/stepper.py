@@ -45,8 +45,6 @@ class Stepper:
     ) -> Tensor:
         """`batch` is all of the step's inputs and targets. It goes through the model in parts,
         of which all but the last run under `no_sync`, as DistributedDataParallel's does."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate * group.get("rate_factor", 1)
         self.optimizer.zero_grad()
         count, losses = min(self._accumulate, examples := len(batch[1])), list[Tensor]()
         for inputs, targets in zip(*(tensor.tensor_split(count) for tensor in batch), strict=True):
@@ -55,12 +53,17 @@ class Stepper:
                     loss = mean_loss(inputs, targets) * (len(targets) / examples)
                 self.scaler.scale(loss).backward()
             losses.append(loss.detach())
+        self.apply_gradient(rate)
+        return torch.stack(losses).sum()
+
+    def apply_gradient(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group.get("rate_factor", 1)
         if self._clip:
             self.scaler.unscale_(self.optimizer)
             self._clip_gradient(self._clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return torch.stack(losses).sum()
 
     def _clip_gradient(self, bound: float) -> None:
         if self._clip_by == "value":

@@ -1,41 +1,49 @@
 """`fed join`: a site that trains on its own data whenever the server asks."""
 
 import contextlib
-import hashlib
-import json
 import logging
 import os
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import ValidationError
+from torch import Tensor
 
 from looseknit.cluster.devices import choose_device
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.federated.founding import Data, as_examples, paths_in
-from looseknit.federated.joining.connection import Connection, DeclinedError
+from looseknit.federated.joining.agreeing import agree
+from looseknit.federated.joining.connection import Connection
+from looseknit.federated.joining.exchange import Exchange
 from looseknit.federated.joining.heartbeat import ClientHeartbeat, SupersededError
+from looseknit.federated.joining.ledger import Ledger
+from looseknit.federated.joining.record import Record, checksums
 from looseknit.federated.joining.terms import agreed_plan, require_same_shapes, require_same_task
 from looseknit.federated.journal import write_model
 from looseknit.federated.layout import State, load_state, shapes_of, state_of
 from looseknit.federated.local import Learner
 from looseknit.federated.messages import Payload, RefusedError
 from looseknit.federated.options import Options
+from looseknit.federated.plan import Plan
 from looseknit.federated.round import REVIEW, UPDATE
 from looseknit.federated.serving.tokens import name_in
 from looseknit.federated.settings import SiteSettings
-from looseknit.federated.site import Site
-from looseknit.federated.units import SURVEY, Scales, survey_terms
+from looseknit.federated.site import Respondent, Site
+from looseknit.federated.summed_scores import ScoreTally
+from looseknit.federated.tallies import SCORES, as_update, tally_layout
+from looseknit.federated.units import SURVEY, Scales, TableScales, ballot_layout, table_norms
 from looseknit.federated.updates import Update
-from looseknit.files.paths import append
 from looseknit.runs.folder import RunFolder
 from looseknit.runs.session import Session
 from looseknit.tasks.registry import restore_task
 from looseknit.tasks.settings import ReadingSettings
-from looseknit.tasks.task import Examples, Task, in_brief
+from looseknit.tasks.table.creation import summarise_files
+from looseknit.tasks.table.settings import TableColumns, TableReading
+from looseknit.tasks.table.summary import Summary
+from looseknit.tasks.table.task import TableTask
+from looseknit.tasks.task import Examples, FullTask, Task, in_brief
 from looseknit.training.evaluation import in_words
 from looseknit.training.probe import Probe
 
@@ -61,7 +69,7 @@ def join(
         token: what `create_token` gave.
         task: this site's copy of a user's own task, or "file.py:object".
         val: paths or a dataset, to score each global model on. The scores stay here.
-        out: the folder for the model, the scores and the log of what was sent. Default: site-NAME.
+        out: the folder for the model, the scores and the record. Default: site-NAME.
         overwrite: replace another run that is in `out`.
         options: those of `looseknit fed join`, such as `ca_file="ca.pem"`.
     """
@@ -70,59 +78,109 @@ def join(
         raise UsageError("That is not a token. Give the whole line that `fed token` printed.")
     terms, folder = chosen[SiteSettings], RunFolder.at(out or f"site-{name}")
     with contextlib.closing(Connection(url, token, terms.ca_file, terms.patience)) as connection:
-        plan = agreed_plan(connection.persistently(lambda: connection.ask("plan")), terms)
-        with _leaving_on_a_mistake(connection, "task"):
-            try:
-                full = restore_task(plan.task, plan.files.__getitem__, task)
-            except (ValidationError, KeyError):
-                raise UsageError(
-                    "The server's task is not understood. Install its version."
-                ) from None
-            if not terms.trust_task:
-                require_same_task(full, plan)
-            elif not plan.digest:
-                raise UsageError("--trust-task has no effect: the task comes with looseknit.")
-            model = full.build_model().to(choose_device(terms.device))
-            require_same_shapes(shapes_of(state_of(model)), plan.shapes)
-        heartbeat = ClientHeartbeat(connection)
-        learner = Learner(full, model, plan, heartbeat.check)
-        with _leaving_on_a_mistake(connection, "data"):
-            full.use_options(chosen[ReadingSettings].model_dump(exclude_none=True))
-            if not (examples := as_examples(data, "Python", full.read_training)):
-                raise UsageError("Give this site's data.")
-            probe = _first_probe(learner, examples)
-        scored = as_examples(val, "Python", lambda paths: full.read(paths, labelled=True))
-        scored = scored or full.read_held_out(paths_in(data))
-        session = Session(folder, {"fed": "join", "run": plan.run})
-        with session.locked():
-            session.overwrite = overwrite and not session.unfinished()
-            session.find_run()
-            session.id = plan.run
-            session.begin(full.describe(), {}, full.files())
-            log.info("Joined %s as %s, with %s.", url, name, in_brief(examples))
-            _Client(connection, heartbeat, learner, examples, scored, probe, session).run()
+        exchange = Exchange(connection, ClientHeartbeat(connection))
+        joining = _Joining(exchange, chosen, name, data, folder, overwrite)
+        try:
+            while (plan := joining.plan()).columns:
+                joining.agree(plan, plan.columns, task)
+            joining.train(plan, task, val)
+        finally:
+            exchange.heartbeat.stop()
     return str(folder.path)
 
 
-class _OtherUnitsError(UsageError):
-    pass
+@dataclass
+class _Joining:
+    """All that is checked before anything is sent."""
 
+    exchange: Exchange
+    options: Options
+    name: str
+    data: Data
+    folder: RunFolder
+    overwrite: bool
 
-@contextlib.contextmanager
-def _leaving_on_a_mistake(
-    connection: Connection, why: str, kind: type[UsageError] = UsageError
-) -> Iterator[None]:
-    """The server is told only that word, for the message may quote the site's data."""
-    try:
-        yield
-    except kind:
-        _say_goodbye(connection, why)
-        raise
+    def plan(self) -> Plan:
+        connection = self.exchange.connection
+        told = connection.persistently(lambda: connection.ask("plan"))
+        return agreed_plan(told, self.options[SiteSettings])
 
+    def agree(self, plan: Plan, columns: TableColumns, task: str | Task | None) -> None:
+        with self.exchange.leaving_on_a_mistake("task"):
+            if task not in (None, "table"):
+                raise UsageError(
+                    "The task is 'table', which comes with looseknit. Leave --task out."
+                )
+        with self.exchange.leaving_on_a_mistake("data"):
+            summary = self._summary(columns)
+        with self._folder_for(plan, None) as (_, record, _):
+            agree(self.exchange, record, plan, summary, ", ".join(paths_in(self.data)))
 
-def _say_goodbye(connection: Connection, why: str) -> None:
-    with contextlib.suppress(LooseknitError):
-        connection.ask("goodbye", "POST", why=why)
+    def train(self, plan: Plan, task: str | Task | None, val: Data) -> None:
+        exchange = self.exchange
+        with exchange.leaving_on_a_mistake("task"):
+            full = (learner := self._learner(plan, task)).task
+        with exchange.leaving_on_a_mistake("data"):
+            full.use_options(self.options[ReadingSettings].model_dump(exclude_none=True))
+            if not (examples := as_examples(self.data, "Python", full.read_training)):
+                raise UsageError("Give this site's data.")
+            probe = _first_probe(learner, examples)
+            scored = as_examples(val, "Python", lambda paths: full.read(paths, labelled=True))
+            scored = scored or full.read_held_out(paths_in(self.data))
+            if plan.sums_scores and not scored:
+                raise UsageError("The server adds up the sites' scores. Give this site's --val.")
+        with exchange.leaving_on_a_mistake("units"):
+            self._require_agreed_units(full, plan, examples.source)
+        with self._folder_for(plan, examples) as (session, record, ledger):
+            if plan.example_privacy:
+                with exchange.leaving_on_a_mistake("privacy"):
+                    ledger.open(plan, len(examples), self.options[SiteSettings].max_epsilon)
+            session.begin(full.describe(), {}, full.files())
+            url = exchange.connection.url
+            log.info("Joined %s as %s, with %s.", url, self.name, in_brief(examples))
+            _Client(exchange, learner, examples, scored, probe, session, record, ledger).run()
+
+    def _learner(self, plan: Plan, task: str | Task | None) -> Learner:
+        terms = self.options[SiteSettings]
+        try:
+            full = restore_task(plan.task, plan.files.__getitem__, task)
+        except (ValidationError, KeyError):
+            raise UsageError("The server's task is not understood. Install its version.") from None
+        if not terms.trust_task:
+            require_same_task(full, plan)
+        elif not plan.digest:
+            raise UsageError("--trust-task has no effect: the task comes with looseknit.")
+        model = full.build_model().to(choose_device(terms.device))
+        require_same_shapes(shapes_of(state_of(model)), plan.shapes)
+        return Learner(full, model, plan, self.exchange.heartbeat.check)
+
+    def _summary(self, columns: TableColumns) -> Summary:
+        if not (paths := paths_in(self.data)):
+            raise UsageError("The table task reads files. Give their paths.")
+        given = self.options[ReadingSettings].model_dump(include={*TableReading.model_fields})
+        return summarise_files(columns, paths, TableReading(**given))
+
+    def _require_agreed_units(self, task: FullTask, plan: Plan, source: str) -> None:
+        """For a table that was scaled without this site."""
+        if isinstance(task, TableTask) and plan.unit_tolerance:
+            columns, scalings = task.spec.columns, task.spec.scalings
+            scales = TableScales(self._summary(columns), columns)
+            scales.require_like(table_norms(scalings, columns), plan.unit_tolerance, source)
+
+    @contextlib.contextmanager
+    def _folder_for(
+        self, plan: Plan, examples: Examples | None
+    ) -> Iterator[tuple[Session, Record, Ledger]]:
+        session = Session(self.folder, {"fed": "join", "run": plan.run})
+        with session.locked():
+            session.overwrite = self.overwrite and not session.unfinished()
+            session.find_run()
+            session.id, record = plan.run, Record(self.folder.path, plan)
+            with self.exchange.leaving_on_a_mistake("privacy"):
+                (ledger := Ledger(self.folder.path, record.has_spent)).admit(plan, self.overwrite)
+            data = checksums(paths_in(self.data), examples)
+            record.note_joining(self.exchange.connection.url, self.name, data)
+            yield session, record, ledger
 
 
 def _first_probe(learner: Learner, examples: Examples) -> Probe:
@@ -138,38 +196,45 @@ def _first_probe(learner: Learner, examples: Examples) -> Probe:
 
 @dataclass
 class _Client:
-    connection: Connection
-    heartbeat: ClientHeartbeat
+    exchange: Exchange
     learner: Learner
     examples: Examples
     val: Examples | None
     probe: Probe
     session: Session
+    record: Record
+    ledger: Ledger
 
     def __post_init__(self) -> None:
         self._plan, self._seen = self.learner.plan, -1
-        self._site = Site(self._plan, self.learner.layout, len(self.examples))
-        self._voter = Site(*survey_terms(self._plan), examples=1)
-        self._scales = Scales(self.examples) if self._plan.unit_tolerance else None
+        self._connection, plan = self.exchange.connection, self._plan
+        self._account = self.ledger.accounts.get(plan.run)
+        told = self._account.examples if self._account else len(self.examples)
+        self._site = Site(plan, self.learner.layout, told)
+        self._scales = Scales(self.examples) if plan.votes_on_units else None
+        self._respondents: dict[str, Respondent] = {}
+        if self._scales:
+            self._respondents[SURVEY] = Respondent(plan, ballot_layout(), self._scales.votes)
+        if plan.sums_scores and isinstance(self.learner.task, TableTask):
+            layout = tally_layout(ScoreTally(self.learner).size)
+            self._respondents[SCORES] = Respondent(plan, layout, self._score_tally)
         self._frozen: tuple[Any, State] = (None, {})
         """With their checksum."""
         self._global: tuple[int, State] = (-1, {})
         self._figures: dict[str, Any] = {}
-        # Kept, so that neither a failed upload nor a restarted round means doing it again.
+        # Kept, so that a restarted round does not mean doing it again.
         self._trained: tuple[int, Update] | None = None
-        self._answer: tuple[str, Payload] | None = None
 
     def run(self) -> None:
-        with (
-            _leaving_on_a_mistake(self.connection, "units", _OtherUnitsError),
-            self.heartbeat.beating(),
-        ):
-            while not (ending := self.connection.persistently(self._turn)):
-                pass
-        _say_goodbye(self.connection, "" if ending.get("failure") else "finished")
-        if failure := ending.get("failure"):
-            raise LooseknitError(f"The server has given up: {str(failure)[:300]!r}")
-        if self._plan.privacy and self._is_far_worse():  # which the server may not be told
+        self._note_spending()
+        self.exchange.heartbeat.start()
+        while not (ending := self._connection.persistently(self._turn)):
+            pass
+        self.exchange.leave_if_failed(ending, self.record)
+        self.exchange.leave("finished")
+        log.info("This site's record is in %s", self.session.out.path / "record.txt")
+        if self._plan.is_private and self._is_far_worse():  # which the server may not be told
+            self.record.note("failed", why="the model is far worse here than an untrained one")
             raise LooseknitError(
                 f"On this site's data the model in {self.session.out.path} is far worse than an "
                 "untrained one: training diverged, or the noise has drowned it."
@@ -177,54 +242,60 @@ class _Client:
 
     def _turn(self) -> dict[str, Any] | None:
         """Returns the last notice."""
-        notice = self.connection.ask("work", seen=self._seen)
+        notice = self._connection.ask("work", seen=self._seen)
         try:
             if notice.get("run") != self._plan.run:
                 raise RefusedError("it has begun another run, which must be joined anew")
             if notice.get("rounds") != self._plan.rounds.rounds:
                 raise RefusedError("its run has been given more rounds, and must be joined anew")
-            if notice.get("norms") and not notice.get("ended"):
-                self._require_same_units(notice["norms"])
-            done = Payload(notice).count("model", 0, self._plan.rounds.rounds)
+            if self._scales and notice.get("norms") and not notice.get("ended"):
+                with self.exchange.leaving_on_a_mistake("units"):
+                    tolerance, source = self._plan.unit_tolerance, self.examples.source
+                    self._scales.require_like(notice["norms"], tolerance, source)
+            done = (told := Payload(notice)).count("model", 0, self._plan.rounds.rounds)
+            if notice.get("counted"):
+                self.record.note("counted", round=told.count("counted", 1, notice["rounds"]))
             if self.val:
                 self._fetch(done)
             if "step" in notice:
-                self._work(Payload(notice), done)
+                self.exchange.answer(told, done + 1, lambda: self._reply(told, done), self.record)
             elif notice.get("ended") and not notice.get("failure"):
-                load_state(self.learner.state, self._fetch(done))
-                write_model(self.session, self.learner.model, {"round": done} | self._figures)
+                self._finish(done)
         except RefusedError as error:
             raise LooseknitError(f"The server cannot be followed: {error}.") from None
         except SupersededError:
             log.warning("Round %d went on without this site.", done + 1)
-        finally:
-            self.heartbeat.step = ""
         self._seen = done
         return notice if notice.get("ended") else None
 
-    def _work(self, instruction: Payload, done: int) -> None:
-        round, step = done + 1, str(instruction.fields["step"])
-        if not self._answer or self._answer[0] != step:
-            self.heartbeat.step = step
-            self._answer = step, self._reply(instruction, done)
-        answer = self._answer[1]
-        self._note_sending(round, instruction, answer, body := answer.encode())
-        try:
-            self.connection.request("answer", 1 << 16, "POST", body, round=round, step=step)
-        except DeclinedError as error:
-            log.warning("Round %d: this site is refused: %s.", round, error)
+    def _finish(self, done: int) -> None:
+        load_state(self.learner.state, self._fetch(done))
+        scores = {name: value for name, value in self._figures.items() if name != "round"}
+        if not self.val and isinstance(self.learner.task, TableTask):
+            scores = self.learner.score(self.examples)
+            log.info("Nothing is held out. On the training data: %s.", in_words(scores))
+        summary = {"round": done, "held_out": bool(self.val)}
+        write_model(self.session, self.learner.model, summary | scores)
+        self.record.note("finished", scores=scores, **summary)
 
     def _reply(self, instruction: Payload, done: int) -> Payload:
-        phase = instruction.fields.get("phase")
-        if instruction.fields.get("subject") == SURVEY and (scales := self._scales):
-            return self._voter.answer(instruction, lambda: Update(scales.votes(), 1, 0.0))
+        phase, subject = (
+            instruction.fields.get("phase"),
+            str(instruction.fields.get("subject") or ""),
+        )
+        if subject:
+            if subject not in self._respondents or (
+                subject == SCORES and done < self._plan.rounds.rounds
+            ):
+                raise RefusedError("it asks for more than its plan said")
+            return self._respondents[subject].answer(instruction)
         if phase in (UPDATE, REVIEW):
             self._fetch(done)  # first, for a failure to connect must not cost the round's keys
             if self._global[0] != done:
                 raise SupersededError
         if done < self._plan.rounds.rounds:
             return self._site.answer(instruction, lambda: self._train(done + 1))
-        if phase != REVIEW or self._plan.privacy:
+        if phase != REVIEW or self._plan.is_private:
             raise RefusedError("it asks for more than its plan said")
         return Payload({"far_worse": int(self._is_far_worse())})
 
@@ -232,25 +303,33 @@ class _Client:
         load_state(self.learner.state, self._global[1])
         return self.probe.is_far_worse(self.probe.loss())
 
-    def _require_same_units(self, norms: Any) -> None:
-        try:
-            why = self._scales and self._scales.complaint(norms, self._plan.unit_tolerance)
-        except (ValueError, TypeError):
-            raise RefusedError("its scales are malformed") from None
-        if why:
-            raise _OtherUnitsError(
-                f"{self.examples.source} seems to be in other units: {why}. Convert it and join "
-                "again. If it is right, the server needs a higher --unit-tolerance."
-            )
+    def _score_tally(self) -> Tensor:
+        assert self.val
+        load_state(self.learner.state, self._global[1])
+        return as_update(ScoreTally(self.learner).numbers(self.learner.score_totals(self.val)))
 
     def _train(self, round: int) -> Update:
+        def train() -> Update:
+            update = self.learner.update(self._global[1], self.examples, round, self._account)
+            log.info("Round %d/%d: loss %.4f", round, self._plan.rounds.rounds, update.loss)
+            return update
+
+        if self._account:
+            update = self.ledger.paid_for(self._plan.run, round, self._global[1], train)
+            self._note_spending()
+            return update
         if not self._trained or self._trained[0] != round:
             self._trained = None
-            self._trained = round, self.learner.update(self._global[1], self.examples, round)
-            log.info(
-                "Round %d/%d: loss %.4f", round, self._plan.rounds.rounds, self._trained[1].loss
-            )
+            self._trained = round, train()
         return self._trained[1]
+
+    def _note_spending(self) -> None:
+        if self._account:
+            spent = {
+                "epsilon": self.ledger.epsilon(self._plan.run),
+                "in_all": self.ledger.epsilon(),
+            }
+            self.record.note("spent", delta=self._account.terms.delta, **spent)
 
     def _fetch(self, done: int) -> State:
         """The global model after so many rounds, or a later one. Each is scored once."""
@@ -274,19 +353,5 @@ class _Client:
     def _download(self, route: str) -> tuple[Payload, int]:
         """With a checksum, if it is the frozen parameters."""
         most = sum(tensor.nbytes + 1024 for tensor in self.learner.state.values()) + (1 << 16)
-        message = self.connection.request(route, most, "GET", None)
+        message = self._connection.request(route, most, "GET", None)
         return Payload.decode(message), zlib.crc32(message) if route == "frozen" else 0
-
-    def _note_sending(self, round: int, instruction: Payload, answer: Payload, body: bytes) -> None:
-        """Before it is sent: if it cannot be logged, it does not leave."""
-        line = {
-            "time": datetime.now(UTC).isoformat(timespec="seconds"),
-            "run": self._plan.run,
-            "round": round,
-            "subject": instruction.fields.get("subject") or "model",
-            "phase": instruction.fields.get("phase"),
-            "fields": [*answer.fields, *answer.tensors],
-            "bytes": len(body),
-            "sha256": hashlib.sha256(body).hexdigest(),
-        }
-        append(self.session.out.path / "sent.jsonl", f"{json.dumps(line)}\n".encode())

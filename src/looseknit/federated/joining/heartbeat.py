@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator
 
 from looseknit.errors import LooseknitError
 from looseknit.federated.joining.connection import Connection
@@ -20,15 +19,17 @@ class ClientHeartbeat:
         self.step = ""
         """That of the work in hand."""
         self._connection, self._unwanted, self._stop = connection, "", threading.Event()
+        self._thread = threading.Thread(target=self._beat, daemon=True)
 
-    @contextlib.contextmanager
-    def beating(self) -> Iterator[None]:
-        (thread := threading.Thread(target=self._beat, daemon=True)).start()
-        try:
-            yield
-        finally:
-            self._stop.set()
-            thread.join(1)
+    def start(self) -> None:
+        """Unless it has been."""
+        if not self._thread.ident:
+            self._thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        if self._thread.ident:
+            self._thread.join(1)
 
     def check(self) -> None:
         if self.step and self.step == self._unwanted:

@@ -22,18 +22,24 @@ def agreed_plan(told: dict[str, Any], terms: SiteSettings) -> Plan:
             )
         plan = Plan.model_validate(told)
     except ValidationError as error:
+        place = str(error.errors()[0]["loc"] or "plan")
         raise UsageError(
-            f"The server's {quoted(str(error.errors()[0]['loc']))} is not understood here. "
+            f"The server's {quoted(place)} is not understood here. "
             "Install its version of looseknit."
         ) from None
-    require_extra("federated", *["Crypto"] * plan.secure, *["opacus"] * bool(terms.max_epsilon))
+    require_extra("federated", *["Crypto"] * plan.secure, *["opacus"] * plan.is_private)
     if not plan.secure:
         if terms.require_secure or terms.min_clients:
             raise UsageError("The server does not use secure aggregation, so nothing was sent.")
         log.warning("The server does not use secure aggregation: it sees this site's updates.")
     if plan.fewest < (terms.min_clients or 0):
         raise UsageError(f"The server would open sums of {plan.fewest} sites, so nothing was sent.")
-    if terms.max_epsilon and (spent := _most_epsilon(plan)) > terms.max_epsilon:
+    # Under privacy by example, the site's ledger works it out.
+    if (
+        terms.max_epsilon
+        and not plan.example_privacy
+        and (spent := _most_epsilon(plan)) > terms.max_epsilon
+    ):
         how = (
             f"would spend ε = {spent:.3g}" if plan.privacy else "does not use differential privacy"
         )
@@ -61,6 +67,6 @@ def _most_epsilon(plan: Plan) -> float:
     """Worked out here, and at the usual delta, which the server cannot loosen."""
     if not (privacy := plan.privacy):
         return float("inf")
-    from looseknit.federated.privacy.accounting import DEFAULT_DELTA, affordable_rounds, epsilon
+    from looseknit.federated.privacy.accounting import DEFAULT_DELTA, most_epsilon
 
-    return epsilon(privacy, affordable_rounds(privacy, plan.rounds.rounds), DEFAULT_DELTA)
+    return most_epsilon(privacy, plan.rounds.rounds, DEFAULT_DELTA)

@@ -2,7 +2,9 @@
 
 import bisect
 import functools
+import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from opacus.accountants import RDPAccountant
@@ -10,11 +12,15 @@ from opacus.accountants.analysis import rdp
 from opacus.accountants.utils import get_noise_multiplier
 
 from looseknit.errors import UsageError
-from looseknit.federated.plan import Privacy
+from looseknit.federated.plan import Account, Plan, Privacy
+from looseknit.federated.privacy.randomness import gaussian
 from looseknit.federated.settings import PrivacySettings, RoundSettings
 
 DEFAULT_DELTA = 1e-5
-_ORDERS = [*RDPAccountant.DEFAULT_ALPHAS, 96, 128, 192, 256, 512, 1024]  # for a small ε
+_ORDERS = (*RDPAccountant.DEFAULT_ALPHAS, 96, 128, 192, 256, 512, 1024)  # for a small ε
+_WHOLE_ORDERS = tuple(order for order in _ORDERS if order % 1 == 0)  # far quicker, and no tighter
+_COUNT_NOISE = 20  # over ε. The count then takes a few hundredths of the budget
+_NOISES = [0.1 * 1.005**n for n in range(2800)]
 
 
 def choose_privacy(settings: PrivacySettings, rounds: RoundSettings, population: int) -> Privacy:
@@ -34,11 +40,44 @@ def choose_privacy(settings: PrivacySettings, rounds: RoundSettings, population:
 
 
 def epsilon(privacy: Privacy, rounds: int, delta: float | None = None) -> float:
-    spent = _one_round(privacy.rate, privacy.noise) * rounds
-    with warnings.catch_warnings(action="ignore"):  # that another order might give a tighter bound
-        return float(
-            rdp.get_privacy_spent(orders=_ORDERS, rdp=spent, delta=delta or privacy.delta)[0]
-        )
+    return _epsilon([(privacy.rate, privacy.noise, rounds)], delta or privacy.delta, _ORDERS)
+
+
+def most_epsilon(privacy: Privacy, rounds: int, delta: float | None = None) -> float:
+    return epsilon(privacy, affordable_rounds(privacy, rounds), delta)
+
+
+def open_account(plan: Plan, examples: int) -> Account:
+    """With the least noise that keeps the count of examples and all rounds within the budget."""
+    terms = plan.example_privacy
+    assert terms
+    count_noise, rounds = _COUNT_NOISE / min(terms.budget, 10), plan.rounds.rounds
+    told = max(round(examples + count_noise * gaussian(1).item()), 1)
+    batches = math.ceil(told / plan.step.step_size)
+    steps = batches * plan.rounds.local_epochs
+
+    def is_enough(noise: float) -> bool:
+        history = [(1.0, count_noise, 1), (1 / batches, noise, steps * rounds)]
+        return _epsilon(history, terms.delta, _WHOLE_ORDERS) <= terms.budget
+
+    if (least := bisect.bisect(_NOISES, False, key=is_enough)) == len(_NOISES):
+        raise UsageError("No noise meets so small a --dp-epsilon. Raise it or --dp-delta.")
+    return Account(
+        terms=terms,
+        examples=told,
+        count_noise=count_noise,
+        rate=1 / batches,
+        noise=_NOISES[least],
+        steps=steps,
+        rounds=rounds,
+    )
+
+
+def epsilon_of(accounts: Sequence[Account], delta: float = DEFAULT_DELTA) -> float:
+    """What they have spent together."""
+    history = [(1.0, one.count_noise, 1) for one in accounts]
+    history += [(one.rate, one.noise, one.steps * one.spent) for one in accounts if one.spent]
+    return _epsilon(history, delta, _ORDERS)
 
 
 def affords(privacy: Privacy, rounds: int) -> bool:
@@ -49,9 +88,18 @@ def affordable_rounds(privacy: Privacy, most: int) -> int:
     return bisect.bisect(range(1, most + 1), False, key=lambda rounds: not affords(privacy, rounds))
 
 
+def _epsilon(
+    history: Sequence[tuple[float, float, int]], delta: float, orders: tuple[float, ...]
+) -> float:
+    """As opacus's accountant does, but remembering each (rate, noise), which is slow."""
+    spent = sum(_one_step(rate, noise, orders) * steps for rate, noise, steps in history)
+    with warnings.catch_warnings(action="ignore"):  # that another order might give a tighter bound
+        return float(rdp.get_privacy_spent(orders=orders, rdp=spent, delta=delta)[0])
+
+
 @functools.cache
-def _one_round(rate: float, noise: float) -> Any:
-    return rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=_ORDERS)
+def _one_step(rate: float, noise: float, orders: tuple[float, ...]) -> Any:
+    return rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=orders)
 
 
 def _noise_for(budget: float | None, delta: float, rate: float, rounds: int) -> float:

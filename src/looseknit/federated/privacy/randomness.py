@@ -18,10 +18,17 @@ def stream(key: bytes, size: int) -> bytes:
 
 def gaussian(size: int) -> Tensor:
     """Standard normal, in float64."""
-    words = np.frombuffer(stream(secrets.token_bytes(KEY_BYTES), 8 * size), np.uint64)
-    return torch.special.ndtri(torch.from_numpy(((words >> np.uint64(12)) + 0.5) * 2.0**-52))
+    return torch.special.ndtri(_uniform(size))
+
+
+def poisson_indices(size: int, rate: float) -> list[int]:
+    return (_uniform(size) < rate).nonzero().flatten().tolist()
 
 
 def poisson_sample(names: Sequence[str], rate: float) -> list[str]:
-    chance = secrets.SystemRandom()
-    return [name for name in names if chance.random() < rate]
+    return [names[index] for index in poisson_indices(len(names), rate)]
+
+
+def _uniform(size: int) -> Tensor:
+    words = np.frombuffer(stream(secrets.token_bytes(KEY_BYTES), 8 * size), np.uint64)
+    return torch.from_numpy(((words >> np.uint64(12)) + 0.5) * 2.0**-52)

@@ -11,7 +11,7 @@ from typing import Any
 
 from looseknit.errors import LooseknitError
 from looseknit.federated.messages import RefusedError
-from looseknit.federated.plan import Plan
+from looseknit.federated.plan import NO_MODEL, Plan
 from looseknit.federated.round import UPDATE, Round, clients_to_start
 from looseknit.federated.serving.claims import Claims
 from looseknit.federated.serving.tokens import Tokens
@@ -20,12 +20,14 @@ from looseknit.federated.units import Norms
 
 log = logging.getLogger(__name__)
 
+RESTART = "To go on, start the server again."
 _OFTEN_MISSED = 3
 _LOOK_AGAIN_SECONDS = 0.25
 _SECONDS_BETWEEN_NOTES = 60.0
 _REASONS_TO_LEAVE = {
     "task": "its task is not the server's",
     "data": "its data does not fit the task",
+    "privacy": "it cannot spend the privacy that is asked for",
     "units": "its data seems to be in other units",
 }
 
@@ -37,11 +39,14 @@ class StaleError(RefusedError):
 class Hub:
     def __init__(self, plan: Plan, tokens: Tokens, waits: WaitSettings) -> None:
         self.plan, self.tokens, self.waits = plan, tokens, waits
-        self.model: tuple[int, bytes] = (0, b"")
+        self.model: tuple[int, bytes] = (NO_MODEL, b"")
         """After how many rounds, and its message."""
         self.frozen = b""
         """The message with the rest of the model, which a client fetches once."""
         self.norms: Norms | None = None
+        self.counted: dict[str, int] = {}
+        self.largest_answer = 1 << 16
+        """In bytes."""
         self.beat = min(waits.timeout / 4, 5)
         """Seconds between a client's heartbeats."""
         self.claims, self.delivered = Claims(silence=3 * self.beat), set[str]()
@@ -67,7 +72,8 @@ class Hub:
     def notice_for(self, client: str) -> dict[str, Any]:
         """With the instruction, if there is work for it."""
         with self._changed:
-            notice = self.heading() | {"norms": self.norms} | self._ending
+            notice = self.heading() | {"norms": self.norms, "counted": self.counted.get(client)}
+            notice |= self._ending
             if self._round and client in self._round.waiting_for:
                 return notice | {"step": self.step} | self._round.instruction(client).fields
             return notice
@@ -113,7 +119,7 @@ class Hub:
         sites = {n: {"connected": n in present, "missed": self._missed[n]} for n in enrolled}
         progress = {
             "state": "ended" if self._ending else "training" if round else "waiting",
-            "round": self.model[0],
+            "round": max(self.model[0], 0),
             "rounds": self.plan.rounds.rounds,
         }
         if site:
@@ -149,7 +155,7 @@ class Hub:
                 return enrolled, here
             if now - began > waits.patience and len(here) < needed:
                 raise LooseknitError(
-                    f"{len(here)} clients are connected, and a round needs {needed}."
+                    f"{len(here)} clients are connected, and a round needs {needed}. {RESTART}"
                 )
             if now - noted_at >= _SECONDS_BETWEEN_NOTES:
                 absent = ", ".join(sorted(set(enrolled) - set(here))[:20])
@@ -159,7 +165,7 @@ class Hub:
 
     def run(self, round: Round) -> None:
         with self._changed:
-            self._round = round
+            self._round, self.largest_answer = round, max(self.largest_answer, round.largest_answer)
             while round.phase:
                 self.step = uuid.uuid4().hex
                 self.on_news()

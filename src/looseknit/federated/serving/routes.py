@@ -58,12 +58,11 @@ class Routes:
     def __init__(
         self,
         hub: Hub,
-        largest_answer: int,
         vouch_for: Callable[[tuple[str, int]], None],
     ) -> None:
         """`vouch_for` is told the address of each request with a valid token."""
         self._vouch_for = vouch_for
-        self._hub, self._largest, self._plan = hub, largest_answer, hub.plan.model_dump_json()
+        self._hub = hub
         self._allowances: dict[str | None, _Allowance] = defaultdict(_Allowance)
         self._uploading: set[str] = set()
         self._news, self._summing = asyncio.Event(), asyncio.Lock()
@@ -132,7 +131,7 @@ class Routes:
         return claimed
 
     async def _give_plan(self, request: Request, client: str) -> Response:
-        return Response(self._plan, media_type="application/json")
+        return Response(self._hub.plan.model_dump_json(), media_type="application/json")
 
     async def _work(self, request: Request, client: str) -> Response:
         """Waits a while for work, for the end, or for a model after the one that was `seen`."""
@@ -183,13 +182,14 @@ class Routes:
         return JSONResponse({"accepted": True})
 
     async def _receive(self, request: Request, write: Callable[[bytes], object]) -> None:
-        too_large = HTTPException(413, f"An answer has {self._largest:,} bytes at most.")
-        if int(request.headers.get("content-length", 0)) > self._largest:
+        largest = self._hub.largest_answer
+        too_large = HTTPException(413, f"An answer has {largest:,} bytes at most.")
+        if int(request.headers.get("content-length", 0)) > largest:
             raise too_large
         size, pieces = 0, request.stream()
         try:
             while piece := await asyncio.wait_for(anext(pieces, b""), _STALL_SECONDS):
-                if (size := size + len(piece)) > self._largest:
+                if (size := size + len(piece)) > largest:
                     raise too_large
                 write(piece)
         except (TimeoutError, ClientDisconnect):

@@ -5,22 +5,25 @@ import os
 import zlib
 from typing import Any
 
-from looseknit.errors import LooseknitError, require_extra
+from looseknit.errors import UsageError, require_extra
 from looseknit.federated.federation import Federation, UselessModelError
 from looseknit.federated.founding import Data, Founding
-from looseknit.federated.layout import Layout
 from looseknit.federated.messages import Payload
 from looseknit.federated.options import Options
-from looseknit.federated.serving.hub import Hub
+from looseknit.federated.serving.hub import RESTART, Hub
+from looseknit.federated.serving.surveys import tally
 from looseknit.federated.serving.tokens import Tokens
-from looseknit.federated.settings import ListenSettings, WaitSettings
-from looseknit.federated.units import medians, survey_terms
+from looseknit.federated.settings import ListenSettings, PrivacySettings, WaitSettings
+from looseknit.federated.summed_scores import ScoreTally
+from looseknit.federated.tallies import SCORES, SUMMARY
+from looseknit.federated.units import medians
+from looseknit.tasks.table.summary import summary_size
 from looseknit.tasks.task import Task
+from looseknit.training.evaluation import in_words
 
 log = logging.getLogger(__name__)
 
-_RESTART = "To go on, start the server again."
-_ADVICE = f"If clients were late, raise --deadline; if they diverged, lower --lr. {_RESTART}"
+_ADVICE = f"If clients were late, raise --deadline; if they diverged, lower --lr. {RESTART}"
 
 
 def serve(
@@ -36,7 +39,7 @@ def serve(
     """Run a federation's server until its last round. Returns the run's summary.
 
     Args:
-        task: "image", "text", "lm", "tracks", a `looseknit.Task`, or "file.py:object".
+        task: "image", "text", "lm", "table", "tracks", a `looseknit.Task`, or "file.py:object".
         data: the server's own paths or dataset, which it trains on after each round.
         out: the run folder, with the tokens. The same call on an unfinished run resumes it, and
             on a finished one hands the model to the clients that lack it.
@@ -53,19 +56,26 @@ def serve(
     founding, listening = Founding("serve", task, chosen, out), chosen[ListenSettings]
     with bound(listening) as listener, founding.begun([], data, val, overwrite):
         listener.require_room(population := len(tokens.clients()))
-        federation = founding.federation(population)
-        hub = Hub(federation.plan, tokens, chosen[WaitSettings])
-        layouts = federation.layout, survey_terms(federation.plan)[1]
-        largest = max(map(_largest_answer, layouts[: 1 + bool(hub.plan.unit_tolerance)]))
-        publisher = _Publisher(federation, hub)
-        routes = Routes(hub, largest, listener.vouch_for)
-        with serving(routes.app(), listener, listening) as url:
+        threshold = chosen[PrivacySettings].secure_threshold
+        if not (plan := founding.preliminary_plan(population)):
+            founding.create_task()
+            plan = (federation := founding.federation(population)).plan
+        hub = Hub(plan, tokens, chosen[WaitSettings])
+        if not plan.columns:
+            publisher = _Publisher(federation, hub)
+        with serving(Routes(hub, listener.vouch_for).app(), listener, listening) as url:
             log.info("Listening on %s", url)
+            if plan.columns:
+                federation = _agree(founding, hub, summary_size(plan.columns), threshold)
+                publisher = _Publisher(federation, hub)
             if was_finished := federation.journal.is_finished:
                 summary = federation.journal.folder.read_summary()
             else:
                 try:
-                    summary = federation.finish({}, _train(federation, hub, publisher))
+                    verdicts = _train(federation, hub, publisher, first=not plan.columns)
+                    summary = federation.finish(
+                        _summed_scores(federation, hub, threshold), verdicts
+                    )
                 except UselessModelError as error:
                     hub.end(str(error), awaited=set())
                     raise
@@ -73,8 +83,25 @@ def serve(
         return summary
 
 
-def _largest_answer(layout: Layout) -> int:
-    return 8 * layout.size - 4 * layout.parameters + 1024 * (64 + len(layout.entries))
+def _agree(founding: Founding, hub: Hub, size: int, threshold: float | None) -> Federation:
+    """A table's scaling and categories come from the sum of the sites' summaries."""
+    summary = tally(hub, SUMMARY, size, threshold, compares_units=bool(hub.plan.unit_tolerance))
+    try:
+        founding.create_task(summary)
+        federation = founding.federation(len(hub.tokens.clients()))
+    except UsageError:  # whose message may quote the server's own rows
+        hub.end("The table does not suit the server's options or data.", awaited=set())
+        raise
+    return federation
+
+
+def _summed_scores(federation: Federation, hub: Hub, threshold: float | None) -> dict[str, float]:
+    if not hub.plan.sums_scores:
+        return {}
+    scores = ScoreTally(federation.learner)
+    figures = scores.figures(tally(hub, SCORES, scores.size, threshold))
+    log.info("On the sites' held-out rows: %s.", in_words(figures))
+    return {f"sites_{name}": value for name, value in figures.items()}
 
 
 class _Publisher:
@@ -87,26 +114,29 @@ class _Publisher:
     def publish(self) -> None:
         federation, hub = self._federation, self._hub
         changing = dict(federation.learner.state)
-        frozen = {name: changing.pop(name) for name in hub.plan.frozen if name in changing}
+        frozen = {name: changing.pop(name) for name in federation.plan.frozen if name in changing}
         if not hub.frozen or federation.own:  # a model may change its own, as it trains here
             hub.frozen = Payload({}, frozen).encode()
             self._checksum = zlib.crc32(hub.frozen)
         fields = {"run": hub.plan.run, "model": federation.round, "frozen": self._checksum}
-        hub.norms = federation.norms
+        hub.norms, hub.counted = federation.norms, dict(federation.counted)
         hub.publish(federation.round, Payload(fields, changing).encode(), federation.figures)
+        hub.plan = federation.plan  # last: a site that has this plan expects a model
 
 
-def _train(federation: Federation, hub: Hub, publisher: _Publisher) -> list[bool]:
+def _train(federation: Federation, hub: Hub, publisher: _Publisher, first: bool) -> list[bool]:
     """Returns the clients' verdicts on the model, if the server has no data to judge it by."""
-    first, contributors = True, list[str]()
+    contributors = list[str]()
     while not federation.is_over:
-        (enrolled, present), first = _gather(hub, everyone=first), False
-        is_survey = hub.plan.unit_tolerance and not federation.norms
+        (enrolled, present), first = hub.gather(everyone=first), False
+        is_survey = hub.plan.votes_on_units and not federation.norms
         round = (federation.open_survey if is_survey else federation.open_round)(enrolled, present)
         hub.run(round)
         if is_survey and not round.failure:
             hub.norms = federation.norms = medians(round.total.sum)
             continue
+        if not round.failure:
+            federation.counted |= dict.fromkeys(round.accepted, round.number)
         hub.note_absences(round, enrolled)
         if not is_survey and federation.conclude(round, must_save=True):
             contributors = sorted(round.accepted)
@@ -115,21 +145,14 @@ def _train(federation: Federation, hub: Hub, publisher: _Publisher) -> list[bool
         federation.note_failure(round, _ADVICE)
         if not federation.round:  # sites may come back with their units mended
             hub.norms = federation.norms = None
-    while not federation.probes and not hub.plan.privacy:
-        review = federation.open_review(contributors or _gather(hub, everyone=False)[1])
+    while not federation.probes and not hub.plan.is_private:
+        review = federation.open_review(contributors or hub.gather(everyone=False)[1])
         hub.run(review)
         if not review.failure:
             return review.verdicts
         federation.note_failure(review, _ADVICE)
         contributors = []
     return []
-
-
-def _gather(hub: Hub, everyone: bool) -> tuple[list[str], list[str]]:
-    try:
-        return hub.gather(everyone)
-    except LooseknitError as error:
-        raise LooseknitError(f"{error} {_RESTART}") from None
 
 
 def _hand_out(federation: Federation, hub: Hub, again: bool) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.federated.layout import State, load_state
 from looseknit.federated.local import Learner
+from looseknit.federated.plan import Account
 from looseknit.federated.updates import Update
 from looseknit.tasks.task import Examples
 
@@ -30,11 +31,17 @@ _job: Callable[[str, int, int], tuple[int, float]]
 
 @contextmanager
 def training(
-    learner: Learner, start: State, clients: Mapping[str, Examples], workers: int
+    learner: Learner,
+    start: State,
+    clients: Mapping[str, Examples],
+    accounts: Mapping[str, Account],
+    workers: int,
 ) -> Iterator[Train]:
     """`start` is the global model's own tensors, and `learner` has another model."""
     if workers == 1:
-        yield lambda names, round: (learner.update(start, clients[n], round) for n in names)
+        yield lambda names, round: (
+            learner.update(start, clients[n], round, accounts.get(n)) for n in names
+        )
         return
     if any(tensor.is_cuda for tensor in start.values()):
         raise UsageError("--workers is for cores. Leave it out, or give --device cpu.")
@@ -42,7 +49,7 @@ def training(
     slots = [_shared_like(torch.empty(learner.layout.size)) for _ in range(2 * workers)]
 
     def job(name: str, round: int, slot: int) -> tuple[int, float]:
-        change, examples, loss = learner.update(shared, clients[name], round)
+        change, examples, loss = learner.update(shared, clients[name], round, accounts.get(name))
         slots[slot].copy_(change)
         return examples, loss
 

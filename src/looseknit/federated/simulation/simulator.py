@@ -19,6 +19,7 @@ from looseknit.federated.layout import load_state
 from looseknit.federated.local import Learner
 from looseknit.federated.messages import RefusedError
 from looseknit.federated.options import Options
+from looseknit.federated.plan import Account
 from looseknit.federated.round import UPDATE, Round
 from looseknit.federated.settings import PoolSettings, RoundSettings, SplitSettings
 from looseknit.federated.simulation.pool import Train, training
@@ -51,7 +52,7 @@ def simulate(
     """Train a model by federated learning on this machine. Returns the run's summary.
 
     Args:
-        task: "image", "text", "lm", "tracks", a `looseknit.Task`, or "file.py:object".
+        task: "image", "text", "lm", "table", "tracks", a `looseknit.Task`, or "file.py:object".
         data: paths or a dataset, to split; or a dict of each client's paths or dataset.
         out: the run folder. The same call on an unfinished run resumes it.
         val: paths or a dataset, to score each round's model on.
@@ -62,24 +63,31 @@ def simulate(
     """
     founding = Founding("simulate", task, Options.of("simulate", options, config), out)
     parts = data.values() if isinstance(data, Mapping) else [data]
-    with founding.begun(
-        [p for part in parts for p in paths_in(part)], server_data, val, overwrite
-    ) as full:
+    with founding.begun(list(map(paths_in, parts)), server_data, val, overwrite):
+        full = founding.create_task()
         clients = _clients(full, data, founding.options)
         sizes = {name: len(examples) for name, examples in clients.items()}
         pooled, checksum = _pooled(clients.values()), zlib.crc32(ascii(sizes).encode())
-        kept = _in_the_same_units(clients, founding.unit_tolerance)
+        kept = _in_the_same_units(clients, 0 if task == "table" else founding.unit_tolerance)
         trained = _pooled(kept.values())
         is_robust = founding.options[RoundSettings].aggregate != "mean"  # so some may be liars
         probed = list(kept.values())[:: 1 + len(kept) // (_MOST_PROBED + 1)]
+        names = sorted(clients)
         federation = founding.federation(
-            len(clients), checksum, pooled, probed if is_robust else [trained]
+            len(clients),
+            checksum,
+            pooled,
+            probed if is_robust else [trained],
+            [sizes[n] for n in names],
         )
-        if not federation.plan.privacy:  # under which nothing exact may be said of their data
+        if not federation.plan.is_private:  # under which nothing exact may be said of their data
             counts = len(sizes), min(sizes.values()), max(sizes.values())
             log.info("%s clients, with %s to %s examples each.", *map("{:,}".format, counts))
-        _run(federation, sorted(clients), kept, founding.options[PoolSettings].workers)
-        if federation.plan.privacy:
+        if federation.plan.example_privacy and len(founding.accounts) != len(names):
+            raise UsageError("The clients have changed. Restore them, or add --overwrite.")
+        accounts = dict(zip(names, founding.accounts, strict=False))
+        _run(federation, names, kept, accounts, founding.options[PoolSettings].workers)
+        if federation.plan.is_private:
             return federation.finish({})
         about: dict[str, Any] = {"train_examples": len(trained)}
         if len(kept) < len(clients):
@@ -129,19 +137,27 @@ def _clients(task: FullTask, data: Data, options: Options) -> dict[str, Examples
 
 
 def _run(
-    federation: Federation, enrolled: list[str], clients: dict[str, Examples], workers: int
+    federation: Federation,
+    enrolled: list[str],
+    clients: dict[str, Examples],
+    accounts: dict[str, Account],
+    workers: int,
 ) -> None:
     server, plan = federation.learner, federation.plan
     learner = Learner(server.task, copy.deepcopy(server.model), plan)
-    needs_messages = plan.secure or plan.privacy or plan.rounds.sparse or workers > 1
+    needs_messages = plan.secure or plan.is_private or plan.rounds.sparse or workers > 1
     is_direct = not needs_messages and plan.rounds.aggregate == "mean"
-    with training(learner, server.state, clients, workers) as train, showing_progress() as show:
+    told = {n: accounts[n].examples if accounts else len(own) for n, own in clients.items()}
+    with (
+        training(learner, server.state, clients, accounts, workers) as train,
+        showing_progress() as show,
+    ):
         while not federation.is_over:
             round = federation.open_round(enrolled, present=sorted(clients))
             note = functools.partial(_show_progress, show, round.number, plan.rounds.rounds)
             if is_direct and _add_up_directly(round, learner, server, clients, note):
                 round.close_phase()
-            sites = {n: Site(plan, server.layout, len(clients[n])) for n in round.waiting_for}
+            sites = {n: Site(plan, server.layout, told[n]) for n in round.waiting_for}
             while round.phase:
                 _ask_all(round, sites, train, note)
                 round.close_phase()

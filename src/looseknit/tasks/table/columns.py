@@ -32,10 +32,7 @@ def first_sheet(path: Path, given: TableSettings) -> Sheet:
     return read_sheet(table, has_header(table, given.label, others, _USUAL_LABELS))
 
 
-def choose_columns(
-    sheets: Sequence[Sheet], given: TableSettings, more_labels: Sequence[Sheet] = ()
-) -> TableColumns:
-    """`more_labels` are looked at for their classes alone."""
+def choose_columns(sheets: Sequence[Sheet], given: TableSettings) -> TableColumns:
     first = sheets[0]
     for sheet in (sheet for sheet in sheets if not sheet.cells or not len(sheet.cells[0])):
         raise UsageError(f"{sheet.path} has no rows.")
@@ -55,7 +52,7 @@ def choose_columns(
     files = [columns_in(sheet, free) for sheet in sheets]
     chosen: dict[str | None, Kind] = {"categorical": "category", "numeric": "number"}
     kinds = {n: chosen.get(roles.get(n)) or _kind([file(n) for file in files]) for n in free}
-    labels = [columns_in(sheet, [label])(label) for sheet in (*sheets, *more_labels)]
+    labels = [columns_in(sheet, [label])(label) for sheet in sheets]
     classes = _classes(labels, given)
     return TableColumns(
         label=label,

@@ -16,11 +16,12 @@ from looseknit.files.sheet import Sheet
 from looseknit.files.splits import find_parts
 from looseknit.tasks.classes import in_brief
 from looseknit.tasks.table.columns import choose_columns, first_sheet
-from looseknit.tasks.table.rows import class_positions, read_rows, sheet_of
+from looseknit.tasks.table.rows import class_positions, read_as_given, read_rows, sheet_of
 from looseknit.tasks.table.settings import (
     FEWEST_ROWS,
     Model,
     TableColumns,
+    TableReading,
     TableSettings,
     TableSpec,
 )
@@ -39,17 +40,14 @@ _RARE = 0.1
 
 
 def create_table_task(
-    settings: TableSettings, public: Sequence[str], private: Sequence[str] = (), begun: Begun = None
+    settings: TableSettings, data: Sequence[str], begun: Begun = None
 ) -> TableTask:
     if begun:
         return TableTask(TableSpec.model_validate(begun))
-    if not public and not private:
-        raise UsageError("The server needs a sample of the table. Give --val or DATA.")
-    seen, unseen = _sheets(public, settings), _sheets(private, settings)
-    columns = choose_columns(sheets := seen or unseen, settings, unseen if seen else ())
+    columns = choose_columns(sheets := _sheets(data, settings), settings)
     summary = summarise(read_rows(sheets, columns, labelled=True), columns)
     task = task_from_summary(settings, columns, summary)
-    _announce(task.spec, sheets[0].names)
+    announce(task.spec, sheets[0].names)
     return task
 
 
@@ -58,10 +56,20 @@ def find_columns(settings: TableSettings, data: Sequence[str]) -> TableColumns:
     return choose_columns(_sheets(data, settings), settings)
 
 
-def summarise_files(columns: TableColumns, data: Sequence[str]) -> Summary:
+def summarise_files(
+    columns: TableColumns, data: Sequence[str], given: TableReading | None = None
+) -> Summary:
     """Of the files to train on. One that lacks a column, or has another class, is refused."""
     sheets = [sheet_of(path, columns, labelled=True) for path in find_parts(data).require_train()]
-    return summarise(read_rows(sheets, columns, labelled=True), columns)
+    return summarise(
+        read_as_given(sheets, columns, given or TableReading(), labelled=True), columns
+    )
+
+
+def summarise_sample(columns: TableColumns, data: Sequence[str], copies: int) -> Summary:
+    """Of the files that `find_columns` reads, as if each row were there so many times."""
+    sheets = [sheet_of(path, columns, labelled=True) for path in find_parts(data).sample]
+    return summarise(read_rows(sheets * copies, columns, labelled=True), columns)
 
 
 def task_from_summary(
@@ -120,7 +128,7 @@ def _positive(given: str | None, columns: TableColumns, counts: list[int]) -> st
     return classes[max((0, 1), key=likelihood)]
 
 
-def _announce(spec: TableSpec, names: Sequence[str]) -> None:
+def announce(spec: TableSpec, names: Sequence[str]) -> None:
     columns, label = spec.columns, shown(spec.columns.label)
     if classes := columns.classes:
         log.info("Label: %s, with %d classes: %s.", label, len(classes), in_brief(classes))

@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from looseknit.errors import UsageError, quoted, suggestion
-from looseknit.files.columns import plain, positions_of, shown
+from looseknit.files.columns import listed, plain, positions_of, shown
 from looseknit.files.header import has_header
 from looseknit.files.sheet import Sheet, open_table, read_sheet
 from looseknit.tasks.classes import in_brief
-from looseknit.tasks.table.settings import TableColumns
+from looseknit.tasks.table.settings import TableColumns, TableReading
 from looseknit.tasks.table.values import Column, Floats, Words, key_of, words_of
 
 
@@ -113,6 +113,19 @@ def read_rows(
     return TypedRows(
         paths, numbers, categories, np.concatenate(labels or [np.zeros(size, np.int64)])
     )
+
+
+def read_as_given(
+    sheets: Sequence[Sheet], columns: TableColumns, given: TableReading, labelled: bool
+) -> TypedRows:
+    """For files whose label has another name, or that have columns to be taken as gaps."""
+    if given.label and labelled:
+        columns = columns.model_copy(update={"label": sheets[0].named(given.label)[0]})
+    ignored = {
+        plain(name) if plain(name) in columns.kinds else sheets[0].named(name)[0]
+        for name in listed(given.ignore, [*columns.kinds, *sheets[0].names])
+    }
+    return read_rows(sheets, columns, labelled, ignored)
 
 
 def class_positions(columns: TableColumns) -> dict[str, int]:

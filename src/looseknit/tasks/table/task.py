@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 from looseknit.errors import UsageError
-from looseknit.files.columns import listed, plain
 from looseknit.files.sheet import Sheet, kept_cells
 from looseknit.files.splits import files_to_score, find_parts
 from looseknit.tasks import roc
 from looseknit.tasks.table.examples import TableExamples, input_size
 from looseknit.tasks.table.models import TableModel
-from looseknit.tasks.table.rows import read_rows, sheet_in_memory, sheet_of
+from looseknit.tasks.table.rows import read_as_given, sheet_in_memory, sheet_of
 from looseknit.tasks.table.settings import TableReading, TableSpec
 from looseknit.tasks.task import Examples, FullTask
 
@@ -130,14 +129,8 @@ class TableTask(FullTask):
         return [sheet_of(path, self.spec.columns, labelled) for path in files]
 
     def _examples(self, sheets: Sequence[Sheet], labelled: bool = True) -> TableExamples:
-        columns, given = self.spec.columns, self._given
-        if given.label and labelled:
-            columns = columns.model_copy(update={"label": sheets[0].named(given.label)[0]})
-        ignored = {
-            plain(name) if plain(name) in columns.kinds else sheets[0].named(name)[0]
-            for name in listed(given.ignore, [*columns.kinds, *sheets[0].names])
-        }
-        return TableExamples(read_rows(sheets, columns, labelled, ignored), self.spec)
+        rows = read_as_given(sheets, self.spec.columns, self._given, labelled)
+        return TableExamples(rows, self.spec)
 
 
 def _log_odds(outputs: Tensor, of: int) -> Tensor:
