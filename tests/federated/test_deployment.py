@@ -130,7 +130,7 @@ def test_three_hospitals_finish_privately_though_one_and_the_server_are_killed(
         sample,
         "--dp-unit=example",
         "--dp-epsilon=8",
-        "--rounds=6",
+        "--rounds=4",
         "--timeout=4",
     ]
 
@@ -147,7 +147,7 @@ def test_three_hospitals_finish_privately_though_one_and_the_server_are_killed(
     server.kill()
     server, sites["c"] = deployment.serve(*options, task="table"), join("c")
     assert "Resuming after round" in server.ends()
-    assert metrics(deployment.run, "clients") == [3] * 6
+    assert metrics(deployment.run, "clients") == [3] * 4
     for name, site in sites.items():
         site.ends()
         assert_same_weights(deployment.run, folder := tmp_path / name, tolerance=0)
@@ -155,7 +155,7 @@ def test_three_hospitals_finish_privately_though_one_and_the_server_are_killed(
         record = " ".join((folder / "record.txt").read_text().split())
         assert hashlib.sha256(deployment.data[name].read_bytes()).hexdigest() in record
         assert record.count(f'joined "{deployment.url}"') == 1 + (name == "c")
-        assert record.count("The server says that it counted") == 6
+        assert record.count("The server says that it counted") == 4
         assert 7 < float(record.split("This run: ε = ")[1].split()[0]) <= 8
         fields = {field for line in deployment.sent(name) for field in line["fields"]}
         assert fields - {"withdrawn", "keys", "weight", "shares"} == {

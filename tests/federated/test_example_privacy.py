@@ -137,6 +137,8 @@ def test_a_site_that_restarts_never_spends_more_than_its_budget_whatever_it_is_a
     for terms in (None, TERMS.model_copy(update={"budget": 30})):
         with pytest.raises(looseknit.UsageError, match="changed this run's privacy"):
             ledger.admit(plan(example_privacy=terms), overwrite=True)
+    with pytest.raises(looseknit.UsageError, match="changed this run's privacy"):
+        ledger.admit(plan(run="two"), overwrite=True, began_without_noise=True)
     with pytest.raises(looseknit.UsageError, match="on another run"):
         ledger.admit(plan(run="two"), overwrite=False)
     with pytest.raises(looseknit.UsageError, match="would have spent ε = 4"):

@@ -1,11 +1,13 @@
 import copy
 import json
 import shutil
+import uuid
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 from support.federation import (
     TASK,
     Rows,
@@ -28,6 +30,8 @@ from looseknit.federated.serving.tokens import Tokens
 from looseknit.federated.settings import SplitSettings
 from looseknit.federated.simulation.splits import dealt
 from looseknit.federated.updates import pack, unpack
+from looseknit.files import paths
+from looseknit.runs import session
 from looseknit.tasks.own import OwnExamples
 
 FORMATS = Path(__file__).with_name("formats")
@@ -340,6 +344,8 @@ def test_splits_deal_every_example_once(alpha, least, most):
         (["--trim=0.1"], "--trim has no effect"),
         (["--embeddings=frozen"], "--embeddings has no effect"),
         (["--secure-threshold=0.9"], "--secure-threshold has no effect"),
+        (["--dp-unit=example", "--dp-noise=1"], "Give --dp-epsilon"),
+        (["--sample=a.csv"], "--sample has no effect"),
         (["--dp-clip=1"], "--dp-clip has no effect"),
         (["--dp-noise=0.3", "--dp-epsilon=1"], "One round spends"),
         (["--clients=999"], "Lower --clients"),
@@ -364,3 +370,43 @@ def test_every_format_resumes(tmp_path, monkeypatch, version):
     more = simulate(Rows(), ["a.txt", "b.txt"], out="unfinished", rounds=5, algorithm="fedadam")
     assert more["round"] == 5
     assert Tokens("unfinished").holder("a.dummy") == ("a", False)
+
+
+def test_format_1_had_moments_for_only_the_real_parts_of_complex_weights(tmp_path, monkeypatch):
+    class Filter(nn.Linear):
+        def __init__(self):
+            super().__init__(2, 2)
+            self.gain = nn.Parameter(torch.ones(2, dtype=torch.complex64))
+
+        def forward(self, inputs):
+            return (super().forward(inputs) * self.gain).real  # so no imaginary part moves
+
+    def as_in_format_1(self):
+        saved, spent = restore(self)
+        for name in ("(m)", "(v)"):
+            saved.tensors[name] = saved.tensors[name][[0, 1, 2, 3, 4, 5, 6, 8]]
+        return saved, spent
+
+    data, restore = TensorDataset(torch.randn(8, 2), torch.arange(8) % 2), journal.Journal.restore
+    options = dict(clients=2, algorithm="fedadam", device="cpu")
+    monkeypatch.setattr(Rows, "build_model", lambda _: Filter())
+    simulate(Rows(), data, out=tmp_path / "whole", rounds=2, **options)
+    simulate(Rows(), data, out=tmp_path / "run", rounds=1, **options)
+    monkeypatch.setattr(journal.Journal, "restore", as_in_format_1)
+    simulate(Rows(), data, out=tmp_path / "run", rounds=2, **options)
+    assert_same_weights(tmp_path / "run", tmp_path / "whole", tolerance=0)
+
+
+def test_a_checkpoint_outlasts_a_stores_outage(sites, monkeypatch):
+    put, failures = MemoryFileSystem.put_file, [ConnectionError("Could not connect")] * 2
+
+    def away_at_first(system, source, path, *arguments, **options):
+        if failures and "checkpoints" in path:
+            raise failures.pop()
+        return put(system, source, path, *arguments, **options)
+
+    monkeypatch.setattr(MemoryFileSystem, "put_file", away_at_first)
+    monkeypatch.setattr(paths, "PAUSES", ())
+    monkeypatch.setattr(session, "PAUSES", (0, 0, 0))
+    assert simulate(TASK, sites, out=f"memory://{uuid.uuid4().hex}/run", rounds=1)["round"] == 1
+    assert not failures

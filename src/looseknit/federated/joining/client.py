@@ -177,7 +177,8 @@ class _Joining:
             session.find_run()
             session.id, record = plan.run, Record(self.folder.path, plan)
             with self.exchange.leaving_on_a_mistake("privacy"):
-                (ledger := Ledger(self.folder.path, record.has_spent)).admit(plan, self.overwrite)
+                ledger = Ledger(self.folder.path, record.has_spent)
+                ledger.admit(plan, self.overwrite, record.began_without_noise)
             data = checksums(paths_in(self.data), examples)
             record.note_joining(self.exchange.connection.url, self.name, data)
             yield session, record, ledger

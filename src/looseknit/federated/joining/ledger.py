@@ -1,7 +1,9 @@
 """The privacy that a site has spent. It is on the site's disk before what it paid for leaves."""
 
+import contextlib
 import hashlib
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from looseknit.federated.messages import Payload, RefusedError
 from looseknit.federated.plan import Account, Plan
 from looseknit.federated.updates import Update
 from looseknit.files.paths import read_whole, replacing
+from looseknit.files.remote import is_remote
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +40,10 @@ class Ledger:
                 "not known. Restore it."
             ) from None
 
-    def admit(self, plan: Plan, overwrite: bool) -> None:
+    def admit(self, plan: Plan, overwrite: bool, began_without_noise: bool = False) -> None:
         """Refuses a plan under which more would be spent than the site has agreed to."""
-        if account := self.accounts.get(plan.run):
-            if account.terms != plan.example_privacy:
+        if (account := self.accounts.get(plan.run)) or began_without_noise:
+            if (account.terms if account else None) != plan.example_privacy:
                 raise UsageError(
                     "The server has changed this run's privacy since this site joined it, so "
                     "nothing was sent. Ask its operator why."
@@ -90,4 +93,16 @@ class Ledger:
         saved = Payload(fields | {"asked": last.fields.get("asked")}, last.tensors)
         with replacing(self._path) as draft:
             draft.write_bytes(saved.encode())
+        if not is_remote(self._path):
+            _flush_names(self._path.parent)
         self.accounts, self._last = accounts, last
+
+
+def _flush_names(folder: Path) -> None:
+    """Or a power cut could bring the earlier account back."""
+    with contextlib.suppress(OSError):  # not every file system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

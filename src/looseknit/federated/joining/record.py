@@ -28,6 +28,12 @@ class Record:
     def has_spent(self) -> bool:
         return any(entry.get("event") == "spent" for entry in self._logs["events"])
 
+    @property
+    def began_without_noise(self) -> bool:
+        """Whether this site has joined this very run without privacy by example."""
+        own = (x for x in self._logs["events"] if x.get("run") == self._plan.run and "plan" in x)
+        return any(not entry["plan"]["example_privacy"] for entry in own)
+
     def note_joining(self, server: str, site: str, data: dict[str, str]) -> None:
         plan = self._plan.model_dump(mode="json", exclude={"files", "shapes", "frozen", "digest"})
         task = {key: plan["task"][key] for key in plan["task"].keys() & {"name", "columns"}}

@@ -11,7 +11,8 @@ Entry = dict[str, Any]
 _OPENING = (
     "This site helped to train a shared model. Its rows stayed here. In each round it trained the "
     "model on them, and sent an update: the change that this made to the model. Times are in UTC. "
-    "Words in quotation marks came from the site's operator or from the server."
+    "Words in quotation marks came from the site's operator or from the server. Scores were worked "
+    "out here without noise, so ε does not cover showing them to others."
 )
 _EPSILON = (
     "Epsilon (ε) bounds how much likelier any result becomes through one {unit} taking part: at "
@@ -51,8 +52,11 @@ def _run(events: list[Entry], sent: list[Entry]) -> Iterator[str]:
         told = terms
     for entry in of_kind["spent"][-1:]:
         yield from ("", "Privacy spent, as counted at this site")
-        yield f"  This run: ε = {_up(entry['epsilon'])} at δ = {entry['delta']:g}."
-        yield f"  All runs in this folder together: ε = {_up(entry['in_all'])} at δ = 1e-05."
+        yield f"  This run: ε = {_up(entry['epsilon'])} at δ = {_odds(entry['delta'])}."
+        yield (
+            f"  With this folder's earlier runs that protected each example: ε = "
+            f"{_up(entry['in_all'])} at δ = 1 in 100,000."
+        )
     yield from ("", "What left this site, and what counted")
     yield from _sendings(sent, {entry["round"] for entry in of_kind["counted"]})
     yield (
@@ -92,9 +96,9 @@ def _plan(plan: Entry) -> Iterator[str]:
     if terms := plan["example_privacy"]:
         yield (
             f"Differential privacy: for each example, such as a row, with ε = {terms['budget']:g} "
-            f"at most and δ = {terms['delta']:g}. This site added the noise and kept the count. "
-            "A person with several rows is protected less. The server was told the number of "
-            "examples with noise, which is counted too."
+            f"at most and δ = {_odds(terms['delta'])}. This site added the noise "
+            "and kept the count. A person with several rows is protected less. The server was "
+            "told the number of examples with noise, which is counted too."
         )
         yield _EPSILON.format(unit="example")
     elif terms := plan["privacy"]:
@@ -104,7 +108,8 @@ def _plan(plan: Entry) -> Iterator[str]:
         most = _up(most_epsilon(Privacy(**terms), rounds))
         yield (
             f"Differential privacy: for this site as a whole, with ε = {most} at most and δ = "
-            f"{terms['delta']:g}. The server was to add the noise, which this site cannot check."
+            f"{_odds(terms['delta'])}. The server was to add the noise, which this site "
+            "cannot check."
         )
         yield _EPSILON.format(unit="site")
     else:
@@ -138,6 +143,10 @@ def _sendings(sent: list[Entry], counted: set[int]) -> Iterator[str]:
 
 def _when(entry: Entry) -> str:
     return str(entry["time"])[:19].replace("T", " ")
+
+
+def _odds(delta: float) -> str:
+    return f"1 in {1 / delta:,.0f}" if 1e-15 < delta < 0.01 else f"{delta:g}"
 
 
 def _up(epsilon: float) -> str:
