@@ -15,14 +15,14 @@ from support.workers import context, free_port, wait_until
 from looseknit.cli import main
 from looseknit.errors import UsageError
 from looseknit.federated import create_token
-from looseknit.federated.serving import doorway
+from looseknit.federated.serving import bounded_listener
 from looseknit.federated.serving.tokens import Tokens
 
 
 def serve_with_few_descriptors(run, port, log):
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
     resource.setrlimit(resource.RLIMIT_NOFILE, (40, 100))
-    doorway.GRACE_SECONDS = 0.5
+    bounded_listener.GRACE_SECONDS = 0.5
     main(["fed", "serve", TASK, "--out", str(run), f"--port={port}", "--device=cpu", "--no-secure"])
 
 
@@ -53,7 +53,9 @@ def test_idle_connections_neither_end_the_server_nor_keep_a_client_out(tmp_path)
 
 
 def test_more_clients_than_there_is_room_for_are_refused():
-    with doorway.Doorway(socket.AF_INET, socket.SOCK_STREAM, 0, room=18) as listener:
+    with bounded_listener.BoundedListener(
+        socket.AF_INET, socket.SOCK_STREAM, 0, room=18
+    ) as listener:
         listener.require_room(9)
         with pytest.raises(UsageError, match="ulimit"):
             listener.require_room(10)

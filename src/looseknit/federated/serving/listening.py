@@ -12,14 +12,14 @@ import uvicorn
 from starlette.applications import Starlette
 
 from looseknit.errors import LooseknitError, UsageError
-from looseknit.federated.serving.doorway import Doorway, room_for_connections
+from looseknit.federated.serving.bounded_listener import BoundedListener, room_for_connections
 from looseknit.federated.settings import ListenSettings
 
 _PARTING_SECONDS = 2
 
 
 @contextmanager
-def bound(settings: ListenSettings) -> Iterator[Doorway]:
+def bound(settings: ListenSettings) -> Iterator[BoundedListener]:
     """It does not listen yet. Mistakes are found before the model is built."""
     if settings.key and not settings.cert:
         raise UsageError("--key needs --cert.")
@@ -40,7 +40,7 @@ def bound(settings: ListenSettings) -> Iterator[Doorway]:
                 f"Other machines can reach {settings.host}, so it needs TLS. Give --cert and "
                 "--key, or --behind-proxy if a proxy provides it."
             )
-        listener = Doorway(family, kind, protocol, room_for_connections())
+        listener = BoundedListener(family, kind, protocol, room_for_connections())
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:

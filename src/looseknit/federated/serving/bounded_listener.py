@@ -33,7 +33,7 @@ def room_for_connections() -> int:
     return max((soft if soft > 0 else _MOST_DESCRIPTORS) - _RESERVED, 0) // 2
 
 
-class Doorway(socket.socket):
+class BoundedListener(socket.socket):
     """When it is full, connections that have shown no token make room. Failing that a newcomer is
     turned away, and a client then tries again. Only the server's thread uses it."""
 
