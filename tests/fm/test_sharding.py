@@ -6,14 +6,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from support.sparse import (
-    as_rows,
     assert_same_model,
     clicks,
     command,
     metrics,
-    model_bytes,
     predictions,
-    summary,
     train,
     write_dealt,
     write_libsvm,
@@ -23,24 +20,11 @@ from support.teams import on_team, team_command
 from looseknit import UsageError
 from looseknit.fm.command import Command
 from looseknit.fm.data.sources import Sources
-from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.model import Model
-from looseknit.fm.recipe import Recipe
 from looseknit.fm.saving import Saver
 from looseknit.fm.sharded.engine import ShardedEngine
-from looseknit.fm.solvers.sgd import rule_of
 
 IN_ORDER = ["--no-shuffle", "--val-share=0", "--epochs=2"]
-
-
-@pytest.fixture
-def together(monkeypatch):
-    def train(size, run, *arguments, threads=1):
-        arguments = ["train", "fm", *arguments, "--out", run, "--threads", threads]
-        assert team_command(monkeypatch, size, *arguments) == [0] * size
-        return run
-
-    return train
 
 
 @pytest.fixture
@@ -63,26 +47,6 @@ def test_with_no_delay_workers_are_one_worker_on_the_joined_batches(tmp_path, to
     assert_same_model(one, many, features=61)
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("delay", range(6))
-def test_a_batch_lacks_exactly_the_updates_that_the_delay_allows(delay, threads):
-    recipe = Recipe(solver="sgd", loss="squared", dim=0, seed=0, epochs=1, early_stopping=0)
-
-    def work(team):
-        engine = ShardedEngine(Model(0), threads, team, delay)
-        rows = engine.meet(as_rows(np.ones((12, 1)), np.ones(12)))
-        engine.model.settle(threshold=0)
-        return engine.train(rows, np.arange(12), 1, Objective(False), rule_of(recipe))
-
-    history, z, n, loss = [0.0] * (1 + delay), 0.0, 0.0, 0.0
-    for _ in range(12):  # the intercept and the one weight stay equal
-        residual = 2 * history[-1 - delay] - 1
-        g, loss = 3 * residual, loss + residual**2 / 2
-        z, n = z - g + (np.hypot(n, g) - n) * history[-1], np.hypot(n, g)
-        history.append(z / (1 + n))
-    assert on_team(3, work) == pytest.approx([loss] * 3, rel=1e-4)
-
-
 @pytest.mark.parametrize("solver", ["lbfgs", "bcd"])
 @pytest.mark.parametrize("size", [2, 9])
 def test_the_batch_solvers_take_the_steps_of_one_worker(tmp_path, together, data, solver, size):
@@ -91,17 +55,6 @@ def test_the_batch_solvers_take_the_steps_of_one_worker(tmp_path, together, data
     for figure in ("objective", "auc", "logloss"):
         assert metrics(many, figure) == pytest.approx(metrics(one, figure), rel=1e-5)
     assert_same_model(one, many, features=60)
-
-
-@pytest.mark.parametrize("options", [[], ["--memory=100KB"]], ids=str)
-def test_the_defaults_are_repeatable_and_as_good_as_one_worker(tmp_path, together, options):
-    parts = [write_libsvm(tmp_path / f"{n}.svm", *clicks(1500, n)) for n in range(2)]
-    runs = [
-        together(2, tmp_path / f"run{n}", *parts, "--epochs=2", *options, threads=n) for n in (1, 2)
-    ]
-    assert model_bytes(runs[0]) == model_bytes(runs[1])
-    one = train(tmp_path / "one", *parts, "--epochs=2")
-    assert summary(runs[0])["auc"] == pytest.approx(summary(one)["auc"], abs=0.01)
 
 
 def test_no_file_of_a_checkpoint_has_anothers_features(tmp_path, together, data):

@@ -11,7 +11,7 @@ from looseknit.fm.kernels.batches import most_entries
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.gradients import BatchWeights, Objective
 from looseknit.fm.kernels.steps import StepBuffers, new_workspace
-from looseknit.fm.kernels.updates import Rule, add_up
+from looseknit.fm.kernels.updates import Parameters, Rule, add_up
 from looseknit.fm.model import Model
 from looseknit.fm.rows import Rows
 from looseknit.fm.team import Team
@@ -44,15 +44,22 @@ class Engine:
     """Here the keys of rows in memory are slots, which take half the room of ids."""
 
     key: type = np.uint32
+    """Of the keys that `meet` and `with_keys` give."""
+    deals_rows = False
 
     def __init__(self, model: Model, threads: int, max_delay: int | None = None) -> None:
         self.model, self.threads, self.team = model, threads, Team()
-        self.batches_at_once = threads if max_delay is None else min(threads, 1 + max_delay)
+        self._trainers = threads if max_delay is None else min(threads, 1 + max_delay)
+        self.batches_at_once: float = self._trainers
         """How many may be computed from the same weights, each blind to the others' updates."""
         self._spare: list[StepBuffers] = []
 
     def owns(self, ids: Array) -> Array:
         return np.ones(len(ids), bool)
+
+    def deal(self, rows: Rows) -> Rows:
+        """The rows for this worker to train on, of those that all workers have just read."""
+        return rows
 
     def meet(self, rows: Rows) -> Rows:
         """Count the features of training rows. Returns them `with_keys`."""
@@ -62,6 +69,10 @@ class Engine:
         """As the passes take them."""
         return rows._replace(keys=self.model.index.find(rows.keys))
 
+    def keep(self, train: Rows, held: Rows) -> tuple[Rows, Rows]:
+        """As the passes take rows that stay in memory. Only `train` has been met."""
+        return train, self.with_keys(held)
+
     def ids_of(self, keys: Array) -> Array:
         return self.model.index.ids[keys]
 
@@ -69,20 +80,31 @@ class Engine:
         """For distinct keys."""
         return Route(keys)
 
-    def stretch(self, batch_size: int) -> int:
-        """How many rows to give `train` at a time."""
-        return self.batches_at_once * _whole_batches(batch_size)
+    def stretch(self, batch_size: int, seen: int) -> int:
+        """How many rows to give `train` at a time, once all workers have trained on `seen`."""
+        return self._trainers * _whole_batches(batch_size)
 
     def train(
         self, rows: Rows, order: Array, batch_size: int, objective: Objective, rule: Rule
     ) -> float:
-        """Threads update the model without locks. Returns the summed loss."""
-        model = self.model.parameters
+        """Returns the summed loss."""
+        return self.descend(self.model.parameters, rows, order, batch_size, objective, rule)
+
+    def descend(
+        self,
+        model: Parameters,
+        rows: Rows,
+        order: Array,
+        batch_size: int,
+        objective: Objective,
+        rule: Rule,
+    ) -> float:
+        """`train` on parameters that are in this process. Threads update them without locks."""
 
         def work(own: Array, room: StepBuffers) -> float:
             return steps.train(model, rows, own, batch_size, objective, rule, room)
 
-        return sum(self._share_out(rows, order, batch_size, work, self.batches_at_once))
+        return sum(self._share_out(rows, order, batch_size, work, self._trainers))
 
     def add_gradient(self, rows: Rows, objective: Objective, whole: BatchWeights) -> float:
         """Returns the summed loss."""
@@ -132,7 +154,7 @@ class Engine:
                 return room
         except IndexError:
             pass
-        return new_workspace(size, entries + entries // 8, self.model.width, self.key)
+        return new_workspace(size, entries + entries // 8, self.model.width)
 
 
 def batches_of(order: Array, size: int) -> list[Array]:

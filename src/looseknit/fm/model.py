@@ -85,13 +85,7 @@ class Model:
         rows[holders] = np.arange(1, 1 + len(holders))
 
     def snapshot(self) -> Parameters:
-        now = self.parameters
-        return now._replace(
-            intercept=now.intercept.copy(),
-            cells=now.cells.copy(),
-            factors=now.factors[: now.used[0]].copy(),
-            used=now.used.copy(),
-        )
+        return self.parameters.copy()
 
     def is_finite(self) -> bool:
         now = self.parameters

@@ -15,8 +15,8 @@ from looseknit.fm.settings import LearningSettings, Loss, Solver
 DEFAULT_DIM = 16
 DEFAULT_VAL_SHARE = 0.1
 
-_LARGEST_BATCH, _LARGEST_SHARDED_BATCH = 1024, 4096
-"""Larger ones leave the processor's cache, but between workers they save messages."""
+_LARGEST_BATCH = 1024
+"""Larger ones leave the processor's cache."""
 _SMALL_WEIGHT = 0.1
 _WEIGHED = ("l1", "l2", "v_l2", "lr_beta", "v_lr_beta")
 
@@ -116,12 +116,11 @@ def _defaults(solver: Solver, loss: Loss, rows: RowTally, workers: int) -> dict[
     if solver == "lbfgs":
         penalties = dict(l2=10.0, v_l2=100.0 if logistic else 15.0, v_threshold=v_threshold)
         return dict(epochs=100, early_stopping=10, least_change=1e-6, min_epochs=10, **penalties)
-    largest = _LARGEST_BATCH if workers == 1 else _LARGEST_SHARDED_BATCH
     width = max(rows.entries / rows.rows, 1)
     return dict(
         epochs=30,
         early_stopping=2,
-        batch_size=min(math.ceil(max(rows.entries, 1) / (4000 * workers)), largest),
+        batch_size=min(math.ceil(max(rows.entries, 1) / (4000 * workers)), _LARGEST_BATCH),
         batch_growth=400 / width,
         lr=0.05,
         l1=0.1,

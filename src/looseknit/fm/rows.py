@@ -10,6 +10,8 @@ from looseknit.fm.kernels.mixing import GOLDEN, mix
 ALL_ONES = np.empty(0, np.float32)
 """Stands for values or weights that are all 1."""
 
+_LAYOUT = ("starts", "keys", "labels", "weights", "values")  # the widest first, for alignment
+
 
 class Rows(NamedTuple):
     labels: Array
@@ -47,6 +49,20 @@ class Rows(NamedTuple):
 
     def where(self, wanted: Array) -> "Rows":
         return self if wanted.all() else self.take(np.flatnonzero(wanted))
+
+    def as_bytes(self) -> Array:
+        """The arrays' lengths, and then the arrays. Keys must be ids."""
+        arrays = [getattr(self, name) for name in _LAYOUT]
+        lengths = np.array([len(array) for array in arrays], np.int64)
+        return np.concatenate([array.view(np.uint8) for array in (lengths, *arrays)])
+
+    @staticmethod
+    def from_bytes(data: Array) -> "Rows":
+        arrays, start = {}, 8 * len(_LAYOUT)
+        for name, length in zip(_LAYOUT, data[:start].view(np.int64), strict=True):
+            arrays[name] = np.frombuffer(data, getattr(no_rows(), name).dtype, length, start)
+            start += arrays[name].nbytes
+        return Rows(**arrays)
 
     def digest(self) -> int:
         """Of the content. Digests of parts add up, modulo 2**64, in any order."""

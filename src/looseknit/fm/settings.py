@@ -137,7 +137,7 @@ class ResourceSettings(ThreadSettings):
     cache: str | None = None
     """A local folder for that data, which later runs reuse. Default: one that is removed after."""
     max_delay: int | None = Field(None, ge=0, le=64)
-    """How many updates a batch's weights may lack. 0 is synchronous. Default: 2 between workers."""
+    """How many of another's batches the weights may lag by. 0 is synchronous. Default: no limit."""
 
     @field_validator("memory")
     @classmethod

@@ -12,17 +12,15 @@ import numpy as np
 
 from looseknit.errors import InputLostError, UsageError
 from looseknit.files.paths import explained, replacing
-from looseknit.fm.rows import Rows, no_rows
+from looseknit.fm.rows import Rows
 
-_VERSION = 1
-_LAYOUT = ("starts", "keys", "labels", "weights", "values")  # the widest first, for alignment
+_VERSION = 2
 
 
 class CachedChunk(NamedTuple):
     offset: int
     checksum: int
-    lengths: list[int]
-    """Of the arrays, in the order of `_LAYOUT`."""
+    size: int
 
 
 class Cache:
@@ -47,16 +45,15 @@ class Cache:
         return None
 
     def add(self, part: str, rows: Rows) -> None:
-        data = b"".join(getattr(rows, name).data for name in _LAYOUT)
+        data = rows.as_bytes().data
         with explained(self.folder, "written"):
             if part not in self._files:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self._manifest.unlink(missing_ok=True)
                 self._path(part).unlink(missing_ok=True)  # another run may still be reading it
                 self._files[part] = self._path(part).open("w+b")
-            lengths = [len(getattr(rows, name)) for name in _LAYOUT]
             self.blocks[part].append(
-                CachedChunk(self._files[part].tell(), zlib.crc32(data), lengths)
+                CachedChunk(self._files[part].tell(), zlib.crc32(data), len(data))
             )
             self._files[part].write(data)
             self._files[part].flush()
@@ -70,9 +67,7 @@ class Cache:
 
     def read(self, part: str, block: CachedChunk) -> Rows:
         """Any number of threads may call it."""
-        kinds = [getattr(no_rows(), name).dtype for name in _LAYOUT]
-        sizes = [kind.itemsize * length for kind, length in zip(kinds, block.lengths, strict=True)]
-        data = np.empty(sum(sizes), np.uint8)
+        data = np.empty(block.size, np.uint8)
         try:
             with explained(self._path(part), "read"):
                 read = os.preadv(self._files[part].fileno(), [data.data], block.offset)
@@ -82,8 +77,7 @@ class Cache:
             with contextlib.suppress(OSError):
                 self._manifest.unlink()
             raise InputLostError(str(error)) from None
-        pieces = zip(_LAYOUT, np.split(data, np.cumsum(sizes[:-1])), kinds, strict=True)
-        return Rows(**{name: piece.view(kind) for name, piece, kind in pieces})
+        return Rows.from_bytes(data)
 
     def close(self) -> None:
         for file in self._files.values():

@@ -38,6 +38,7 @@ class Dataset:
 
     def add(self, train: Rows, held: Rows) -> None:
         """Every worker calls it equally often."""
+        train = self._engine.deal(train)
         keyed = self._engine.meet(train)
         if self.on_disk:
             self._write("train", train)
@@ -51,8 +52,8 @@ class Dataset:
 
     def finish(self) -> None:
         if not self.on_disk:
-            held = self._engine.with_keys(self._piles["held"].finish())
-            self._whole = {"train": self._piles["train"].finish(), "held": held}
+            train, held = self._engine.keep(*(pile.finish() for pile in self._piles.values()))
+            self._whole = {"train": train, "held": held}
         self._piles = {}
 
     def windows(self, part: Part, random: np.random.Generator | None = None) -> Iterator[Rows]:

@@ -1,6 +1,6 @@
 """Gathers a batch, and numbers its distinct features, so that the rest of a step stays in cache."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,8 @@ class Batch(NamedTuple):
     """A hash table of positions in `features`."""
 
 
-def new_batch(rows: int, entries: int, key: Any) -> Batch:
-    features = np.empty(entries, key)
+def new_batch(rows: int, entries: int) -> Batch:
+    features = np.empty(entries, np.uint32)
     return Batch(room_for(rows, entries, np.uint32), features, new_buckets(entries))
 
 
@@ -49,10 +49,9 @@ def most_entries(starts: Array, order: Array, batch_size: int) -> int:
 @kernel
 def gather(source: Rows, chosen: Array, batch: Batch) -> tuple[int, int]:
     """Returns how many entries and how many distinct features the chosen rows have."""
-    rows, starts, filled, last = batch.rows, source.starts, 0, len(chosen) - 1
+    rows, starts, filled = batch.rows, source.starts, 0
     for i in range(len(chosen)):
-        prefetch(starts, chosen[min(i + 2 * _ROWS_AHEAD, last)], 0)
-        _prefetch_row(source, chosen[min(i + _ROWS_AHEAD, last)])
+        prefetch_rows(source, chosen, i)
         row = chosen[i]
         first, length = starts[at(row)], starts[at(row + 1)] - starts[at(row)]
         for j in range(length):
@@ -89,7 +88,10 @@ def keep_distinct(keys: Array, buckets: Array, places: Array) -> int:
 
 
 @inlined
-def _prefetch_row(source: Rows, row: int) -> None:
+def prefetch_rows(source: Rows, chosen: Array, i: int) -> None:
+    """Those that come some way after `chosen[i]`."""
+    prefetch(source.starts, chosen[min(i + 2 * _ROWS_AHEAD, len(chosen) - 1)], 0)
+    row = chosen[min(i + _ROWS_AHEAD, len(chosen) - 1)]
     prefetch(source.labels, row, 0)
     first = source.starts[at(row)]
     length = (source.starts[at(row + 1)] - first) * source.keys.itemsize

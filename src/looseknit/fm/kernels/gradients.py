@@ -52,9 +52,7 @@ def forward(rows: Rows, weights: BatchWeights, sums: Array, out: Array) -> None:
 def backward(
     rows: Rows, weights: BatchWeights, objective: Objective, sums: Array, gradient: BatchWeights
 ) -> float:
-    """Sets the gradient of the summed loss, and returns that loss."""
-    gradient.w[:] = 0
-    gradient.V[:] = 0
+    """Adds the gradient of the summed loss, and returns that loss."""
     loss, slopes = 0.0, 0.0
     for row in range(len(rows.labels)):
         margin = _margin(rows, row, weights, sums)
@@ -62,7 +60,7 @@ def backward(
         loss += rows.weights[row] * row_loss
         slopes += rows.weights[row] * slope
         _add_gradient(rows, row, np.float32(rows.weights[row] * slope), weights, sums, gradient)
-    gradient.intercept[0] = slopes
+    gradient.intercept[0] += slopes
     return loss
 
 

@@ -1,6 +1,6 @@
 """Whole runs of batches on a model that is in this process."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from looseknit.fm.kernels.batches import Batch, gather, new_batch
 from looseknit.fm.kernels.compiling import Array, inlined, kernel
@@ -19,10 +19,10 @@ class StepBuffers(NamedTuple):
     sums: Array
 
 
-def new_workspace(rows: int, entries: int, width: int, key: Any) -> StepBuffers:
+def new_workspace(rows: int, entries: int, width: int) -> StepBuffers:
     weights = new_weights(entries, width)
     gradient = new_weights(entries, width)._replace(row=weights.row)
-    return StepBuffers(new_batch(rows, entries, key), weights, gradient, aligned(1, width))
+    return StepBuffers(new_batch(rows, entries), weights, gradient, aligned(1, width))
 
 
 @kernel
@@ -52,35 +52,16 @@ def differentiate(
     """Leaves the gradient in `room`. Returns the loss, and how many features there are."""
     entries, distinct = gather(source, chosen, room.batch)
     factors = pull(model, room.batch.features[:distinct], room.weights)
-    return learn_from(source, len(chosen), entries, distinct, factors, objective, room), distinct
-
-
-@kernel
-def learn_from(
-    source: Rows,
-    size: int,
-    entries: int,
-    distinct: int,
-    factors: int,
-    objective: Objective,
-    room: StepBuffers,
-) -> float:
-    """`backward`, on the parts of `room` that a batch and its weights fill."""
-    intercept, w, row, V = room.gradient
-    gradient = BatchWeights(intercept, w[:distinct], row, V[:factors])
-    rows = _filled(source, room.batch.rows, size, entries)
-    return backward(rows, room.weights, objective, room.sums, gradient)
+    gradient = room.gradient
+    gradient.intercept[0], gradient.w[:distinct], gradient.V[:factors] = 0, 0, 0
+    rows = _filled(source, room.batch.rows, len(chosen), entries)
+    return backward(rows, room.weights, objective, room.sums, gradient), distinct
 
 
 @kernel
 def score(model: Parameters, source: Rows, chosen: Array, room: StepBuffers, out: Array) -> None:
     entries, distinct = gather(source, chosen, room.batch)
     pull(model, room.batch.features[:distinct], room.weights)
-    score_from(source, entries, room, out)
-
-
-@kernel
-def score_from(source: Rows, entries: int, room: StepBuffers, out: Array) -> None:
     forward(_filled(source, room.batch.rows, len(out), entries), room.weights, room.sums, out)
 
 

@@ -16,7 +16,7 @@ CELL = np.dtype([("w", "f4"), ("z", "f4"), ("root", "f4"), ("row", "i4")])
 WAITING = -1
 """The `row` of a frequent feature, which gets factors as soon as its w is not 0."""
 
-_AHEAD = 24
+AHEAD = 24
 
 
 class Parameters(NamedTuple):
@@ -31,6 +31,15 @@ class Parameters(NamedTuple):
     ids: Array
     scales: Array
     """By slot, what a feature's values are multiplied by; or `ALL_ONES`."""
+
+    def copy(self) -> "Parameters":
+        """Of what training changes."""
+        return self._replace(
+            intercept=self.intercept.copy(),
+            cells=self.cells.copy(),
+            factors=self.factors[: self.used[0]].copy(),
+            used=self.used.copy(),
+        )
 
 
 class Draw(NamedTuple):
@@ -59,11 +68,11 @@ def pull(model: Parameters, slots: Array, out: BatchWeights) -> int:
     cells, last, rows = model.cells, len(slots) - 1, 1
     out.intercept[0] = model.intercept[0].w
     for i in range(len(slots)):
-        prefetch(cells, slots[at(min(i + _AHEAD, last))], 0)
+        prefetch(cells, slots[at(min(i + AHEAD, last))], 0)
         out.w[i], out.row[i] = cells[slots[i]].w, max(cells[slots[i]].row, 0)
     if out.V.shape[1]:
         for i in range(len(slots)):
-            prefetch(model.factors, out.row[at(min(i + _AHEAD, last))], 0)
+            prefetch(model.factors, out.row[at(min(i + AHEAD, last))], 0)
             source = out.row[i]
             out.row[i] = rows if source else 0
             for lane in range(0, out.V.shape[1], LANES):  # with no factors, this copies zeros
@@ -82,16 +91,16 @@ def push(model: Parameters, slots: Array, gradient: BatchWeights, rule: Rule) ->
         none = np.float32(0)
         _ftrl(model.intercept[0], gradient.intercept[0], rule, none, none)
     for i in range(len(slots)):
-        prefetch(cells, slots[at(min(i + 2 * _AHEAD, last))], 0)
-        coming = at(min(i + _AHEAD, last))
+        prefetch(cells, slots[at(min(i + 2 * AHEAD, last))], 0)
+        coming = at(min(i + AHEAD, last))
         prefetch(model.factors, cells[slots[coming]].row, 0)
         prefetch(model.factors, cells[slots[coming]].row, 4 * width)
         cell = cells[slots[i]]
         _ftrl(cell, gradient.w[i], rule, rule.l1, rule.l2)
         if gradient.row[i]:
             _adagrad(model.factors, cell.row, gradient.V, gradient.row[i], rule)
-        elif cell.row == WAITING and cell.w != 0:
-            _give_factors(model, slots[i], rule.draw)
+        else:
+            give_if_due(model, slots[i], rule.draw)
 
 
 @kernel
@@ -129,13 +138,24 @@ def rescale(model: Parameters, slots: Array, weights: BatchWeights) -> None:
 
 
 @inlined
+def weight_of(z: Any, root: Any, rule: Rule, l1: Any) -> Any:
+    return (z - min(max(z, -l1), l1)) * rule.lr / (rule.beta + root)
+
+
+@inlined
+def give_if_due(model: Parameters, slot: int, draw: Draw) -> None:
+    if model.cells[slot].row == WAITING and model.cells[slot].w != 0:
+        _give_factors(model, slot, draw)
+
+
+@inlined
 def _ftrl(cell: Any, slope: Any, rule: Rule, l1: Any, l2: Any) -> None:
     w, before = cell.w, cell.root
     g = slope + l2 * w
     after = np.sqrt(before * before + g * g)
     z = cell.z - g + (after - before) * w / rule.lr
     cell.z, cell.root = z, after
-    cell.w = (z - min(max(z, -l1), l1)) * rule.lr / (rule.beta + after)
+    cell.w = weight_of(z, after, rule, l1)
 
 
 @inlined

@@ -1,51 +1,69 @@
 """Passes over rows, where each worker has its own rows and owns the features that hash to it."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
+from looseknit.fm.data.pile import Pile
 from looseknit.fm.engine import Engine, Route, batches_of
 from looseknit.fm.kernels.batches import most_entries
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.gradients import BatchWeights, Objective
 from looseknit.fm.kernels.messages import find_owners
-from looseknit.fm.kernels.updates import Rule, add_up, push
+from looseknit.fm.kernels.updates import Parameters, Rule, add_up, push
 from looseknit.fm.model import LARGE_VALUE, Model
 from looseknit.fm.rows import Rows
-from looseknit.fm.sharded.letters import Mail
-from looseknit.fm.sharded.pipeline import Pipeline, Timetable
+from looseknit.fm.sharded.local_training import LocalTraining, TrainingRound
 from looseknit.fm.sharded.requests import ask, distinct, look_up
-from looseknit.fm.sharded.step import Apply, Step
+from looseknit.fm.sharded.schedule import run_rounds
+from looseknit.fm.sharded.step import GradientStep, ScoringStep
 from looseknit.fm.sharded.team import ClusterTeam
+from looseknit.fm.sharded.working_set import Numbering, WorkingSet
 
-DEFAULT_DELAY = 2
-
-_PASS_BATCH = 4096
-_STRETCH_STEPS, _STRETCH_ROWS = 256, 1 << 18
+_PASS_ROWS = 1 << 14
+_ROUND_ROWS = 1 << 16
+"""The most for each thread. Longer rounds send less for each row, and take more memory."""
+_ROUNDS_A_STRETCH = 8
 """Between stretches nothing is under way, so a checkpoint can be taken."""
 
 _SIGHTING = np.dtype([("id", "u8"), ("times", "u4"), ("largest", "f4")])
 
 
 class ShardedEngine(Engine):
-    """Keys are ids. Every worker must make each call, if only with no rows."""
+    """Every worker must make each call, if only with no rows.
+
+    Keys are ids, but for the rows that stay in memory, which have a `Numbering`.
+    """
 
     key = np.uint64
     team: ClusterTeam
 
     def __init__(self, model: Model, threads: int, team: ClusterTeam, delay: int | None) -> None:
-        super().__init__(model, threads)
-        self.team, delay = team, DEFAULT_DELAY if delay is None else delay
-        self._timetable, self._mail = Timetable.with_delay(delay), Mail(team)
-        self.batches_at_once = team.size * (1 + delay)
+        super().__init__(model, threads, delay)
+        self.team, self._delay, self._kept = team, delay, Numbering(np.empty(0, np.uint64))
+        self.deals_rows, self._dealer = delay != 0, np.random.default_rng(team.rank)
+        # At n times the rate, a batch acts as n. And their squares, which set the rate, are too few.
+        self.batches_at_once = team.size if delay == 0 else self._trainers * team.size**1.5
 
     def owns(self, ids: Array) -> Array:
         owners = np.empty(len(ids), np.uint32)
         find_owners(np.array(ids), self.team.size, owners)
         return owners == self.team.rank
+
+    def deal(self, rows: Rows) -> Rows:
+        """At random: in a round, a worker whose rows are all of a kind would fit only that kind."""
+        if not self.deals_rows:
+            return rows
+        takers = self._dealer.permutation(self.team.size)[
+            self._dealer.permutation(rows.size) % self.team.size
+        ]
+        parts = [rows.take(np.flatnonzero(takers == peer)) for peer in range(self.team.size)]
+        received = self.team.exchange([part.as_bytes() for part in parts])
+        pile = Pile(self.key, sum(map(len, received)))
+        for part in received:
+            pile.add(Rows.from_bytes(part))
+        return pile.finish()
 
     def meet(self, rows: Rows) -> Rows:
         ids, places = distinct(rows.keys)
@@ -60,52 +78,87 @@ class ShardedEngine(Engine):
     def with_keys(self, rows: Rows) -> Rows:
         return rows
 
+    def keep(self, train: Rows, held: Rows) -> tuple[Rows, Rows]:
+        self._kept, (train, held) = Numbering.of(train, held)
+        return train, held
+
     def ids_of(self, keys: Array) -> Array:
-        return keys
+        return keys if keys.dtype == self.key else self._kept.ids[keys]
 
     def route(self, keys: Array) -> Route:
-        return _RouteToOwners(keys, self)
+        return _RouteToOwners(self.ids_of(keys), self)
 
-    def stretch(self, batch_size: int) -> int:
-        return batch_size * max(1, min(_STRETCH_STEPS, _STRETCH_ROWS // batch_size))
+    def stretch(self, batch_size: int, seen: int) -> int:
+        rows = min(
+            int(seen * K("GROW", 0.5)) // self.team.size,
+            _ROUNDS_A_STRETCH * _ROUND_ROWS * self._trainers,
+        )
+        return batch_size * max(rows // batch_size, _ROUNDS_A_STRETCH)
 
     def train(
         self, rows: Rows, order: Array, batch_size: int, objective: Objective, rule: Rule
     ) -> float:
-        """A step is one update, from the joined batches of all workers."""
-        apply = partial(push, self.model.parameters, rule=rule)
-        return self._run(rows, order, batch_size, lambda step: step.learn(objective), apply)
+        if self._delay == 0:
+            return self._train_in_step(rows, order, batch_size, objective, rule)
+
+        def descend(copy: Parameters, rows: Rows, order: Array, rule: Rule) -> float:
+            return self.descend(copy, rows, order, batch_size, objective, rule)
+
+        team, batches = self.team, -(-len(order) // (batch_size * _ROUNDS_A_STRETCH))
+        if self._delay is not None:  # a batch lacks the rest of its round, and the one before
+            batches = min(batches, (1 + self._delay) // 2)
+        length = max(batches, 1) * batch_size
+        reports = team.gather([len(order), length, len(self.model.parameters.scales)])
+        sizes, lengths, scales = np.transpose(reports)
+        training = LocalTraining(
+            self.model, team.size, rule, batch_size, descend, bool(scales.any())
+        )
+
+        def round(number: int, own: WorkingSet) -> TrainingRound:
+            everyone = np.clip(sizes - number * lengths, 0, lengths).sum()
+            return TrainingRound(training, own, own.rows.size / everyone or 1.0)
+
+        sets, most = self._working_sets(rows, order, length)
+        return run_rounds(team, (round(*pair) for pair in enumerate(sets)), most)
 
     def add_gradient(self, rows: Rows, objective: Objective, whole: BatchWeights) -> float:
-        apply, order = partial(add_up, self.model.parameters, whole=whole), np.arange(rows.size)
-        return self._run(rows, order, _PASS_BATCH, lambda step: step.learn(objective), apply)
+        apply = partial(add_up, self.model.parameters, whole=whole)
+        sets, most = self._working_sets(rows, np.arange(rows.size), _PASS_ROWS)
+        steps = (GradientStep(self.model, own, self.team.size, objective, apply) for own in sets)
+        return run_rounds(self.team, steps, most)
 
     def margins(self, rows: Rows) -> Array:
         out = np.empty(rows.size, np.float32)
-        self._run(rows, np.arange(rows.size), _PASS_BATCH, lambda step: step.score(out), None)
+        sets, most = self._working_sets(rows, np.arange(rows.size), _PASS_ROWS)
+        steps = (
+            ScoringStep(self.model, own, self.team.size, out[number * _PASS_ROWS :])
+            for number, own in enumerate(sets)
+        )
+        run_rounds(self.team, steps, most)
         return out
 
-    def _run(
-        self,
-        rows: Rows,
-        order: Array,
-        batch_size: int,
-        compute: Callable[[Step], float],
-        apply: Apply | None,
+    def _train_in_step(
+        self, rows: Rows, order: Array, batch_size: int, objective: Objective, rule: Rule
     ) -> float:
-        workers, batches = self.team.size, batches_of(order, batch_size)
-        entries = most_entries(rows.starts, order, batch_size)
-        count, longest = np.max(self.team.gather([len(batches), entries]), axis=0).tolist()
-        if not count:
-            return 0.0
-        batches += [order[:0]] * (count - len(batches))
-        room = self._take_room(0, entries)
-        steps = (Step(self.model, rows, chosen, room, workers) for chosen in batches)
-        with ThreadPoolExecutor(1) if self.threads > 1 else nullcontext() as helper:
-            shape = self._timetable, workers, self.model.dim, longest
-            loss = Pipeline(self._mail, *shape, compute, apply, helper).run(steps, count)
-        self._spare.append(room)
-        return loss
+        """One update from the joined batches of all workers, and then the next."""
+        apply = partial(push, self.model.parameters, rule=rule)
+        sets, most = self._working_sets(rows, order, batch_size)
+        steps = (GradientStep(self.model, own, self.team.size, objective, apply) for own in sets)
+        return sum(run_rounds(self.team, iter([step]), most) for step in steps)
+
+    def _working_sets(
+        self, rows: Rows, order: Array, length: int
+    ) -> tuple[Iterator[WorkingSet], int]:
+        """Of `length` rows each, and as many as any worker has. Also returns a bound on their size."""
+        numbering = self._kept
+        if rows.keys.dtype == self.key:
+            numbering, (rows,) = Numbering.of(rows.take(order))
+            order = np.arange(rows.size)
+        parts, entries = batches_of(order, length), most_entries(rows.starts, order, length)
+        own = [len(parts), min(entries, len(numbering.ids))]
+        count, most = np.max(self.team.gather(own), axis=0).tolist()
+        parts += [order[:0]] * (count - len(parts))
+        return (numbering.working_set(rows, chosen, entries) for chosen in parts), most
 
 
 class _RouteToOwners(Route):

@@ -1,66 +1,103 @@
-"""What a worker does for one step: with its own batch, and as the owner of some features."""
+"""Rounds that leave the weights as they came: to score rows, or to find their gradient."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from looseknit.fm.kernels import steps
-from looseknit.fm.kernels.batches import gather
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.kernels.gradients import BatchWeights, Objective, new_weights
-from looseknit.fm.kernels.messages import add_packed, unpack
-from looseknit.fm.kernels.steps import StepBuffers
+from looseknit.fm.kernels.gradients import BatchWeights, Objective, backward, forward, new_weights
+from looseknit.fm.kernels.lanes import aligned
+from looseknit.fm.kernels.messages import add_packed, longest_message, pack, unpack
 from looseknit.fm.kernels.updates import pull
 from looseknit.fm.model import Model
-from looseknit.fm.rows import Rows, room_for
+from looseknit.fm.rows import Rows
 from looseknit.fm.sharded.requests import ask, look_up
+from looseknit.fm.sharded.working_set import WorkingSet
 
 Apply = Callable[[Array, BatchWeights], None]
-"""Takes slots, and their gradient summed over all workers' batches."""
+"""Takes slots, and their gradient summed over all workers' rows."""
 
 
-class Step:
-    """The methods are its stages, in order."""
+class _Step:
+    def __init__(self, model: Model, own: WorkingSet, workers: int) -> None:
+        self._model, self._own, self.asking = model, own, ask(own.ids, workers)
+        self._sums = aligned(1, model.width)
 
-    def __init__(
-        self, model: Model, source: Rows, chosen: Array, shared: StepBuffers, workers: int
-    ) -> None:
-        """Steps compute one at a time, so they share all their room but that for the rows."""
-        rows = room_for(len(chosen), len(shared.batch.rows.keys), np.uint32)
-        self._room = shared._replace(batch=shared.batch._replace(rows=rows))
-        self._model, self._source, self.chosen = model, source, chosen
-        self._entries, self._distinct = gather(source, chosen, self._room.batch)
-        self.asking = ask(shared.batch.features[: self._distinct], workers)
-        self.gradient = shared.gradient
+    def longest(self, features: int) -> int:
+        return longest_message(features, self._model.dim)
 
-    def serve(self, requests: list[Array]) -> BatchWeights:
-        self.asked = look_up(requests, self._model.index)
-        served = new_weights(len(self.asked.slots), self._model.width)
-        self._served_factors = pull(self._model.parameters, self.asked.slots, served)
-        self._served_rows = served.row
-        return served
+    def serve(self, requests: list[Array]) -> list[Array]:
+        self._asked = look_up(requests, self._model.index)
+        self._served = new_weights(len(self._asked.slots), self._model.width)
+        self._served_factors = pull(self._model.parameters, self._asked.slots, self._served)
+        return self._packed(self._served, self._asked.places)
 
-    def receive(self, messages: list[Array]) -> None:
-        self._factors, dim = 1, self._model.dim
-        for message, places in zip(messages, self.asking.places, strict=True):
-            self._factors = unpack(message, places, dim, self._room.weights, self._factors)
+    def receive(self, weights: list[Array]) -> None:
+        self._weights, self._factors = new_weights(len(self._own.ids), self._model.width), 1
+        for message, places in zip(weights, self.asking.places, strict=True):
+            self._factors = unpack(
+                message[None], places, self._model.dim, self._weights, self._factors
+            )
 
-    def score(self, out: Array) -> float:
-        """For consecutive rows. `out` has a place for each row of the source."""
-        if len(self.chosen):
-            own = out[self.chosen[0] : self.chosen[-1] + 1]
-            steps.score_from(self._source, self._entries, self._room, own)
+    def _half(self, half: int) -> tuple[slice, Rows]:
+        rows = self._own.rows
+        first, last = (rows.size * end // 2 for end in (half, half + 1))
+        part, starts = slice(first, last), rows.starts[first : last + 1]
+        return part, rows._replace(
+            labels=rows.labels[part], weights=rows.weights[part], starts=starts
+        )
+
+    def _packed(self, weights: BatchWeights, places: list[Array]) -> list[Array]:
+        rooms = [np.empty((1, self.longest(len(own))), np.float32) for own in places]
+        return [
+            room[0, : pack(weights, own, self._model.dim, room)]
+            for own, room in zip(places, rooms, strict=True)
+        ]
+
+
+class ScoringStep(_Step):
+    def __init__(self, model: Model, own: WorkingSet, workers: int, out: Array) -> None:
+        super().__init__(model, own, workers)
+        self._out = out
+
+    def compute(self, half: int) -> float:
+        part, rows = self._half(half)
+        forward(rows, self._weights, self._sums, self._out[part])
         return 0.0
 
-    def learn(self, objective: Objective) -> float:
-        """Returns the summed loss."""
-        sizes = len(self.chosen), self._entries, self._distinct, self._factors
-        return steps.learn_from(self._source, *sizes, objective, self._room)
+    def reply(self) -> list[Array]:
+        return [np.zeros(1, np.float32)] * len(self.asking.places)
 
-    def update(self, messages: list[Array], apply: Apply) -> None:
-        total = new_weights(len(self.asked.slots), self._model.width)
-        total = total._replace(row=self._served_rows)
-        total.w[:], total.V[: self._served_factors] = 0, 0
-        for message, places in zip(messages, self.asked.places, strict=True):
-            add_packed(message, places, self._model.dim, total)
-        apply(self.asked.slots, total)
+    def merge(self, replies: list[Array]) -> None:
+        pass
+
+
+class GradientStep(_Step):
+    def __init__(
+        self, model: Model, own: WorkingSet, workers: int, objective: Objective, apply: Apply
+    ) -> None:
+        super().__init__(model, own, workers)
+        self._objective, self._apply = objective, apply
+
+    def receive(self, weights: list[Array]) -> None:
+        super().receive(weights)
+        self._gradient = _zeros_like(self._weights, self._factors)
+
+    def compute(self, half: int) -> float:
+        """Returns the summed loss."""
+        rows = self._half(half)[1]
+        return backward(rows, self._weights, self._objective, self._sums, self._gradient)
+
+    def reply(self) -> list[Array]:
+        return self._packed(self._gradient, self.asking.places)
+
+    def merge(self, replies: list[Array]) -> None:
+        total = _zeros_like(self._served, self._served_factors)
+        for message, places in zip(replies, self._asked.places, strict=True):
+            add_packed(message[None], places, self._model.dim, total)
+        self._apply(self._asked.slots, total)
+
+
+def _zeros_like(weights: BatchWeights, factors: int) -> BatchWeights:
+    V = aligned(factors, weights.V.shape[1])
+    return BatchWeights(np.zeros(1, np.float32), np.zeros_like(weights.w), weights.row, V)

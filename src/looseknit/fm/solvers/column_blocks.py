@@ -26,7 +26,7 @@ def cut_into_blocks(rows: Rows, engine: Engine, all_rows: int, recipe: Recipe) -
     """Every worker gets the same blocks, each with the columns that its own rows have."""
     index = Index()
     columns = index.add(rows.keys.astype(np.uint64, copy=False))
-    keys: Array = index.ids[1:].astype(engine.key)
+    keys: Array = index.ids[1:].astype(rows.keys.dtype)
     sizes = np.bincount(columns, minlength=1)[1:]
     block_of, count = _assign(engine.ids_of(keys), sizes, engine, all_rows, recipe)
     order = np.argsort(block_of, kind="stable")

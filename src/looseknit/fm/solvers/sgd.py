@@ -87,10 +87,10 @@ class Sgd(Solver):
         overshoots, and the swings inflate AdaGrad's sums, which holds the factors back for good.
         """
         engine, recipe, workers = self._engine, self._recipe, self._team.size
+        seen = epoch * self._problem.rows.rows + done * workers
         if recipe.batch_growth:
-            seen = epoch * self._problem.rows.rows + done * workers
             safe = recipe.batch_growth * math.sqrt(seen) / engine.batches_at_once
             if (size := max(int(safe), _SMALLEST_BATCH)) < recipe.batch_size:
                 steps = max(seen // (2 * workers * size), _FEWEST_STEPS)
-                return size, min(size * steps, engine.stretch(size))
-        return recipe.batch_size, engine.stretch(recipe.batch_size)
+                return size, min(size * steps, engine.stretch(size, seen))
+        return recipe.batch_size, engine.stretch(recipe.batch_size, seen)

@@ -1,0 +1,99 @@
+"""The order in which workers ask, serve, compute and merge, so that no result depends on timing.
+
+While a worker computes the first half of a round, the last round's replies and the next one's
+request are under way. During the second half, the next round's weights are. So those lack the
+changes of one round.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from looseknit.fm.kernels.compiling import Array
+from looseknit.fm.sharded.requests import Asking
+from looseknit.fm.sharded.team import FIRST_FREE_TAG, ClusterTeam, Transfer
+
+_REQUESTS, _WEIGHTS, _REPLIES = range(FIRST_FREE_TAG, FIRST_FREE_TAG + 3)
+
+
+class Round(Protocol):
+    """A worker's part, with its own rows and as an owner. A list has an array for each worker.
+
+    Messages are float32, and one that has arrived may run on beyond its end.
+    """
+
+    asking: Asking
+
+    def longest(self, features: int) -> int:
+        """Of a message about so many."""
+
+    def serve(self, requests: list[Array]) -> list[Array]: ...
+
+    def receive(self, weights: list[Array]) -> None: ...
+
+    def compute(self, half: int) -> float: ...
+
+    def reply(self) -> list[Array]: ...
+
+    def merge(self, replies: list[Array]) -> None: ...
+
+
+def run_rounds(team: ClusterTeam, rounds: Iterator[Round], most_features: int) -> float:
+    """Every worker has equally many. Returns the sum of what `compute` gave."""
+    merging, total = None, 0.0
+    if following := _ask(team, rounds, most_features):
+        following.serve()
+    while current := following:
+        following = _ask(team, rounds, most_features)
+        current.round.receive(current.weights.wait())
+        total += current.round.compute(half=0)
+        if merging:
+            merging.round.merge(merging.replies.wait())
+        if following:
+            following.serve()
+        total += current.round.compute(half=1)
+        current.replies.send(current.round.reply())
+        merging = current
+    if merging:
+        merging.round.merge(merging.replies.wait())
+    return total
+
+
+class _Swap:
+    """A message from every worker to every other. gloo sends only into room that is waiting."""
+
+    def __init__(self, team: ClusterTeam, tag: int, longest: Sequence[int], kind: type) -> None:
+        self._team, self._tag = team, tag
+        self._coming = team.receive(tag, [np.empty(size, kind) for size in longest])
+        self._going: Transfer
+
+    def send(self, parts: list[Array]) -> None:
+        self._going = self._team.send(self._tag, parts)
+
+    def wait(self) -> list[Array]:
+        parts = self._coming.wait()
+        parts[self._team.rank] = self._going.wait()[self._team.rank]
+        return parts
+
+
+class _RoundInFlight:
+    def __init__(self, team: ClusterTeam, round: Round, most_features: int) -> None:
+        self._team, self.round, requests = team, round, round.asking.requests
+        self.weights = self._expect(_WEIGHTS, requests)
+        self._requests = _Swap(team, _REQUESTS, [1 + most_features] * team.size, np.uint64)
+        self._requests.send([np.append(np.uint64(len(ids)), ids) for ids in requests])
+
+    def serve(self) -> None:
+        requests = [message[1 : 1 + int(message[0])] for message in self._requests.wait()]
+        self.replies = self._expect(_REPLIES, requests)
+        self.weights.send(self.round.serve(requests))
+
+    def _expect(self, tag: int, requests: list[Array]) -> _Swap:
+        longest = [self.round.longest(len(ids)) for ids in requests]
+        return _Swap(self._team, tag, longest, np.float32)
+
+
+def _ask(team: ClusterTeam, rounds: Iterator[Round], most_features: int) -> _RoundInFlight | None:
+    round = next(rounds, None)
+    return _RoundInFlight(team, round, most_features) if round else None
