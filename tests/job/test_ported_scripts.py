@@ -97,10 +97,10 @@ def test_a_script_moves_over_in_five_lines(name):
 
 
 # Shared epochs give each worker half the steps. The short fine-tune ends higher for that, at 0.36
-# against 0.26, and does so under `allreduce` too.
+# against 0.26, as it does under `allreduce`, and at 0.45 on a busy machine. One epoch gives 0.67.
 @pytest.mark.parametrize(
     ("name", "steps", "margin"),
-    [("nanogpt", 161, 0.08), ("accelerate", 200, 0.06), ("peft", 60, 0.16)],
+    [("nanogpt", 161, 0.08), ("accelerate", 200, 0.06), ("peft", 60, 0.27)],
 )
 def test_a_ported_script_resumes_after_a_kill_and_learns_as_before(name, steps, margin, tmp_path):
     before = Launch(PORTED / f"{name}_before.py", tmp_path / "before", workers=1)

@@ -32,10 +32,12 @@ def fork_the_server():
         if pid := os.fork():
             return pid
         try:
+            # Not closed: logging's handlers would then write to whatever got their numbers.
+            nowhere = os.open(os.devnull, os.O_RDWR)
             for descriptor in set(range(3, 256)) - set(kept):
                 with contextlib.suppress(OSError):
-                    os.close(descriptor)
-            left_open = sys.stdin, sys.stdout, sys.stderr  # noqa: F841 - their numbers get reused
+                    os.fstat(descriptor)
+                    os.dup2(nowhere, descriptor)
             sys.stdin = None
             sys.stdout, sys.stderr = (os.fdopen(n, "w", buffering=1, closefd=False) for n in (1, 2))
             exec(arguments[-1], {})
