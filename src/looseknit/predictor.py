@@ -56,16 +56,25 @@ class Predictor:
             raise UsageError(complaint(error)) from None
         return "".join(self._trained.generate(prompt, settings))
 
-    def score(self, row: Any) -> float:
-        """A factorization machine's prediction for one row, from any thread.
+    def score(self, row: Any, candidates: Any = None) -> Any:
+        """A factorization machine's prediction, from any thread: a float for one row, and a NumPy
+        array for a data frame or for candidates.
 
         Args:
-            row: for a table, a dict of cells by column, or a list in the training's order. For
-                other formats a line, with its label or without, or a dict of values by id.
+            row: for a table, a dict of cells by column, a list in the training's order, or a data
+                frame. For other formats a line, with its label or without, or a dict of values by
+                id.
+            candidates: the parts that differ, each to be scored with `row`. For a table, a dict of
+                columns, a data frame or a list of dicts. Otherwise a list of lines or dicts.
         """
         if not hasattr(self._trained, "score_row"):
             raise UsageError("score is for factorization machines. Call predict([input]).")
-        return self._trained.score_row(row)
+        is_frame = hasattr(type(row), "columns")
+        if candidates is None:
+            return self._trained.score_frame(row) if is_frame else self._trained.score_row(row)
+        if is_frame:
+            raise UsageError("With candidates, score takes one row, such as a dict of cells.")
+        return self._trained.score_candidates(row, candidates)
 
 
 def load(

@@ -50,7 +50,10 @@ def read_run(folder: RunFolder) -> tuple[Command, Spec]:
 
 
 def continuing(command: Command, folder: RunFolder) -> Command:
-    """With the options of the run in `folder`, wherever `command` is silent."""
+    """With the options of the run in `folder`, wherever `command` is silent.
+
+    The columns' roles carry over in the `Spec`.
+    """
     earlier, spec = read_run(folder)
     given = command.learning.model_dump(exclude_unset=True, exclude_none=True)
     kept = earlier.learning.model_dump(exclude_none=True, exclude={"epochs"})
@@ -60,12 +63,12 @@ def continuing(command: Command, folder: RunFolder) -> Command:
         kept.pop("val_share", None)
     if given.get("solver") == "bcd":
         given.setdefault("dim", 0)
-    fixed = {"dim": spec.dim, "loss": spec.loss} | earlier.columns.model_dump()
-    for name, value in (given | command.columns.model_dump(exclude_none=True)).items():
+    fixed = {"dim": spec.dim, "loss": spec.loss}
+    for name, value in given.items():
         if fixed.get(name, value) != value:
             raise UsageError(
                 f"A model that is trained further keeps the {option(name)} that it had in "
                 f"{folder.path}. Leave it out."
             )
     learning = LearningSettings(**kept | given | {"dim": spec.dim, "loss": spec.loss})
-    return command.model_copy(update={"learning": learning, "columns": earlier.columns})
+    return command.model_copy(update={"learning": learning})

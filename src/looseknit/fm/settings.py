@@ -51,6 +51,8 @@ class InputSettings(Settings):
     """Default: by each file's name and first lines."""
     max_bad_rows: int = Field(0, ge=0)
     """How many lines that cannot be read to pass over."""
+    ffm_ids: Literal["global", "by-field"] | None = None
+    """How libffm's ids are numbered. Default: by-field if fields share ids in training."""
 
 
 class ColumnSettings(Settings):
@@ -64,6 +66,12 @@ class ColumnSettings(Settings):
     """Columns in which each value is a feature. Default: by what they hold."""
     numeric: list[str] | None = None
     """Columns to cut into bins. Default: by what they hold."""
+    multi_valued: list[str] | None = None
+    """Columns with several categories in a cell. Default: by what they hold."""
+    value_separator: str | None = Field(None, min_length=1)
+    """Between the values of --multi-valued. Default: the first there is of | ; , and a space."""
+    time: list[str] | None = None
+    """Columns of times, to learn the hour and weekday of. Default: where those show an effect."""
     ignore: list[str] | None = None
     """Columns to leave out."""
 

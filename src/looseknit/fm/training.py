@@ -58,7 +58,7 @@ class Training:
             stack.enter_context(self.session.locked(token, engine.team.rank))
             self.session.find_run()
             start, spec = self._find_start(engine)
-            sources = Sources.find(self.command, self.directory, spec, engine)
+            sources = Sources.find(self.command, self.directory, spec, engine, start.resumed)
             cache = stack.enter_context(
                 cache_folder(self.resources.cache, self.session.out, sources)
             )

@@ -31,7 +31,7 @@ from looseknit.runs.model_file import Inspection, inspect
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Identity(NamedTuple):

@@ -27,7 +27,7 @@ from looseknit.fm.data.loading import (
     report_bad_rows,
 )
 from looseknit.fm.engine import Engine
-from looseknit.fm.reading.reader import Reader, choose_schema
+from looseknit.fm.reading.reader import Reader, choose_schema, extend_schema
 from looseknit.fm.reading.schema import Schema
 from looseknit.fm.recipe import DEFAULT_VAL_SHARE
 from looseknit.runs.folder import RunFolder
@@ -47,15 +47,19 @@ class Sources:
     guesses_loss: bool
 
     @staticmethod
-    def find(command: Command, directory: Path, spec: Spec | None, engine: Engine) -> "Sources":
+    def find(
+        command: Command, directory: Path, spec: Spec | None, engine: Engine, resumed: bool = False
+    ) -> "Sources":
+        """`spec` is this run's own if it is `resumed`, and otherwise that of the run before."""
         train, val = _files_of(command, directory)
         if engine.team.size > 1:
             _require_same_on_all(train, val, engine)
+        format, given = command.input.format, command.columns
         if spec:
-            schema = spec.input
+            schema = spec.input if resumed else extend_schema(spec.input, train, format, given)
         else:
             binned = command.difacto is None
-            schema = choose_schema(train, command.input.format, command.columns, binned)
+            schema = choose_schema(train, format, given, binned, command.input.ffm_ids)
         if schema.columns:
             from looseknit.fm.reading.column_types import announce
 
@@ -76,7 +80,12 @@ class Sources:
         with closing(Cache(folder, source)) as cache:
             data = Dataset(engine, cache, budget)
             reader = Reader(
-                self.schema, settings, engine.threads, rank=team.rank, workers=team.size
+                self.schema,
+                settings,
+                engine.threads,
+                rank=team.rank,
+                workers=team.size,
+                training=True,
             )
             held = self.split.first_held_file  # each part is shared out by itself
             parts = reader.blocks(self.files[:held]), reader.blocks(self.files[held:], held)

@@ -29,8 +29,9 @@ from looseknit.fm.kernels.numbers import (
 from looseknit.fm.rows import Rows
 
 FINE, BAD_LABEL, BAD_ENTRY, BAD_FIELD_COUNT, BAD_INTEGER = range(5)
-LIBSVM, LIBFFM, ADFEA = range(3)
+LIBSVM, LIBFFM, LIBFFM_BY_FIELD, ADFEA = range(4)
 CRITEO_INTEGERS, CRITEO_FIELDS = 13, 39
+FIELD_SHIFT = np.uint64(44)
 
 _GROUP_BITS = np.uint64(12)
 _ONE, _QID = ord("1"), tuple(b"qid:")
@@ -153,6 +154,8 @@ def _entry(text: Array, start: int, dialect: int) -> tuple[Any, Any, int]:
         key, end = whole_number(text, start)
         if dialect == ADFEA:
             return _pack(before, key), one, end if end > start and key >> _GROUP_BITS == 0 else -1
+        if dialect == LIBFFM_BY_FIELD:
+            key ^= before << FIELD_SHIFT
     if end == start:
         return key, one, -1
     if text[at(end)] != COLON:

@@ -1,15 +1,18 @@
-"""Columns of text as numbers, or as the ids of features."""
+"""Columns of text as numbers, as times, or as the ids of features."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from looseknit.fm.kernels.cityhash import city_hash, hash_of
 from looseknit.fm.kernels.compiling import Array, at, inlined, kernel
+from looseknit.fm.kernels.dates import seconds_in
 from looseknit.fm.kernels.numbers import MINUS, NEWLINE, POINT, SPACE, ZERO, digit_at, real_number
+from looseknit.fm.reading.schema import Digits
 
+_DIGITS = get_args(Digits)
 _COMMA = ord(",")
 _TRUTHS = np.array([list(b"true\n"), list(b"false")], np.uint8)
 
@@ -18,11 +21,21 @@ def id_of(name: str) -> int:
     return int(hash_of(np.frombuffer(bytearray(name.encode()), np.uint8)))
 
 
+def ids_of_levels(prefix: str, count: int) -> Array:
+    return np.array([id_of(f"{prefix}{level}") for level in range(count)], np.uint64)
+
+
 def as_numbers(column: Any, decimal_comma: bool) -> Array:
     """float64, with NaN for a cell that is not a number."""
     offsets, text, scratch = _buffers(column, b"")
     out = np.empty(len(column))
     _read_numbers(offsets, text, scratch, decimal_comma, out)
+    return out
+
+
+def as_seconds(column: Any, digits: Digits) -> Array:
+    """Since 1970, with NaN for a cell that is not a time."""
+    _read_times(*_buffers(column, b""), _DIGITS.index(digits), out := np.empty(len(column)))
     return out
 
 
@@ -37,6 +50,11 @@ def as_ids(column: Any, name: str) -> tuple[Array, Array]:
 def row_as_numbers(cells: Sequence[bytes]) -> Array:
     """`as_numbers`, across one row."""
     _read_numbers(*_joined(cells), False, out := np.empty(len(cells)))
+    return out
+
+
+def cell_as_seconds(cell: bytes, digits: Digits) -> Array:
+    _read_times(*_joined([cell]), _DIGITS.index(digits), out := np.empty(1))
     return out
 
 
@@ -70,6 +88,12 @@ def _read_numbers(offsets: Array, text: Array, scratch: Array, comma: bool, out:
                 scratch[position] = POINT
         value, stop = real_number(scratch, 0)
         out[row] = value if 0 < stop == end else np.nan
+
+
+@kernel
+def _read_times(offsets: Array, text: Array, scratch: Array, digits: int, out: Array) -> None:
+    for row in range(len(out)):
+        out[row] = seconds_in(scratch, _copy_cell(offsets, text, row, scratch, 0), digits)
 
 
 @kernel

@@ -1,69 +1,76 @@
-"""Choosing, from a table's first rows, which columns are categorical, and the bins of the rest."""
+"""Choosing the role of each of a table's columns: afresh, or going on from an earlier run's."""
 
 import logging
 import re
-from typing import Any
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from looseknit.errors import UsageError, option, quoted
 from looseknit.files.cells import Table
-from looseknit.files.columns import listed, plain, position_of, positions_of, shown
+from looseknit.files.columns import listed, plain, position_of, shown
 from looseknit.files.header import has_header, names_of
-from looseknit.files.spelling import folded
-from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.reading.cell_kernels import as_numbers
+from looseknit.fm.reading.partitions import partitions_of
+from looseknit.fm.reading.roles import NAME_OF_A_THING, ColumnSample, Role
+from looseknit.fm.reading.sample import Sample
 from looseknit.fm.reading.schema import Columns
-from looseknit.fm.reading.tables import is_missing
+from looseknit.fm.reading.tables import NamedTable, as_labels, open_table
 from looseknit.fm.settings import ColumnSettings
 
 log = logging.getLogger(__name__)
 
-_SAMPLED_ROWS = 50_000
-_SAMPLED_PARTS = 16
-_FEW_VALUES = 32
-_MOST_TYPED_VALUES = 1000
 _USUAL_LABELS = ("label", "click", "target", "rating", "y")
-_NAME_OF_AN_ID = re.compile(r"(^|[\W_]|user|item|movie|product|customer)id$", re.IGNORECASE)
-_WRITTEN_FOR_PEOPLE = r"^\s*[-+(\x{2212}]?[$€£]?\s?\d[\d.,'\x{a0}\x{202f} ]*\s?[%€)]?\s*$"
+_PART_OF_A_DATE = re.compile(r"(^|[\W_])(year|quarter|month|week|day|date|dt|ds)$")
+
+_Told = dict[str, set[str]]
+"""The roles that the user gave to each column."""
 
 
-def choose_columns(table: Table, given: ColumnSettings) -> Columns:
-    header, names, label = _find_label(table, given.label)
-    chosen = {
-        role: [names[position_of(name, names, table.path)] for name in listed(value, names)]
-        for role, value in given.model_dump(exclude={"label"}).items()
-    }
-    _require_one_role({"label": [label]} | chosen)
-    left_out = {label, "", *chosen["weight"], *chosen["ignore"]}
-    features = sorted(name for name in names if name not in left_out)
-    if not features:
-        raise UsageError(f"{table.path} has no column to learn from. Check its separator.")
-    positions = positions_of(features, names, table.path)
-    sample = _sample(table, header, positions)
-    categorical: list[str] = []
-    numeric: dict[str, list[float]] = {}
-    for name, position, column in zip(features, positions, sample, strict=True):
-        numbers = as_numbers(column, table.decimal_comma)
-        as_category, as_number = name in chosen["categorical"], name in chosen["numeric"]
-        if not as_category and not as_number:
-            written = table.first_row[position] if header else name
-            as_category, as_number = _guess(table, written, column, numbers)
-        if as_category:
-            categorical.append(name)
-            _warn_of_two_spellings(name, column)
-        numeric |= {name: _edges(numbers[~np.isnan(numbers)])} if as_number else {}
-    weight = next(iter(chosen["weight"]), None)
-    return Columns(
-        names=names,
-        header=header,
+def choose_columns(
+    table: Table,
+    given: ColumnSettings,
+    others: Sequence[Path] = (),
+    open: Callable[[Path], Table] = lambda path: open_table(path, "csv"),
+    earlier: Columns | None = None,
+) -> Columns:
+    """`others` are the table's further files. The features of an `earlier` run stay as they are."""
+    if earlier:
+        label = earlier.label
+        first = NamedTable.like(table, earlier.header, earlier.names, label)
+    else:
+        first, label = _find_label(table, given.label)
+    sample = Sample(first, label, others, open)
+    told = _told(given, label, sample, earlier)
+    start = earlier or Columns(
+        names=[],
+        header=first.header,
         label=label,
-        weight=weight,
-        categorical=categorical,
-        numeric=numeric,
+        weight=next((name for name in told if "weight" in told[name]), None),
+        categorical=[],
+        numeric={},
     )
+    ignored = _ignored(start) - told.keys() | {name for name in told if "ignore" in told[name]}
+    kept = start.only(set(start.features) - ignored)
+    settled = {"", label, start.weight, *ignored, *kept.features}
+    roles = _roles(sample, label, sorted(set(sample.names) - settled), told, given.value_separator)
+    columns = _with_roles(kept, roles)
+    if not columns.features:
+        reasons = [f"{quoted(name)} is {why}." for name, why in columns.left_out.items()]
+        remedy = " ".join([*reasons, "To use one, give --categorical."])
+        raise UsageError(
+            f"{table.path} has no column to learn from. "
+            + (remedy if reasons else "Check its separator.")
+        )
+    present = [name for name in columns.features if name in sample.names]
+    new = [name for name in present if earlier and name not in earlier.features]
+    if new:
+        log.info("New in this run: %s.", ", ".join(map(shown, new)))
+    layout = {
+        "names": sample.own if first.header else start.names or first.own,
+        "partitions": list(sample.partitions),
+        "added": [name for name in present if name in new or name not in first.names],
+        "ignored": sorted(ignored),
+    }
+    return columns.model_copy(update=layout)
 
 
 def announce(columns: Columns) -> None:
@@ -75,90 +82,115 @@ def announce(columns: Columns) -> None:
         "Numeric, in bins": numeric - categorical,
         "Both categorical and numeric": categorical & numeric,
     }
-    roles["Ignored"] = set(columns.names).difference(*roles.values())
+    for name, separator in columns.multi_valued.items():
+        roles.setdefault(f"Several values, in lists or split at {quoted(separator)}", set()).add(
+            name
+        )
+    for name, time in columns.times.items():
+        parts = " and ".join([*time.cycles, *["period"] * bool(time.edges)])
+        roles.setdefault(f"Times, by {parts}", set()).add(name)
+    for name, why in columns.left_out.items():
+        roles.setdefault(f"Left out, as {why}", set()).add(name)
+    every = [*columns.names, *columns.partitions]
+    roles["Ignored"] = set(every).difference(*roles.values())
     for role, members in roles.items():
-        names = [shown(name) or "(no name)" for name in columns.names if name in members]
-        if names:
+        if names := [shown(name) or "(no name)" for name in every if name in members]:
             log.info("%s: %s.", role, ", ".join(names))
 
 
-def _find_label(table: Table, given: str | None) -> tuple[bool, list[str], str]:
-    """Whether there is a header, the columns' names, and the label's."""
+def _find_label(table: Table, given: str | None) -> tuple[NamedTable, str]:
+    in_folders = partitions_of(table.path)
     usual = [name for name in map(plain, table.first_row) if name in _USUAL_LABELS]
+    usual = usual or [name for name in in_folders if name in _USUAL_LABELS]
     if given is None and len(usual) != 1:
         raise UsageError(
             f"{table.path}: give --label, the column to predict, by name or by position from 1. "
             f"The first row is {quoted(', '.join(table.first_row))}."
         )
     label = given or usual[0]
-    names = names_of(table, header := has_header(table, label))
-    return header, names, names[position_of(label, names, table.path)]
+    header = has_header(table, None if plain(label) in in_folders else label)
+    named = NamedTable(table, header, names_of(table, header))
+    return named, named.names[position_of(label, named.names, table.path)]
 
 
-def _require_one_role(chosen: dict[str, list[str]]) -> None:
-    roles: dict[str, str] = {}
-    for role, names in chosen.items():
-        for name in names:
-            other = roles.setdefault(name, role)
-            if other != role and {other, role} != {"categorical", "numeric"}:
-                raise UsageError(f"{quoted(name)} is both {option(other)} and {option(role)}.")
+def _told(given: ColumnSettings, label: str, sample: Sample, earlier: Columns | None) -> _Told:
+    path, names = sample.first.table.path, sample.names
+    if earlier:  # a column that has gone may still be named
+        before = {*earlier.names, *earlier.partitions, *earlier.ignored}
+        names = [*names, *sorted(before.difference(names))]
+    if given.value_separator and not given.multi_valued:
+        raise UsageError("--value-separator is for the columns of --multi-valued. Name them.")
+    told: _Told = {label: {"label"}}
+    for role, value in given.model_dump(exclude={"value_separator"}).items():
+        for name in (names[position_of(one, names, path)] for one in listed(value, names)):
+            for other in told.setdefault(name, set()) - {role}:
+                if {other, role} != {"categorical", "numeric"}:
+                    raise UsageError(f"{quoted(name)} is both {option(other)} and {option(role)}.")
+            told[name].add(role)
+            if earlier and not _may_take(earlier, name, role, given.value_separator):
+                raise UsageError(
+                    "A model that is trained further keeps the roles that its columns had. "
+                    f"Leave {quoted(name)} out of {option(role)}."
+                )
+    return told
 
 
-def _sample(table: Table, header: bool, positions: list[int]) -> list[Any]:
-    parts, size = [[pa.array([], pa.string())] * len(positions)], 0
-    for part in table.parts(header):
-        cells = part.read(positions)
-        parts.append(cells.columns)
-        if (size := size + cells.size) >= _SAMPLED_ROWS or len(parts) > _SAMPLED_PARTS:
-            break
-    return [pa.concat_arrays(pieces)[:_SAMPLED_ROWS] for pieces in zip(*parts, strict=True)]
+def _may_take(earlier: Columns, name: str, role: str, separator: str | None) -> bool:
+    if role in ("label", "weight") or name == earlier.weight:
+        return role in ("label", "weight") and name == getattr(earlier, role)
+    if role == "ignore" or name not in earlier.features:
+        return True
+    if name in earlier.times:
+        return role == "time" or (role == "numeric" and bool(earlier.times[name].edges))
+    if name in earlier.multi_valued:
+        return role == "multi_valued" and separator in (None, earlier.multi_valued[name])
+    return role in ("categorical", "numeric") and name in getattr(earlier, role)
 
 
-def _guess(table: Table, name: str, column: Any, numbers: Array) -> tuple[bool, bool]:
-    """Whether it is categorical, and whether numeric. Whole numbers may be codes or amounts."""
-    given = ~is_missing(column)
-    _refuse_formatted(table, name, column.filter(given), numbers[given])
-    found = numbers[~np.isnan(numbers)]
-    if len(found) <= 0.9 * given.sum():
-        return True, False
-    if (found != np.round(found)).any():
-        return False, True
-    distinct = len(np.unique(found))
-    if distinct <= _FEW_VALUES or _NAME_OF_AN_ID.search(name) or np.abs(found).max() > 2**53:
-        return True, False
-    return distinct < len(found) or len(found) < given.sum(), True
+def _ignored(columns: Columns) -> set[str]:
+    used = {"", columns.label, columns.weight, *columns.features, *columns.left_out}
+    return {*columns.ignored, *(name for name in columns.names if name not in used)}
 
 
-def _refuse_formatted(table: Table, name: str, column: Any, numbers: Array) -> None:
-    """1,234 or 5% would pass for text, and lose its order."""
-    unread = column.filter(np.isnan(numbers))
-    amounts = pc.match_substring_regex(unread, _WRITTEN_FOR_PEOPLE)
-    addresses = pc.match_substring_regex(unread, r"^[\d\s]+\.\d+\.[\d.]+\s*$")  # or dates
-    if len(unread) and pc.all(amounts).as_py() and not pc.any(addresses).as_py():
-        raise UsageError(
-            f"{table.path}: column {quoted(name)} has {quoted(unread[0].as_py())}. Write plain "
-            "numbers with a decimal point, or if it is text, give it as --categorical."
-        )
+def _roles(
+    sample: Sample, label: str, names: list[str], told: _Told, separator: str | None
+) -> dict[str, Role]:
+    table = sample.first.table
+    spelt = {plain(name): name for name in table.first_row if sample.first.header}
+    targets, *cells = sample.columns([label, *names])
+    labels, columns = as_labels(targets, table.decimal_comma), dict(zip(names, cells, strict=True))
+    roles: dict[str, Role] = {}
+    for name, column in columns.items():
+        own = ColumnSample(table, spelt.get(name, name), column, labels)
+        folders = set(sample.partitions.get(name, ()))
+        if name in told:
+            roles[name] = own.as_told(told[name], separator)
+        elif len(folders) == 1:
+            roles[name] = Role(left_out="the same in every folder")
+        else:
+            roles[name] = role = own.guessed()
+            is_plain = not role.time and not role.left_out
+            if is_plain and _PART_OF_A_DATE.search(name) and any(map(str.isdecimal, folders)):
+                roles[name] = Role(left_out="a part of the folders' dates")
+    doubtful = {
+        name: columns[name]
+        for name, role in roles.items()
+        if role.categorical and name not in told and not NAME_OF_A_THING.search(name)
+    }
+    for name in sample.unique(doubtful):
+        edges = roles[name].edges
+        roles[name] = Role(edges=edges) if edges else Role(left_out="different in nearly every row")
+    return roles
 
 
-def _warn_of_two_spellings(name: str, column: Any) -> None:
-    """Cells are hashed as they are, since ids may differ in no other way."""
-    values, seen = pc.unique(pc.utf8_trim_whitespace(column)), dict[str, str]()
-    for value in values.to_pylist() if len(values) <= _MOST_TYPED_VALUES else ():
-        other = seen.setdefault(key := folded(value), value)
-        if other != value and key not in ("true", "false"):
-            both = f"{quoted(other)} and {quoted(value)}"
-            log.warning("Column %s has %s, which count as two categories.", quoted(name), both)
-            return
-
-
-def _edges(numbers: Array) -> list[float]:
-    """Quantiles, moved to halfway between two values, where rounding cannot change a bin."""
-    values = np.unique(numbers)
-    bins = max(4, round(len(numbers) ** (1 / 3)))
-    if len(values) > bins:
-        quantiles = np.quantile(numbers, np.arange(1, bins) / bins, method="lower")
-        below = np.unique(np.minimum(np.searchsorted(values, quantiles), len(values) - 2))
-    else:
-        below = np.arange(len(values) - 1)
-    return [float(edge) for edge in (values[below] + values[below + 1]) / 2]
+def _with_roles(columns: Columns, roles: dict[str, Role]) -> Columns:
+    named = roles.items()
+    update = {
+        "categorical": columns.categorical + [name for name, role in named if role.categorical],
+        "numeric": columns.numeric | {n: role.edges for n, role in named if role.edges is not None},
+        "multi_valued": columns.multi_valued | {n: r.separator for n, r in named if r.separator},
+        "times": columns.times | {name: role.time for name, role in named if role.time},
+        "kinds": columns.kinds | {name: role.kinds for name, role in named if role.kinds},
+        "left_out": {name: role.left_out for name, role in named if role.left_out},
+    }
+    return columns.model_copy(update=update)

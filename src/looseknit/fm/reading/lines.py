@@ -13,13 +13,16 @@ from looseknit.fm.reading.blocks import Block
 from looseknit.fm.rows import ALL_ONES, Rows, room_for, unless_ones
 
 _DIALECTS = {"libsvm": parsers.LIBSVM, "libffm": parsers.LIBFFM, "adfea": parsers.ADFEA}
+_DIALECTS |= {"by_field": parsers.LIBFFM_BY_FIELD}
 _ENTRIES = {"libsvm": "index:value", "libffm": "field:index:value", "adfea": "id:group"}
+_ENTRIES |= {"by_field": _ENTRIES["libffm"]}
 _ROW = re.compile(rb"^[ \t]*[^\s#]", re.MULTILINE)
 _WORD = re.compile(rb"[^ \t\n]*")
 
 
 def parse_lines(chunk: Chunk, format: str, binned: bool, most_bad: int) -> Block:
-    """Gives up once more than `most_bad` lines are bad."""
+    """Gives up once more than `most_bad` lines are bad. The format by_field is libffm whose ids
+    are numbered within each field."""
     text = np.frombuffer(chunk.text, np.uint8)
     out = room_for(int(np.count_nonzero(text == ord("\n"))), entries=len(text) // 2 + 1)
     if format in _DIALECTS:

@@ -8,13 +8,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from looseknit.errors import UsageError, option
+from looseknit.errors import UsageError, option, quoted
 from looseknit.files import chunks
+from looseknit.files.cells import Table
 from looseknit.files.paths import is_compressed, size_of
 from looseknit.fm.reading import formats, rec
 from looseknit.fm.reading.blocks import Block, Job
+from looseknit.fm.reading.fields import numbers_by_field
 from looseknit.fm.reading.lines import parse_lines
-from looseknit.fm.reading.schema import Schema
+from looseknit.fm.reading.partitions import partitions_of
+from looseknit.fm.reading.schema import Columns, Schema
 from looseknit.fm.settings import ColumnSettings, Format, InputSettings
 from looseknit.fm.threads import in_order
 
@@ -22,30 +25,80 @@ log = logging.getLogger(__name__)
 
 
 def choose_schema(
-    files: Sequence[Path], format: Format | None, given: ColumnSettings, binned: bool = True
+    files: Sequence[Path],
+    format: Format | None,
+    given: ColumnSettings,
+    binned: bool = True,
+    ffm_ids: str | None = None,
 ) -> Schema:
-    """By the first file that is not empty."""
-    path = next((path for path in files if size_of(path)), files[0])
+    """The format is that of the first file that is not empty."""
+    path, *others = _from_first_filled(files)
     found = format or formats.detect(path)
     if found == "libsvm" and not format and given.label and not formats.has_colons(path):
         found = "csv"  # with spaces between its cells
     if found in formats.TABLES:
-        from looseknit.fm.reading.column_types import choose_columns
-        from looseknit.fm.reading.tables import open_table
-
-        if not (table := open_table(path, found)).first_row:
-            raise UsageError(f"{path} has no rows.")
-        return Schema(format=found, columns=choose_columns(table, given))
-    for name in given.model_dump(exclude_none=True):
-        raise UsageError(
-            f"{option(name)} is for tables, and {path} is {found}. If it is a table, give --format."
-        )
-    if found == "libffm":
-        log.info("libffm's fields are dropped: a factorization machine has no use for them.")
+        return Schema(format=found, columns=_columns(path, others, found, format, given, None))
+    _refuse_columns(given, path, found)
     if found in ("libsvm", "libffm") and not format:
         formats.require_labels(path)
     weighted = found in ("libsvm", "libffm") and formats.has_weights(path)
-    return Schema(format=found, binned=binned and found in formats.CRITEO, weighted=weighted)
+    by_field = found == "libffm" and (
+        ffm_ids == "by-field" if ffm_ids else numbers_by_field([path, *others])
+    )
+    if by_field:
+        log.info("Ids are numbered within fields: each pair of a field and an id is a feature.")
+    elif found == "libffm":
+        log.info("Ids are numbered across the fields, so the fields are dropped.")
+    binned = binned and found in formats.CRITEO
+    return Schema(format=found, binned=binned, weighted=weighted, by_field=by_field)
+
+
+def extend_schema(
+    earlier: Schema, files: Sequence[Path], format: Format | None, given: ColumnSettings
+) -> Schema:
+    """For a model that is trained further, with the columns that are new in these files."""
+    path, *others = _from_first_filled(files)
+    if not earlier.columns:
+        _refuse_columns(given, path, earlier.format)
+        return earlier
+    if (found := format or formats.detect(path, earlier.format)) not in formats.TABLES:
+        raise UsageError(f"{path} is {found}, and the model is for {earlier.format}.")
+    columns = _columns(path, others, found, format, given, earlier.columns)
+    return earlier.model_copy(update={"columns": columns})
+
+
+def _from_first_filled(files: Sequence[Path]) -> Sequence[Path]:
+    return files[next((number for number, path in enumerate(files) if size_of(path)), 0) :]
+
+
+def _columns(
+    path: Path,
+    others: Sequence[Path],
+    found: Format,
+    format: Format | None,
+    given: ColumnSettings,
+    earlier: Columns | None,
+) -> Columns:
+    from looseknit.fm.reading.column_types import choose_columns
+    from looseknit.fm.reading.tables import open_table
+
+    def open(path: Path) -> Table:
+        own = (format or formats.detect(path, found)) if size_of(path) else "csv"
+        if own not in formats.TABLES:
+            raise UsageError(f"{path} is {own}, and the model is for {found}.")
+        return open_table(path, own)
+
+    if not (table := open_table(path, found)).first_row:
+        raise UsageError(f"{path} has no rows.")
+    return choose_columns(table, given, others, open, earlier)
+
+
+def _refuse_columns(given: ColumnSettings, path: Path, format: str) -> None:
+    for name in given.model_dump(exclude_none=True):
+        raise UsageError(
+            f"{option(name)} is for tables, and {path} is {format}. "
+            "If it is a table, give --format."
+        )
 
 
 @dataclass
@@ -57,8 +110,17 @@ class Reader:
     keep: Sequence[str] = ()
     rank: int = 0
     workers: int = 1
+    training: bool = False
     bad: int = field(default=0, init=False)
     first_bad: str = field(default="", init=False)
+    _unknown: set[str] = field(default_factory=set, init=False)
+
+    def __post_init__(self) -> None:
+        own = "by-field" if self.schema.by_field else "global"
+        if self.settings.ffm_ids and self.schema.format != "libffm":
+            raise UsageError(f"--ffm-ids is for libffm, and the model is for {self.schema.format}.")
+        if self.settings.ffm_ids not in (None, own):
+            raise UsageError(f"The model keeps the --ffm-ids that it was trained with: {own}.")
 
     def blocks(self, files: Sequence[Path], first: int = 0) -> Iterator[tuple[int, Block]]:
         """In order, each with the number of its file, from `first`."""
@@ -100,11 +162,20 @@ class Reader:
         elif columns := self.schema.columns:
             from looseknit.fm.reading.tables import TableRows, open_table
 
-            least = min(2, self.labelled + len({*columns.categorical, *columns.numeric}))
+            least = min(2, self.labelled + len({*columns.features} - {*columns.partitions}))
             if (table := open_table(path, format, least)).first_row:
-                yield from TableRows(table, columns, self.labelled, self.keep).jobs()
+                rows = TableRows(table, columns, self.labelled, self.keep, self.training)
+                if self.training:
+                    self._warn_of_unknown(path, rows.names, columns)
+                yield from rows.jobs()
         else:
             yield from self._line_jobs(path, format, None)
+
+    def _warn_of_unknown(self, path: Path, names: list[str], columns: Columns) -> None:
+        known = {"", *columns.names, *columns.partitions, *columns.ignored, *self._unknown}
+        for name in sorted(set(names) - known - set(partitions_of(path))):
+            self._unknown.add(name)
+            log.warning("Column %s of %s is not among the model's.", quoted(name), path)
 
     def _line_jobs(self, path: Path, format: str, numbers: range | None) -> Iterator[Job]:
         binned, most_bad = self.schema.binned, self.settings.max_bad_rows
@@ -124,7 +195,9 @@ class Reader:
                 raise UsageError(f"{path} has no labels: Criteo's lines have 40 fields with them.")
         if format in ("libsvm", "libffm") and not given and not schema.weighted:
             formats.require_labels(path)
-        return format
+        if schema.by_field and format != "libffm":
+            raise UsageError(f"{path} is {format}, and the model needs libffm's fields.")
+        return "by_field" if schema.by_field else format
 
 
 _REMEDY = "Mend it, or pass over a few such lines with --max-bad-rows."

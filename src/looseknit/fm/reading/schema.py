@@ -1,8 +1,24 @@
-"""How a run turns files into rows. It is fixed by the first training, and stored with the model."""
+"""How a run turns files into rows. It is stored with the model, and later runs only add to it."""
+
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat
 
 from looseknit.fm.settings import Format
+
+Digits = Literal["epoch", "yyyymmdd", "yymmddhh"]
+Cycle = Literal["hour", "weekday"]
+CellKind = Literal["integer", "fraction", "boolean", "text"]
+
+
+class TimeColumn(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    digits: Digits = "epoch"
+    """What a plain number means."""
+    cycles: list[Cycle] = []
+    edges: list[FiniteFloat] = []
+    """Between its periods, in seconds since 1970. With none, the period is not a feature."""
 
 
 class Columns(BaseModel):
@@ -17,6 +33,31 @@ class Columns(BaseModel):
     categorical: list[str]
     numeric: dict[str, list[FiniteFloat]]
     """The edges between each one's bins."""
+    multi_valued: dict[str, str] = {}
+    """The separator of each one's values."""
+    times: dict[str, TimeColumn] = {}
+    kinds: dict[str, list[CellKind]] = {}
+    """What the categories were, so that a value of another type can be refused."""
+    partitions: list[str] = []
+    """Columns that are not among `names`, but in the names of folders."""
+    added: list[str] = []
+    """Features that older files lack. In training, they are empty there."""
+    ignored: list[str] = []
+    """By the user, in this run or one that it continues."""
+    left_out: dict[str, str] = {}
+    """Columns that would not help with later rows, and why."""
+
+    @property
+    def features(self) -> list[str]:
+        roles = [*self.categorical, *self.numeric, *self.multi_valued, *self.times]
+        return list(dict.fromkeys(roles))
+
+    def only(self, names: set[str]) -> "Columns":
+        """With no other features."""
+        update: dict[str, object] = {"categorical": [n for n in self.categorical if n in names]}
+        for role in ("numeric", "multi_valued", "times", "kinds"):
+            update[role] = {name: how for name, how in getattr(self, role).items() if name in names}
+        return self.model_copy(update=update)
 
 
 class Schema(BaseModel):
@@ -29,3 +70,5 @@ class Schema(BaseModel):
     """Whether Criteo's integers go into bins. DiFacto hashes them as text."""
     weighted: bool = False
     """Whether lines began with label:weight."""
+    by_field: bool = False
+    """Whether libffm's ids are numbered within each field."""

@@ -1,4 +1,4 @@
-"""Tables as rows: a feature for each categorical cell, and one for each number's bin."""
+"""A table's file as rows, with their labels and weights."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -7,91 +7,111 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from looseknit.errors import UsageError, quoted, suggestion
 from looseknit.files.cells import Cells, Table, TablePart
 from looseknit.files.columns import positions_of, shown
 from looseknit.files.delimited import Delimited
-from looseknit.files.header import MISSING, NO, YES, has_header, names_of
+from looseknit.files.header import NO, YES, has_header, names_of
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.reading.blocks import Block, Job
-from looseknit.fm.reading.cell_kernels import as_ids, as_numbers, id_of
+from looseknit.fm.reading.cell_kernels import as_numbers
+from looseknit.fm.reading.features import Faults, Features, is_among, note
+from looseknit.fm.reading.list_columns import holds_lists
+from looseknit.fm.reading.lists import MARK
+from looseknit.fm.reading.partitions import partitions_of
 from looseknit.fm.reading.schema import Columns
 from looseknit.fm.rows import ALL_ONES, Rows, unless_ones
 
 
 def open_table(path: Path, format: str, least: int = 2) -> Table:
     if format == "parquet":
-        from looseknit.files.parquet import Parquet
+        from looseknit.fm.reading.parquet import ParquetWithLists
 
-        return Parquet(path)
+        return ParquetWithLists(path)
     return Delimited(path, least)
-
-
-def is_missing(column: Any) -> Array:
-    return _is_among(column, MISSING)
 
 
 def as_labels(column: Any, decimal_comma: bool) -> Array:
     labels = as_numbers(column, decimal_comma)
     if np.isnan(labels).any():
-        labels[_is_among(column, YES)], labels[_is_among(column, NO)] = 1, 0
+        labels[is_among(column, YES)], labels[is_among(column, NO)] = 1, 0
     return labels
 
 
+class NamedTable:
+    """A file's columns by name: its own, and then those in the names of its folders."""
+
+    def __init__(self, table: Table, header: bool, own: list[str]) -> None:
+        self.table, self.header, self.own = table, header, own
+        self.partitions = {n: c for n, c in partitions_of(table.path).items() if n not in own}
+        self.names = [*own, *self.partitions]
+
+    @staticmethod
+    def like(table: Table, header: bool, names: list[str], label: str) -> "NamedTable":
+        """As the table with that header, those names and that label was read."""
+        width = len(table.first_row)
+        if header:
+            return NamedTable(table, True, names_of(table, header=True))
+        if width == len(names):
+            position = label if label in names else None
+            return NamedTable(table, has_header(table, position, by_looks=False), names)
+        if width == len(unlabelled := [name for name in names if name != label]):
+            return NamedTable(table, has_header(table, by_looks=False), unlabelled)
+        raise UsageError(f"{table.path} has {width} columns, and training had {len(names)}.")
+
+    def read(self, part: TablePart, wanted: Sequence[str]) -> Cells:
+        """A column that the file lacks is empty."""
+        present = set(self.own)
+        own = [name for name in wanted if name in present]
+        cells = part.read(positions_of(own, self.own, self.table.path))
+        found = dict(zip(own, cells.columns, strict=True))
+        for name in set(wanted) - present:
+            found[name] = pa.repeat(self.partitions.get(name, ""), cells.size)
+        return cells._replace(columns=[found[name] for name in wanted])
+
+
 class TableRows:
-    def __init__(self, table: Table, columns: Columns, labelled: bool, keep: Sequence[str]) -> None:
-        self._table, self._columns = table, columns
-        self._header, names = self._find_names()
+    def __init__(
+        self,
+        table: Table,
+        columns: Columns,
+        labelled: bool,
+        keep: Sequence[str],
+        training: bool = False,
+    ) -> None:
+        self._table, self._columns, self._features = table, columns, Features(columns)
+        self._named = NamedTable.like(table, columns.header, columns.names, columns.label)
+        self.names = names = self._named.names
         self._targets = [name for name in (columns.label, columns.weight) if name and labelled]
         if columns.weight not in names:  # as test data often has none
             self._targets = self._targets[:1]
-        self._needed = list(dict.fromkeys([*self._targets, *columns.categorical, *columns.numeric]))
-        present = set(names)
+        self._needed = list(dict.fromkeys([*self._targets, *columns.features]))
+        present = {*names, *(columns.added if training else ())}
         for name in self._needed:
             if name not in present:
+                may_go = training and name != columns.label
                 raise UsageError(
                     f"{table.path} has no column {quoted(name)}, which training had. "
                     f"It has: {', '.join(map(shown, names[:50]))}."
                     + suggestion(name, (shown(n) for n in names if n not in self._needed))
+                    + " Put it back under that name, or --ignore it." * may_go
                 )
-        self._wanted = positions_of([*self._needed, *keep], names, table.path)
-        self._bins = {
-            name: np.array([id_of(f"{name}#{bin}") for bin in range(len(edges) + 1)], np.uint64)
-            for name, edges in columns.numeric.items()
-        }
+        self._kept = [names[position] for position in positions_of(keep, names, table.path)]
 
     def jobs(self) -> Iterator[Job]:
-        parts = self._table.parts(self._header, empty_rows=not self._targets)
+        parts = self._table.parts(self._named.header, empty_rows=not self._targets)
         return (functools.partial(self._parse, part) for part in parts)
 
-    def _find_names(self) -> tuple[bool, list[str]]:
-        """Whether this file has a header, and the training's names for its columns."""
-        columns, first = self._columns, self._table.first_row
-        if columns.header:
-            return True, names_of(self._table, header=True)
-        if len(first) == len(columns.names):
-            return has_header(self._table, columns.label, by_looks=False), columns.names
-        if len(first) == len(columns.names) - 1:
-            names = [name for name in columns.names if name != columns.label]
-            return has_header(self._table, by_looks=False), names
-        raise UsageError(
-            f"{self._table.path} has {len(first)} columns, and training had {len(columns.names)}."
-        )
-
     def _parse(self, part: TablePart) -> Block:
-        cells = part.read(self._wanted)
+        cells = self._named.read(part, [*self._needed, *self._kept])
         named = dict(zip(self._needed, cells.columns, strict=False))
         faults = dict(cells.broken)
         labels, weights = self._targets_of(named, cells, faults)
-        features = [as_ids(named[name], name) for name in self._columns.categorical]
-        features += [self._binned(name, named[name], faults) for name in self._columns.numeric]
-        ids, filled = (np.stack(arrays, axis=1) for arrays in zip(*features, strict=True))
+        starts, keys = self._features.entries(named, cells.size, faults, self._table.decimal_comma)
         bad = sorted(faults)
-        labels[bad], weights[bad], filled[bad] = np.nan, 1, False
-        starts = np.concatenate([[0], np.cumsum(filled.sum(axis=1))]).astype(np.int64)
-        rows = Rows(labels, unless_ones(weights), starts, ids[filled], ALL_ONES)
+        labels[bad], weights[bad] = np.nan, 1
+        rows = Rows(labels, unless_ones(weights), starts, keys, ALL_ONES)
 
         def place(row: int) -> str:
             return f"{self._table.path}, {cells.place(row)}"
@@ -99,38 +119,23 @@ class TableRows:
         def describe(number: int) -> str:
             return f"{place(bad[number])}: {faults[bad[number]]}."
 
-        kept = [column.to_pylist() for column in cells.columns[len(self._needed) :]]
+        kept = list(map(_as_kept, cells.columns[len(self._needed) :]))
         return Block(rows, part.position, len(bad), describe, kept, place)
 
     def _targets_of(
-        self, named: dict[str, Any], cells: Cells, faults: dict[int, str]
+        self, named: dict[str, Any], cells: Cells, faults: Faults
     ) -> tuple[Array, Array]:
         labels, weights = np.zeros(cells.size), np.ones(cells.size)
         for name in self._targets:
             if name == self._columns.label:
                 labels = as_labels(named[name], self._table.decimal_comma)
-                _note(faults, np.isnan(labels), named[name], name, "a number, true or false")
+                note(faults, np.isnan(labels), named[name], name, "a number, true or false")
             else:
                 weights = as_numbers(named[name], self._table.decimal_comma)
-                _note(faults, ~(weights >= 0), named[name], name, "a number, 0 or more")
+                note(faults, ~(weights >= 0), named[name], name, "a number, 0 or more")
         return labels.astype(np.float32), weights.astype(np.float32)
 
-    def _binned(self, name: str, column: Any, faults: dict[int, str]) -> tuple[Array, Array]:
-        numbers = as_numbers(column, self._table.decimal_comma)
-        absent = np.isnan(numbers)
-        if absent.any() and name not in self._columns.categorical:
-            wanted = "a number. If the column is text, give it as --categorical"
-            _note(faults, absent & ~is_missing(column), column, name, wanted)
-        bins = np.searchsorted(self._columns.numeric[name], numbers, side="right")
-        return self._bins[name][bins], ~absent
 
-
-def _note(faults: dict[int, str], bad: Array, column: Any, name: str, wanted: str) -> None:
-    for row in np.flatnonzero(bad).tolist():
-        cause = f"{quoted(column[row].as_py())} in column {quoted(name)} is not {wanted}"
-        faults.setdefault(row, cause)
-
-
-def _is_among(column: Any, words: Sequence[str]) -> Array:
-    found = pc.is_in(pc.ascii_lower(pc.ascii_trim_whitespace(column)), pa.array(words))
-    return found.to_numpy(zero_copy_only=False)
+def _as_kept(column: Any) -> list[str]:
+    cells: list[str] = column.to_pylist()
+    return [cell[1:].replace(MARK, "|") for cell in cells] if holds_lists(column) else cells

@@ -1,0 +1,94 @@
+"""Some rows of a table's files, to judge its columns by."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from looseknit.files.cells import Table
+from looseknit.fm.kernels.compiling import Array
+from looseknit.fm.reading.cell_kernels import as_ids
+from looseknit.fm.reading.features import is_missing
+from looseknit.fm.reading.list_columns import holds_lists
+from looseknit.fm.reading.lists import MARK
+from looseknit.fm.reading.partitions import partitions_of
+from looseknit.fm.reading.spreading import spread
+from looseknit.fm.reading.tables import NamedTable
+
+_ROWS, _PARTS, _FILES = 50_000, 16, 16
+_SEARCHED_ROWS, _SEARCHED_FILES = 500_000, 256
+_FEWEST_TO_BE_UNIQUE = 100
+
+
+class Sample:
+    def __init__(
+        self, first: NamedTable, label: str, others: Sequence[Path], open: Callable[[Path], Table]
+    ) -> None:
+        self.first, self._label, self._open = first, label, open
+        self._paths = [first.table.path, *others]
+        self._tables = list(self._opened(_FILES))
+        later = (name for table in self._tables for name in table.own if name not in first.own)
+        self.own = [*first.own, *dict.fromkeys(later)]
+        """The names of the columns inside the files."""
+        folders = list(map(partitions_of, self._paths))
+        names = dict.fromkeys(name for one in folders for name in one if name not in self.own)
+        self.partitions = {name: [one.get(name, "") for one in folders] for name in names}
+        """Each one's cell in every file."""
+        self.names = [*self.own, *self.partitions]
+
+    def columns(self, names: Sequence[str]) -> list[Any]:
+        """The first rows of each of a few files."""
+        pieces, share = [[pa.array([], pa.string())] * len(names)], _ROWS // len(self._tables)
+        for named in self._tables:
+            room = share
+            for part in itertools.islice(named.table.parts(named.header), _PARTS):
+                cells = named.read(part, names)
+                pieces.append([column[:room] for column in cells.columns])
+                if (room := room - cells.size) <= 0:
+                    break
+        return list(map(_joined, zip(*pieces, strict=True)))
+
+    def unique(self, columns: dict[str, Any]) -> list[str]:
+        """Those whose cells hardly ever come again. It reads on, since in a large table even a
+        user's id may come only once in the sample."""
+        names = [name for name, cells in columns.items() if _is_unique(_hashes(cells), 0.05)]
+        found: list[list[Array]] = []
+        size, is_whole = 0, len(self._paths) <= _SEARCHED_FILES
+        for named in self._opened(_SEARCHED_FILES) if names else ():
+            for part in named.table.parts(named.header):
+                cells = named.read(part, names)
+                found.append(list(map(_hashes, cells.columns)))
+                if (size := size + cells.size) > _SEARCHED_ROWS:
+                    break
+            if size > _SEARCHED_ROWS:
+                is_whole = False
+                break
+        hashes = zip(names, map(np.concatenate, zip(*found, strict=True)), strict=True)
+        return [name for name, own in hashes if _is_unique(own, 0.05 if is_whole else 0.002)]
+
+    def _opened(self, most: int) -> Iterator[NamedTable]:
+        yield (first := self.first)
+        for table in map(self._open, spread(self._paths, most)[1:]):
+            if table.first_row:
+                yield NamedTable.like(table, first.header, first.own, self._label)
+
+
+def _joined(pieces: Sequence[Any]) -> Any:
+    """A file that lacks a column of lists has empty ones."""
+    if any(map(holds_lists, pieces)):
+        pieces = [one if holds_lists(one) else pa.repeat(MARK, len(one)) for one in pieces]
+    return pa.concat_arrays(pieces)
+
+
+def _hashes(column: Any) -> Array:
+    return as_ids(column, "")[0][~is_missing(column)]
+
+
+def _is_unique(hashes: Array, repeats: float) -> bool:
+    """One value that comes often, such as "guest", is worth learning."""
+    counts = np.unique(hashes, return_counts=True)[1]
+    is_rare = len(counts) >= max((1 - repeats) * len(hashes), _FEWEST_TO_BE_UNIQUE)
+    return is_rare and bool(counts.max() <= 10)
