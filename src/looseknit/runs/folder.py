@@ -31,7 +31,7 @@ from looseknit.runs.model_file import Inspection, inspect
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION, FM_FORMAT_VERSION = 1, 2
 
 
 class Identity(NamedTuple):
@@ -198,7 +198,8 @@ class RunFolder:
         # The task is left whole: it names no files, and its classes may be URLs.
         command, machine = without_secrets(command), without_secrets(machine)
         facts = {"command": command, "task": task, "machine": machine}
-        _write_json(self.config, {"format_version": FORMAT_VERSION} | facts)
+        version = FM_FORMAT_VERSION if task.get("name") == "fm" else FORMAT_VERSION
+        _write_json(self.config, {"format_version": version} | facts)
 
     def record(self, metrics: dict[str, Any]) -> None:
         """Like `note`, it never waits for a store. The `Session` does, at its end."""
@@ -244,7 +245,7 @@ class RunFolder:
         text = read_whole(self.config)
         try:
             config: dict[str, Any] = json.loads(text)
-            newer = config["format_version"] > FORMAT_VERSION
+            newer = config["format_version"] > max(FORMAT_VERSION, FM_FORMAT_VERSION)
             if not newer and not all(isinstance(config[key], dict) for key in ("command", "task")):
                 raise TypeError
         except (ValueError, KeyError, TypeError):

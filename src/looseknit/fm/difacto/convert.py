@@ -13,6 +13,7 @@ from looseknit.files.outputs import claiming, is_ours
 from looseknit.files.paths import find_files, locate, replacing, require_apart
 from looseknit.fm.difacto.keys import Convert
 from looseknit.fm.reading import rec
+from looseknit.fm.reading.fields import numbers_by_field
 from looseknit.fm.reading.reader import Reader
 from looseknit.fm.reading.schema import Schema
 from looseknit.fm.rows import Rows
@@ -26,8 +27,9 @@ _ENDINGS = {"libsvm": (".svm", ".libsvm"), "rec": (".rec",)}
 
 def convert(keys: Convert, threads: int) -> None:
     settings = InputSettings(format=keys.data_format)
-    reader = Reader(Schema(format=keys.data_format), settings, threads, labelled=False)
     files = find_files([keys.data_in])
+    by_field = keys.data_format == "libffm" and numbers_by_field(files)
+    reader = Reader(Schema(format=keys.data_format, by_field=by_field), settings, threads, False)
     blocks = (block.rows for _, block in reader.blocks(files) if block.rows.size)
     write = rec.write_record if keys.data_out_format == "rec" else _write_libsvm
     part_bytes = keys.part_size * 2**20 if keys.part_size > 0 else math.inf

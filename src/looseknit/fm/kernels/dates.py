@@ -24,7 +24,7 @@ def seconds_in(text: Array, end: int, digits: int) -> float:
         while abs(number) >= 1e11:  # milliseconds, microseconds or nanoseconds
             number /= 1000
         return number
-    if not 1e7 <= number < (1e8 if digits == YYMMDDHH else 1e14):
+    if not (stop == 8 and number > 0 if digits == YYMMDDHH else 1e7 <= number < 1e14):
         return math.nan
     n = int(number) + 2_000_000_000 * (digits == YYMMDDHH)
     while n < 10**13:

@@ -162,7 +162,7 @@ def _roles(
     roles: dict[str, Role] = {}
     for name, column in columns.items():
         own = ColumnSample(table, spelt.get(name, name), column, labels)
-        folders = set(sample.partitions.get(name, ()))
+        folders = sample.partitions.get(name, set())
         if name in told:
             roles[name] = own.as_told(told[name], separator)
         elif len(folders) == 1:
@@ -176,6 +176,7 @@ def _roles(
         name: columns[name]
         for name, role in roles.items()
         if role.categorical and name not in told and not NAME_OF_A_THING.search(name)
+        if role.edges is None or "text" not in role.kinds
     }
     for name in sample.unique(doubtful):
         edges = roles[name].edges

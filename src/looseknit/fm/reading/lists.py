@@ -7,7 +7,7 @@ from contextlib import suppress
 
 MARK = "\x1f"
 """Where a true list is passed as text, it begins the cell and stands between the values."""
-PRINTED = r"""^\s*(\[[^\[\]{}]*\]|\{[^\[\]{}:]*\}|\[\s*['"].*\]|\((['"\d].*,.*)?\))\s*$"""
+PRINTED = r"""^\s*(\[[^\[\]{}]*\]|\{[^\[\]{}:]*\}|\[\s*['"].*\]|\((['"\d][^,]*,.*)?\))\s*$"""
 """JSON's, Python's, NumPy's and PostgreSQL's. Arrow and Python read this pattern alike."""
 
 _PRINTED = re.compile(PRINTED, re.DOTALL | re.ASCII)

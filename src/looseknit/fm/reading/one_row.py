@@ -122,7 +122,10 @@ class TableRow:
 
     def _named(self, row: Any) -> dict[str, Any]:
         if hasattr(row, "items"):
-            return {plain(str(name)): cell for name, cell in row.items()}
+            return {
+                plain(name if type(name) is str else _as_name(name)): cell
+                for name, cell in row.items()
+            }
         if isinstance(row, str | bytes | set) or not isinstance(row, Iterable):
             raise UsageError("This model was trained on a table. Give a dict or a list of cells.")
         cells, names = list(row), self._names
@@ -131,6 +134,10 @@ class TableRow:
         if len(cells) != len(names):
             raise UsageError(f"The row has {len(cells)} cells, and training had {len(names)}.")
         return dict(zip(names, cells, strict=True))
+
+
+def _as_name(name: object) -> str:
+    return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
 
 
 def _timed(name: str, writer: CellWriter, time: TimeFeatures, named: dict[str, Any]) -> list[Array]:

@@ -35,8 +35,8 @@ class Sample:
         """The names of the columns inside the files."""
         folders = list(map(partitions_of, self._paths))
         names = dict.fromkeys(name for one in folders for name in one if name not in self.own)
-        self.partitions = {name: [one.get(name, "") for one in folders] for name in names}
-        """Each one's cell in every file."""
+        self.partitions = {name: {one[name] for one in folders if name in one} for name in names}
+        """Each one's cells, over all the files."""
         self.names = [*self.own, *self.partitions]
 
     def columns(self, names: Sequence[str]) -> list[Any]:

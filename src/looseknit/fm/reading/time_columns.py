@@ -13,11 +13,12 @@ from looseknit.fm.reading.times import CYCLES, DAY, steps_of
 
 _YEAR = 365.25 * DAY
 _PERIODS = 32
-_BEYOND_CHANCE = 3.25
-"""In standard deviations."""
+_CYCLE_EVIDENCE, _DRIFT_EVIDENCE = 4, 3
+"""In standard deviations. Chance reaches each about once in 500 tables."""
 _NAME_OF_A_TIME = re.compile(
     r"time|stamp|epoch|date|created|updated|(^|[\W_])(t|ts|dt|ds|day|hour|when|at|on)($|[\W_])"
 )
+_NAME_OF_NO_TIME = re.compile(r"candidate|lifetime|duration|elapsed|latency|spent", re.IGNORECASE)
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DAYS = [
     r"[12]\d{3}[-/.](0?[1-9]|1[0-2])[-/.][0-3]?\d",
@@ -29,12 +30,14 @@ _DAYS = [
     rf"{_MONTH}\.? +[0-3]?\d(,? \d{{4}})?",
 ]
 _DATE = rf"(?i)^\s*\[?([a-z]{{3,9}},? )?({'|'.join(_DAYS)})(,?[-t:_\s]\d\d?(:\d\d.*)?)?\s*$"
+_CLOCK = r"^\s*\d\d?:\d\d:\d\d(\.\d+)?( ?[ap]m)?\s*$"
 
 
 def is_written_as_dates(cells: Any) -> bool:
     """In ISO 8601, or in a form that is recognised but not read."""
     first = cells[:1000]
-    return bool((pc.sum(pc.match_substring_regex(first, _DATE)).as_py() or 0) > 0.9 * len(first))
+    pattern = f"{_DATE}|{_CLOCK}" if len(pc.unique(first)) > 100 else _DATE
+    return bool((pc.sum(pc.match_substring_regex(first, pattern)).as_py() or 0) > 0.9 * len(first))
 
 
 def digits_of(cells: Any) -> Digits | None:
@@ -49,12 +52,16 @@ def digits_of(cells: Any) -> Digits | None:
 
 
 def counts_time(name: str, cells: Any, numbers: Array) -> bool:
-    """With no help from the name, they must be epoch times that look like no ids."""
-    if _NAME_OF_A_TIME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()):
-        return digits_of(cells) is not None
-    if len(numbers) < 100 or np.median(numbers) < 1e8 or digits_of(cells) != "epoch":
+    """With no help from the name, they must be dates, or epoch times that look like no ids."""
+    if np.median(numbers) < 1e7 or _NAME_OF_NO_TIME.search(name):
         return False
-    span, distinct = np.ptp(as_seconds(cells, "epoch")), len(np.unique(numbers))
+    digits, distinct = digits_of(cells), len(np.unique(numbers))
+    if _NAME_OF_A_TIME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()):
+        return digits is not None
+    if digits != "epoch" or len(numbers) < 100:
+        return digits == "yyyymmdd" and distinct > 2
+    seconds = as_seconds(cells, "epoch")
+    span = np.nanmax(seconds) - np.nanmin(seconds)
     if name.isdecimal() and distinct > 0.3 * len(numbers) and 20 * distinct < span < 25 * _YEAR:
         return True
     return bool(distinct > 0.9 * len(numbers) and span < 25 * _YEAR)
@@ -71,7 +78,9 @@ def recurs(cycle: Cycle, seconds: Array, labels: Array) -> bool:
     steps, sums = _residuals(steps_of(seconds, cycle), labels)
     levels = steps.astype(np.int64) % CYCLES[cycle][1]
     first, second, fourth = (np.bincount(levels, sums**power) for power in (1, 2, 4))
-    return _is_beyond_chance((first**2 - second).sum() / 2, (second**2 - fourth).sum() / 2)
+    return (
+        _evidence((first**2 - second).sum() / 2, (second**2 - fourth).sum() / 2) > _CYCLE_EVIDENCE
+    )
 
 
 def drifts(seconds: Array, labels: Array) -> bool:
@@ -80,7 +89,7 @@ def drifts(seconds: Array, labels: Array) -> bool:
     periods = np.searchsorted(np.quantile(days, np.arange(1, _PERIODS) / _PERIODS), days)
     sums = _residuals(periods, labels)[1]
     products = sums[1:] * sums[:-1]
-    return _is_beyond_chance(products.sum(), (products**2).sum())
+    return _evidence(products.sum(), (products**2).sum()) > _DRIFT_EVIDENCE
 
 
 def _residuals(groups: Array, labels: Array) -> tuple[Array, Array]:
@@ -90,6 +99,6 @@ def _residuals(groups: Array, labels: Array) -> tuple[Array, Array]:
     return distinct, np.bincount(members, scaled).round(6)
 
 
-def _is_beyond_chance(products: float, squares: float) -> bool:
+def _evidence(products: float, squares: float) -> float:
     """Of products of residuals, which by chance are as often negative as positive."""
-    return bool(squares > 1e-6 and products > _BEYOND_CHANCE * np.sqrt(squares))
+    return float(products / np.sqrt(squares)) if squares > 1e-6 else 0.0
