@@ -3,6 +3,7 @@
 import datetime
 import json
 import random
+from functools import partial
 
 import cityhash
 import numpy as np
@@ -18,10 +19,11 @@ from looseknit.errors import UsageError
 from looseknit.fm.reading import sample
 from looseknit.fm.reading.cell_kernels import as_seconds
 from looseknit.fm.reading.reader import Reader, choose_schema
+from looseknit.fm.reading.time_columns import drifts, recurs
 from looseknit.fm.settings import ColumnSettings, InputSettings
 
 GENRES = ["Action", "Comedy", "Drama", "Film Noir", "Köln's", "Music", "Sci-Fi", "War"]
-WORDS = ["the", "film", "was", "a", "very", "good", "bad", "story", "and", "it", "is", "not", "for", "actors", "with", "long", "plot"]
+WORDS = ["the", "film", "was", "a", "very", "good", "story", "and", "is", "not", "long", "plot"]
 START, DAY = 1_767_225_600, 86400  # a Thursday's midnight
 
 
@@ -177,7 +179,7 @@ def test_a_time_that_says_nothing_gives_nothing(tmp_path, form, name):
     assert "a time" in columns.left_out[name.lower()]
 
 
-@pytest.mark.parametrize("form", READ_FORMS)
+@pytest.mark.parametrize("form", [*READ_FORMS, lambda times: times / DAY + 25569])
 def test_an_hour_and_a_weekday_that_count_are_features(tmp_path, form):
     times = some_times()
     moments = times.astype("M8[s]").tolist()
@@ -195,9 +197,9 @@ def test_a_drift_gives_periods_and_a_days_own_luck_does_not(tmp_path):
     assert not time.cycles
     assert len(time.edges) > 5
     assert all(edge % DAY == 0 for edge in time.edges)
-    for _ in range(10):
-        luck = random.normal(size=400)[days]
-        assert not columns_of(with_clicks(data, click=noise + luck > 0, ts=times)).times
+    lucky = [noise + random.normal(size=400)[days] for _ in range(100)]
+    for finds in drifts, partial(recurs, "hour"), partial(recurs, "weekday"):
+        assert sum(finds(times, labels) for labels in lucky) <= 2
 
 
 def test_the_user_says_what_a_time_gives(tmp_path):

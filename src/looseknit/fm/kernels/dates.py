@@ -8,7 +8,7 @@ import numpy as np
 from looseknit.fm.kernels.compiling import Array, at, inlined
 from looseknit.fm.kernels.numbers import COLON, MINUS, PLUS, SPACE, real_number, whole_number
 
-EPOCH, YYYYMMDD, YYMMDDHH = range(3)
+EPOCH, YYYYMMDD, YYMMDDHH, SPREADSHEET = range(4)
 """What a plain number means."""
 
 _SLASH, _T, _Z, _U, _C = b"/TZUC"
@@ -24,6 +24,8 @@ def seconds_in(text: Array, end: int, digits: int) -> float:
         while abs(number) >= 1e11:  # milliseconds, microseconds or nanoseconds
             number /= 1000
         return number
+    if digits == SPREADSHEET:  # days since the end of 1899
+        return np.floor((number - 25569) * 86400 + 0.5) if abs(number) < 1e6 else math.nan
     if not (stop == 8 and number > 0 if digits == YYMMDDHH else 1e7 <= number < 1e14):
         return math.nan
     n = int(number) + 2_000_000_000 * (digits == YYMMDDHH)

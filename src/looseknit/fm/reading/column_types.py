@@ -18,6 +18,8 @@ from looseknit.fm.settings import ColumnSettings
 
 log = logging.getLogger(__name__)
 
+NEVER_REPEATS = "different in nearly every row"
+
 _USUAL_LABELS = ("label", "click", "target", "rating", "y")
 _PART_OF_A_DATE = re.compile(r"(^|[\W_])(year|quarter|month|week|day|date|dt|ds)$")
 
@@ -180,7 +182,7 @@ def _roles(
     }
     for name in sample.unique(doubtful):
         edges = roles[name].edges
-        roles[name] = Role(edges=edges) if edges else Role(left_out="different in nearly every row")
+        roles[name] = Role(edges=edges) if edges else Role(left_out=NEVER_REPEATS)
     return roles
 
 

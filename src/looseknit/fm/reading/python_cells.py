@@ -88,7 +88,7 @@ class CellWriter:
             raise self._refusal(value, "it is not finite")
         if value != int(value):
             return str(value), "fraction"
-        exact = not isinstance(value, float | np.floating) or np.spacing(abs(value)) <= 1
+        exact = isinstance(value, decimal.Decimal) or abs(np.spacing(value)) <= 1
         if not exact and not self._is_amount:
             raise self._refusal(value, "it is too large to hold an id exactly. Give int or str")
         return str(int(value)), None if "fraction" in self.kinds else "integer"

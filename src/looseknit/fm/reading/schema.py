@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, FiniteFloat
 
 from looseknit.fm.settings import Format
 
-Digits = Literal["epoch", "yyyymmdd", "yymmddhh"]
+Digits = Literal["epoch", "yyyymmdd", "yymmddhh", "spreadsheet"]
 Cycle = Literal["hour", "weekday"]
 CellKind = Literal["integer", "fraction", "boolean", "text"]
 

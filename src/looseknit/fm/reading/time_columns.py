@@ -1,7 +1,7 @@
 """Telling a column of times, and which of its features hold from one day to another."""
 
 import re
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -13,6 +13,13 @@ from looseknit.fm.reading.times import CYCLES, DAY, steps_of
 
 _YEAR = 365.25 * DAY
 _PERIODS = 32
+_LIKELY: dict[Digits, tuple[int, float]] = {
+    "yyyymmdd": (1900, 0.999),
+    "yymmddhh": (2000, 0.999),
+    "spreadsheet": (1995, 0.999),
+    "epoch": (1980, 0.9),
+}
+"""The earliest year, and the share of cells that must be from then to 2040."""
 _CYCLE_EVIDENCE, _DRIFT_EVIDENCE = 4, 3
 """In standard deviations. Chance reaches each about once in 500 tables."""
 _NAME_OF_A_TIME = re.compile(
@@ -42,10 +49,8 @@ def is_written_as_dates(cells: Any) -> bool:
 
 def digits_of(cells: Any) -> Digits | None:
     """What the numbers would mean, if they were times of these decades."""
-    choices: tuple[Digits, ...] = get_args(Digits)
-    for digits in (*choices[1:], choices[0]):
+    for digits, (earliest, share) in _LIKELY.items():
         years = 1970 + as_seconds(cells, digits) / _YEAR
-        earliest, share = (1980, 0.9) if digits == "epoch" else (1900, 0.999)
         if len(years) and np.mean((earliest < years) & (years < 2040)) > share:
             return digits
     return None
@@ -53,7 +58,7 @@ def digits_of(cells: Any) -> Digits | None:
 
 def counts_time(name: str, cells: Any, numbers: Array) -> bool:
     """With no help from the name, they must be dates, or epoch times that look like no ids."""
-    if np.median(numbers) < 1e7 or _NAME_OF_NO_TIME.search(name):
+    if np.median(numbers) < 3e4 or _NAME_OF_NO_TIME.search(name):
         return False
     digits, distinct = digits_of(cells), len(np.unique(numbers))
     if _NAME_OF_A_TIME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()):
