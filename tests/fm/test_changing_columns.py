@@ -1,6 +1,8 @@
 """Training further on a table whose columns have changed."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,3 +76,11 @@ def test_an_ignored_column_stays_so_until_it_is_given_a_role(tmp_path):
 def test_a_feature_keeps_its_role(tmp_path, old, capsys, option):
     train(tmp_path / "run", old[1], "--init-from", old[0], option, code=2)
     assert '"city"' in capsys.readouterr().err
+
+
+def test_a_run_that_resumes_takes_no_new_column(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("formats") / "1", tmp_path / "1"))
+    head, *rows = Path("shop.csv").read_text().splitlines()
+    Path("shop.csv").write_text("\n".join([f"{head},place", *(f"{row},a" for row in rows)]))
+    command("resume", "unfinished", "--workers=1")
+    assert features(Path("unfinished")) == ["city"]

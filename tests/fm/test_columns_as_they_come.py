@@ -61,7 +61,7 @@ def some_lists(values=GENRES, size=300):
 @pytest.mark.parametrize(
     ("form", "values"),
     [
-        *[(separator.join, GENRES) for separator in ("|", " | ", ";", ",", ", ", "\x02")],
+        *[(separator.join, GENRES) for separator in ("|", " | ", ";", ",", ", ", *"\x02^#/+")],
         *[(form, GENRES) for form in (json.dumps, repr, list, lambda x: repr(tuple(x)))],
         (lambda x: str(np.array(x)), GENRES),
         (lambda x: "{" + ",".join(f'"{v}"' if " " in v else v for v in x) + "}", GENRES),
@@ -84,6 +84,8 @@ def test_each_value_of_a_list_is_a_feature(tmp_path, form, values):
     "form",
     [
         lambda c: f"https://a.org/{c.choice(GENRES)}?q={'|'.join(c.sample(WORDS, 2))}",
+        lambda c: "/".join([c.choice(["Books", "Toys"]), *c.sample(GENRES, c.randint(0, 1))]),
+        lambda c: f"{c.randint(1, 9)}/{c.randint(1, 9)}",
         lambda c: "/" + ";".join(c.sample(GENRES, 2)),
         lambda c: " ".join(c.choices(WORDS, k=c.randint(3, 12))),
         lambda c: ", ".join(" ".join(c.choices(WORDS, k=6)) for _ in range(c.randint(1, 3))),

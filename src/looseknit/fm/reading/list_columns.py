@@ -10,6 +10,7 @@ from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.reading.lists import MARK, PRINTED, values_in
 
 _SEPARATORS = ("\x02", "|", ";", ",", " ")  # the first is Hive's
+_RARER_SEPARATORS = ("^", "#", "/", "+")
 _JUDGED_CELLS = 5000
 _ADDRESS = r"://|^\s*(/|www\.)|\?\w+="
 _ONE_NUMBER = r"^\W{0,2}([\d. ]+,\d+|\d{1,3}([, ]\d{2,3})*[, ]\d{3}([.,]\d+)?)\D{0,4}$"
@@ -67,7 +68,7 @@ def find_separator(cells: Any) -> str | None:
         )
     if _share(cells, _ADDRESS) > 0.1:
         return None
-    for separator in _SEPARATORS:
+    for separator in (*_SEPARATORS[:-1], *_RARER_SEPARATORS, " "):
         several = cells.filter(pc.match_substring(cells, separator))
         is_common = len(several) > max(0.01 * len(cells), 1)
         if is_common and _share(several, _ONE_NUMBER) < 0.9 and _separates(cells, separator):
@@ -92,8 +93,10 @@ def _separates(cells: Any, separator: str) -> bool:
     some_place[codes] = places
     moves = np.bincount(codes, places != some_place[codes])[codes] > 0
     are_alike = bool(moves[lengths > 1].mean() > 0.4)
+    combine = len(pc.unique(cells)) > 2 * len(some_place) and _share(values, _PROSE) < 0.02
+    if separator in _RARER_SEPARATORS:
+        return bool(varies and are_alike and (combine or (are_codes and separator in "^#")))
     if separator == " ":
-        combine = len(pc.unique(cells)) > 2 * len(some_place) and _share(values, _PROSE) < 0.02
         return bool((varies or lengths[0] > 2) and are_alike and combine) or (varies and are_codes)
     return are_alike or bool(varies and (are_codes or separator in "\x02|"))
 
