@@ -1,11 +1,12 @@
-"""A factorization machine over several hosts: time, traffic and memory. Needs root.
+"""A factorization machine over several hosts: time, traffic, accuracy and memory. Needs root.
 
-python benchmarks/fm_cluster.py
+python benchmarks/fm_cluster.py DATA    # which holds criteo/
 """
 
 import argparse
 import functools
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from markdown_table import print_table
 from namespaces import slow_network
 from processes import LOOSEKNIT, Cost, measure, medians
 
-EPOCHS = 3
+EPOCHS, TIMED_EPOCHS = 3, 6
 
 
 def train(data: Path, hosts: int, *options: object, mbit: int | None = None) -> tuple[Cost, int]:
@@ -28,35 +29,53 @@ def train(data: Path, hosts: int, *options: object, mbit: int | None = None) -> 
         return cost, network.bytes_sent()
 
 
+def generated(folder: Path, rows: int) -> list[Path]:
+    parts = ("a.svm", rows), ("v.svm", rows // 10)
+    return [write_clicks(folder / name, size, seed) for seed, (name, size) in enumerate(parts)]
+
+
+def for_epochs(epochs: int, val: Path) -> list[object]:
+    return ["--val", val, f"--epochs={epochs}", "--early-stopping=0"]
+
+
+def metrics(run: Path) -> list[dict]:
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
 def speed(folder: Path, rows: int) -> None:
-    data, val = (
-        write_clicks(folder / "a.svm", rows, 0),
-        write_clicks(folder / "v.svm", rows // 10, 1),
-    )
+    """An epoch's time and bytes are the mean of all but the first, with validation and checkpoints."""
+    data, val = generated(folder, rows)
+    _, at_first = train(data, 2, *for_epochs(1, val))  # also fills the cache of compiled kernels
 
     def run(hosts: int, mbit: int | None) -> tuple[float, ...]:
-        options = ["--val", val, f"--epochs={EPOCHS}", "--early-stopping=0"]
-        cost, sent = train(data, hosts, *options, mbit=mbit)
-        lines = (folder / "run" / "metrics.jsonl").read_text().splitlines()
-        *_, before, last = map(json.loads, lines)
-        return cost.seconds, last["seconds"] - before["seconds"], sent / EPOCHS / rows, last["auc"]
+        cost, sent = train(data, hosts, *for_epochs(TIMED_EPOCHS, val), mbit=mbit)
+        first, *later = (epoch["seconds"] for epoch in metrics(folder / "run"))
+        return cost.seconds, (later[-1] - first) / len(later), max(sent - at_first, 0) / len(later)
 
     setups = {"one": (1, None), "two, loopback": (2, None), "two, 1 Gbit/s": (2, 1000)}
-    run(2, None)  # fills the cache of compiled kernels
     results = medians({name: functools.partial(run, *setup) for name, setup in setups.items()})
+    one = results["one"][1]
     table = [
-        [
-            name,
-            f"{whole:.1f}",
-            f"{epoch:.2f}",
-            f"{results['one'][1] / epoch:.2f}x",
-            f"{sent:.0f}",
-            f"{auc:.4f}",
-        ]
-        for name, (whole, epoch, sent, auc) in results.items()
+        [name, f"{whole:.1f}", f"{epoch:.2f}", f"{one / epoch:.2f}x", f"{sent / rows:.0f}"]
+        for name, (whole, epoch, sent) in results.items()
     ]
-    header = ["workers", "whole process, s", "last epoch, s", "its speed", "bytes a row", "AUC"]
-    print_table(header, table)
+    print_table(["workers", "whole process, s", "an epoch, s", "its speed", "bytes a row"], table)
+    print(f"Loading and the first epoch send {at_first / rows:.0f} bytes a row.")
+
+
+def accuracy(folder: Path, rows: int, real: Path) -> None:
+    """Validation AUC after as many epochs, and on the generated rows, the last epoch's bytes."""
+    data, val = generated(folder, rows)
+    criteo = Path(shutil.copy(real / "criteo/train.txt.gz", folder))
+    table = []
+    for hosts in (1, 2, 4, 8, 16):
+        table.append([str(hosts)])
+        for source, held in (criteo, real / "criteo/test.txt.gz"), (data, val):
+            _, sent = train(source, hosts, *for_epochs(EPOCHS, held))
+            table[-1].append(f"{metrics(folder / 'run')[-1]['auc']:.4f}")
+        _, before = train(data, hosts, *for_epochs(EPOCHS - 1, val))
+        table[-1].append(f"{(sent - before) / rows:.0f}")
+    print_table(["workers", "Criteo", "generated", "bytes a row"], table)
 
 
 def write_wide(path: Path, features: int) -> Path:
@@ -110,18 +129,20 @@ def budget(folder: Path, rows: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--features", type=int, default=20_000_000)
-    parser.add_argument("--only", choices=["speed", "memory", "budget"])
+    parser.add_argument("--only", choices=["speed", "accuracy", "memory", "budget"])
     arguments = parser.parse_args()
-    for part, size in (
+    for part, *given in (
         (speed, arguments.rows),
+        (accuracy, arguments.rows, arguments.data.absolute()),
         (memory, arguments.features),
         (budget, arguments.rows),
     ):
         if arguments.only in (None, part.__name__):
             with tempfile.TemporaryDirectory() as folder:
-                part(Path(folder), size)
+                part(Path(folder), *given)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,10 @@ from matplotlib.ticker import LogLocator, NullFormatter
 LENGTHS = {2.0: 1.1, 0.25: 1.3, 0.05: 1.5}
 """Of gossip's schedule over DDP's, by the bits that the link allows."""
 PEERS_LENGTH, ALONE_LENGTHS = 1.5, (2.4, 3.6)
+LEGEND = (
+    "Dotted lines are extrapolated. The times of DiLoCo and PowerSGD are estimates in their "
+    "favour. The grey line is the loss that DDP reaches on a fast link."
+)
 PEERS = {
     "PowerSGD": ["powersgd2", "powersgd8"],
     "`diloco`": ["diloco15,1,0.3", "diloco50,1,0.5", "diloco150,1,0.5"],
@@ -116,6 +120,7 @@ def compare(setup: Setup, seeds: range, peer_seeds: range, picture: Path) -> Non
         print(f"At {bits:g} bits, mixing takes {share:.1%} of a step's CPU time.")
     figure.axes[0].set_ylabel("test loss")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
+    figure.supxlabel(LEGEND, fontsize="medium")
     figure.savefig(picture, dpi=110)
 
 

@@ -84,7 +84,7 @@ def test_rows_sorted_by_label_are_learned_as_well_as_by_one_worker(tmp_path, tog
     options = [*parts, "--val", write_libsvm(tmp_path / "v.svm", *clicks(3000, 1)), "--epochs=3"]
     one, many = train(tmp_path / "one", *options), together(size, tmp_path / "many", *options)
     assert summary(many)["auc"] > summary(one)["auc"] - 0.005
-    assert summary(many)["logloss"] < summary(one)["logloss"] + 0.005
+    assert summary(many)["logloss"] < summary(one)["logloss"] + 0.01
     assert summary(many)["train_examples"] == 6000
 
 

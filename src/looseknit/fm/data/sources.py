@@ -77,6 +77,7 @@ class Sources:
         engine, team, settings = self.engine, self.engine.team, self.command.input
         stamps = [stamp(path) for path in self.files]
         source = [stamps, self.split, self.schema.model_dump(), settings.model_dump(), budget]
+        source.append(engine.deals_rows)
         with closing(Cache(folder, source)) as cache:
             data = Dataset(engine, cache, budget)
             reader = Reader(

@@ -89,10 +89,8 @@ class ShardedEngine(Engine):
         return _RouteToOwners(self.ids_of(keys), self)
 
     def stretch(self, batch_size: int, seen: int) -> int:
-        rows = min(
-            int(seen * K("GROW", 0.5)) // self.team.size,
-            _ROUNDS_A_STRETCH * _ROUND_ROWS * self._trainers,
-        )
+        """The workers' rounds together have a quarter of the rows seen, up to the limit."""
+        rows = _ROUNDS_A_STRETCH * min(seen // (4 * self.team.size), _ROUND_ROWS * self._trainers)
         return batch_size * max(rows // batch_size, _ROUNDS_A_STRETCH)
 
     def train(
