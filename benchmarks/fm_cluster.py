@@ -43,7 +43,7 @@ def metrics(run: Path) -> list[dict]:
 
 
 def speed(folder: Path, rows: int) -> None:
-    """An epoch's time and bytes are the mean of all but the first, with validation and checkpoints."""
+    """An epoch is the mean of all but the first, with validation and checkpoints."""
     data, val = generated(folder, rows)
     _, at_first = train(data, 2, *for_epochs(1, val))  # also fills the cache of compiled kernels
 

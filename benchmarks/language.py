@@ -120,7 +120,7 @@ def compare(setup: Setup, seeds: range, peer_seeds: range, picture: Path) -> Non
         print(f"At {bits:g} bits, mixing takes {share:.1%} of a step's CPU time.")
     figure.axes[0].set_ylabel("test loss")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
-    figure.supxlabel(LEGEND, fontsize="medium")
+    figure.supxlabel(LEGEND, fontsize="small")
     figure.savefig(picture, dpi=110)
 
 

@@ -1,6 +1,6 @@
 """A round: a worker trains on a copy of the features that its rows have, and owners merge changes.
 
-Of n workers, each sees one row in n. So it trains at n times the rate, and 1/n of its change counts.
+Each of n workers sees one row in n, so it trains at n times the rate, and 1/n of its change counts.
 Summing whole changes would overshoot n times wherever each worker reaches the optimum by itself.
 A change travels as the one gradient that would have made it, with the sum of squared gradients.
 """
@@ -36,7 +36,7 @@ def renumber(
     `places` has each key's last number plus that call's `first`, so that it is never cleared.
     For each feature, `keys` gets its key in the source, and `earlier` its old value in `places`.
     """
-    starts, filled, free = source.starts, 0, first
+    starts, filled, free = source.starts, 0, np.int64(first)
     for i in range(len(chosen)):
         prefetch_rows(source, chosen, i)
         row = chosen[i]
@@ -55,7 +55,7 @@ def renumber(
         filled += length
         rows.labels[i], rows.weights[i] = source.labels[at(row)], one_or(source.weights, row)
         rows.starts[i + 1] = filled
-    return free - first
+    return int(free - first)
 
 
 @kernel

@@ -24,7 +24,7 @@ from looseknit.fm.sharded.working_set import Numbering, WorkingSet
 _PASS_ROWS = 1 << 14
 _ROUND_ROWS = 1 << 16
 """The most for each thread. Longer rounds send less for each row, and take more memory."""
-_ROUNDS_A_STRETCH = 8
+_ROUNDS_A_STRETCH, _SHORT_ROUNDS_A_STRETCH = 8, 256
 """Between stretches nothing is under way, so a checkpoint can be taken."""
 
 _SIGHTING = np.dtype([("id", "u8"), ("times", "u4"), ("largest", "f4")])
@@ -43,7 +43,8 @@ class ShardedEngine(Engine):
         super().__init__(model, threads, delay)
         self.team, self._delay, self._kept = team, delay, Numbering(np.empty(0, np.uint64))
         self.deals_rows, self._dealer = delay != 0, np.random.default_rng(team.rank)
-        # At n times the rate, a batch acts as n. And their squares, which set the rate, are too few.
+        self._longest_round = _ROUND_ROWS * min(team.gather(self._trainers))
+        # n for the rate, and its root because a worker's own squares lower that rate late.
         self.batches_at_once = team.size if delay == 0 else self._trainers * team.size**1.5
 
     def owns(self, ids: Array) -> Array:
@@ -55,10 +56,9 @@ class ShardedEngine(Engine):
         """At random: in a round, a worker whose rows are all of a kind would fit only that kind."""
         if not self.deals_rows:
             return rows
-        takers = self._dealer.permutation(self.team.size)[
-            self._dealer.permutation(rows.size) % self.team.size
-        ]
-        parts = [rows.take(np.flatnonzero(takers == peer)) for peer in range(self.team.size)]
+        shuffled, size = self._dealer.permutation, self.team.size
+        takers = shuffled(size)[shuffled(rows.size) % size]
+        parts = [rows.take(np.flatnonzero(takers == peer)) for peer in range(size)]
         received = self.team.exchange([part.as_bytes() for part in parts])
         pile = Pile(self.key, sum(map(len, received)))
         for part in received:
@@ -90,8 +90,11 @@ class ShardedEngine(Engine):
 
     def stretch(self, batch_size: int, seen: int) -> int:
         """The workers' rounds together have a quarter of the rows seen, up to the limit."""
-        rows = _ROUNDS_A_STRETCH * min(seen // (4 * self.team.size), _ROUND_ROWS * self._trainers)
-        return batch_size * max(rows // batch_size, _ROUNDS_A_STRETCH)
+        rows = _ROUNDS_A_STRETCH * min(seen // (4 * self.team.size), self._longest_round)
+        batches = max(rows // batch_size, _ROUNDS_A_STRETCH)
+        if self._delay is not None:
+            batches = min(batches, _SHORT_ROUNDS_A_STRETCH * (1 + self._delay))
+        return batch_size * batches
 
     def train(
         self, rows: Rows, order: Array, batch_size: int, objective: Objective, rule: Rule
@@ -147,7 +150,7 @@ class ShardedEngine(Engine):
     def _working_sets(
         self, rows: Rows, order: Array, length: int
     ) -> tuple[Iterator[WorkingSet], int]:
-        """Of `length` rows each, and as many as any worker has. Also returns a bound on their size."""
+        """Of `length` rows each, as many as any worker has. Also a bound on their features."""
         numbering = self._kept
         if rows.keys.dtype == self.key:
             numbering, (rows,) = Numbering.of(rows.take(order))

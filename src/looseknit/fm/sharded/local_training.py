@@ -42,8 +42,10 @@ class TrainingRound:
         """This worker has that `share` of the round's rows."""
         self._training, self._model, self._own = training, training.model, own
         self.asking, self._share = ask(own.ids, training.workers), np.float32(share)
-        rule, share = training.rule, self._share
-        self._rule = rule._replace(lr=rule.lr / share, v_lr=rule.v_lr / share, l1=rule.l1 * share)
+        rule, own_share = training.rule, self._share
+        self._rule = rule._replace(
+            lr=rule.lr / own_share, v_lr=rule.v_lr / own_share, l1=rule.l1 * own_share
+        )
 
     def longest(self, features: int) -> int:
         return 2 + features * (4 + 2 * self._model.dim)

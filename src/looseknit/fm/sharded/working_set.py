@@ -40,9 +40,9 @@ class Numbering:
         rows, room = room_for(len(chosen), most_entries, np.uint32), most_entries + 1
         keys, earlier = np.empty(room, np.uint32), np.empty(room, np.uint32)
         size = renumber(source, chosen, self._places, self._free, rows, keys, earlier)
-        earlier = earlier[:size].astype(np.int64) - self._first
+        before = earlier[:size].astype(np.int64) - self._first
         self._first, self._free = self._free, self._free + size
         entries = rows.starts[-1]
         values = rows.values[:entries] if len(source.values) else ALL_ONES
         rows = rows._replace(keys=rows.keys[:entries], values=values)
-        return WorkingSet(rows, self.ids.take(keys[:size]), earlier)
+        return WorkingSet(rows, self.ids.take(keys[:size]), before)
