@@ -18,31 +18,47 @@ from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.model import Model
 from looseknit.fm.recipe import Recipe
 from looseknit.fm.saving import Saver
-from looseknit.fm.sharded import working_set
+from looseknit.fm.sharded.buffers import Buffers
 from looseknit.fm.sharded.engine import ShardedEngine
 from looseknit.fm.sharded.local_training import TrainingRound
+from looseknit.fm.sharded.working_set import Numbering
 from looseknit.fm.solvers.sgd import rule_of
 
 ALL_EPOCHS = "--early-stopping=0"
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_working_set_has_its_rows_features_once_each(seed, monkeypatch):
-    monkeypatch.setattr(working_set, "_LAST_PLACE", 3000)  # so that the numbers wrap round
-    random = np.random.default_rng(seed)
-    X = random.normal(size=(80, 300)) * (random.random((80, 300)) < 0.04)
-    source = as_rows(X, random.normal(size=80))
-    (numbering, (keyed,)), before = working_set.Numbering.of(source), []
-    for _ in range(40):
-        chosen = random.permutation(80)[: random.integers(30)]
-        own, right = numbering.working_set(keyed, chosen, len(source.keys)), source.take(chosen)
-        assert sorted(own.ids) == sorted(set(right.keys))
-        assert own.rows._replace(keys=own.ids[own.rows.keys]).digest() == right.digest()
-        again = {
-            id: before[place] for id, place in zip(own.ids, own.earlier, strict=True) if place >= 0
-        }
-        assert again in ({}, {id: id for id in set(own.ids) & set(before)})
-        before = own.ids
+def test_a_working_set_has_its_rows_features_once_each_and_their_slots(seed):
+    def work(team):
+        random, engine = (
+            np.random.default_rng([seed, team.rank]),
+            ShardedEngine(Model(0), 1, team, None),
+        )
+        X = random.normal(size=(80, 300)) * (random.random((80, 300)) < 0.04)
+        source = engine.meet(as_rows(X, random.normal(size=80)))
+        owned = [np.array(ids, np.uint64) for ids in team.gather(engine.model.index.ids.tolist())]
+        numbering, buffers, last = (
+            Numbering([source], team, engine.model.index),
+            Buffers(),
+            owned[0][:0],
+        )
+        for _ in range(20):
+            chosen = random.permutation(80)[: random.integers(30)]
+            own = numbering.working_set(
+                *numbering.keyed, chosen, len(source.keys), buffers.rewound()
+            )
+            ids = np.concatenate(
+                [there[slots] for there, slots in zip(owned, own.slots, strict=True)]
+            )
+            right = source.take(chosen)
+            assert sorted(ids) == sorted(set(right.keys))
+            assert own.rows._replace(keys=ids[own.rows.keys]).digest() == right.digest()
+            assert set(ids[own.again]) == set(ids) & set(last)
+            assert list(ids[own.again]) == list(last[own.before])
+            last = ids
+        team.gather(None)
+
+    on_team(3, work)
 
 
 @pytest.mark.parametrize(("size", "dim"), [(2, 16), (3, 5), (5, 20), (4, 0)])

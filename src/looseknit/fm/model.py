@@ -85,7 +85,13 @@ class Model:
         rows[holders] = np.arange(1, 1 + len(holders))
 
     def snapshot(self) -> Parameters:
-        return self.parameters.copy()
+        now = self.parameters
+        return now._replace(
+            intercept=now.intercept.copy(),
+            cells=now.cells.copy(),
+            factors=now.factors[: now.used[0]].copy(),
+            used=now.used.copy(),
+        )
 
     def is_finite(self) -> bool:
         now = self.parameters

@@ -11,7 +11,7 @@ import numpy as np
 from looseknit.fm.data.cache import Cache
 from looseknit.fm.data.pile import Pile
 from looseknit.fm.engine import Engine, batches_of
-from looseknit.fm.rows import Rows
+from looseknit.fm.rows import Rows, no_rows
 from looseknit.fm.threads import in_order
 
 log = logging.getLogger(__name__)
@@ -51,9 +51,9 @@ class Dataset:
             self._spill()
 
     def finish(self) -> None:
-        if not self.on_disk:
-            train, held = self._engine.keep(*(pile.finish() for pile in self._piles.values()))
-            self._whole = {"train": train, "held": held}
+        """Every worker calls it."""
+        parts = [no_rows()] * 2 if self.on_disk else [p.finish() for p in self._piles.values()]
+        self._whole["train"], self._whole["held"] = self._engine.keep(*parts)
         self._piles = {}
 
     def windows(self, part: Part, random: np.random.Generator | None = None) -> Iterator[Rows]:

@@ -28,34 +28,28 @@ class FeatureStates(NamedTuple):
 
 
 @kernel
-def renumber(
-    source: Rows, chosen: Array, places: Array, first: int, rows: Rows, keys: Array, earlier: Array
-) -> int:
-    """Copies the chosen rows, with their features numbered from 0. Returns how many there are.
-
-    `places` has each key's last number plus that call's `first`, so that it is never cleared.
-    For each feature, `keys` gets its key in the source, and `earlier` its old value in `places`.
-    """
-    starts, filled, free = source.starts, 0, np.int64(first)
+def copy_and_mark(source: Rows, chosen: Array, rows: Rows, marks: Array) -> None:
+    """Copies the chosen rows, and sets the mark of every key that they have."""
+    starts, filled = source.starts, 0
     for i in range(len(chosen)):
         prefetch_rows(source, chosen, i)
         row = chosen[i]
         start, length = starts[at(row)], starts[at(row + 1)] - starts[at(row)]
-        for j in range(length):  # whether a key is new cannot be predicted, so nothing branches
+        for j in range(length):
             key = source.keys[at(start + j)]
-            last = np.int64(places[key])
-            is_new = np.int64(last < first)
-            place = last + is_new * (free - last)
-            keys[at(free - first)], earlier[at(free - first)] = key, last
-            places[key], rows.keys[at(filled + j)] = place, place - first
-            free += is_new
+            rows.keys[at(filled + j)], marks[key] = key, True
         if len(source.values):
             for j in range(length):
                 rows.values[at(filled + j)] = source.values[at(start + j)]
         filled += length
         rows.labels[i], rows.weights[i] = source.labels[at(row)], one_or(source.weights, row)
         rows.starts[i + 1] = filled
-    return int(free - first)
+
+
+@kernel
+def translate(keys: Array, table: Array) -> None:
+    for i in range(len(keys)):
+        keys[i] = table[keys[i]]
 
 
 @kernel
@@ -77,14 +71,12 @@ def read_states(model: Parameters, slots: Array, out: FeatureStates, rows: Array
 
 
 @kernel
-def write_states(
-    states: FeatureStates, slots: Array, share: Any, rule: Rule, copy: Parameters
-) -> None:
+def write_states(states: FeatureStates, share: Any, rule: Rule, copy: Parameters) -> None:
     """Into a worker's copy, which is trained by `rule`, and has that `share` of the rows."""
     first = used = copy.used[0]
     _write_cell(copy.intercept[0], states.linear, 0, share, rule, np.float32(0))
-    for i in range(len(slots)):
-        cell, has_factors = copy.cells[slots[i]], np.int32(states.has_factors[i])
+    for i in range(len(copy.cells)):
+        cell, has_factors = copy.cells[i], np.int32(states.has_factors[i])
         _write_cell(cell, states.linear, 1 + i, share, rule, rule.l1)
         cell.row = used * has_factors
         used += has_factors

@@ -32,15 +32,6 @@ class Parameters(NamedTuple):
     scales: Array
     """By slot, what a feature's values are multiplied by; or `ALL_ONES`."""
 
-    def copy(self) -> "Parameters":
-        """Of what training changes."""
-        return self._replace(
-            intercept=self.intercept.copy(),
-            cells=self.cells.copy(),
-            factors=self.factors[: self.used[0]].copy(),
-            used=self.used.copy(),
-        )
-
 
 class Draw(NamedTuple):
     """New factors are uniform in ±`size`. They follow from the seed and the id alone."""

@@ -1,5 +1,6 @@
 """Passes over rows, where each worker has its own rows and owns the features that hash to it."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
@@ -13,10 +14,11 @@ from looseknit.fm.kernels.gradients import BatchWeights, Objective
 from looseknit.fm.kernels.messages import find_owners
 from looseknit.fm.kernels.updates import Parameters, Rule, add_up, push
 from looseknit.fm.model import LARGE_VALUE, Model
-from looseknit.fm.rows import Rows
+from looseknit.fm.rows import Rows, no_rows
+from looseknit.fm.sharded.buffers import Buffers
 from looseknit.fm.sharded.local_training import LocalTraining, TrainingRound
-from looseknit.fm.sharded.requests import ask, distinct, look_up
-from looseknit.fm.sharded.schedule import run_rounds
+from looseknit.fm.sharded.requests import ask, distinct, united
+from looseknit.fm.sharded.schedule import ROUNDS_IN_FLIGHT, run_rounds
 from looseknit.fm.sharded.step import GradientStep, ScoringStep
 from looseknit.fm.sharded.team import ClusterTeam
 from looseknit.fm.sharded.working_set import Numbering, WorkingSet
@@ -41,7 +43,8 @@ class ShardedEngine(Engine):
 
     def __init__(self, model: Model, threads: int, team: ClusterTeam, delay: int | None) -> None:
         super().__init__(model, threads, delay)
-        self.team, self._delay, self._kept = team, delay, Numbering(np.empty(0, np.uint64))
+        self.team, self._delay = team, delay
+        self._buffers = itertools.cycle([Buffers() for _ in range(ROUNDS_IN_FLIGHT)])
         self.deals_rows, self._dealer = delay != 0, np.random.default_rng(team.rank)
         self._longest_round = _ROUND_ROWS * min(team.gather(self._trainers))
         # n for the rate, and its root because a worker's own squares lower that rate late.
@@ -79,7 +82,8 @@ class ShardedEngine(Engine):
         return rows
 
     def keep(self, train: Rows, held: Rows) -> tuple[Rows, Rows]:
-        self._kept, (train, held) = Numbering.of(train, held)
+        self._kept = Numbering([train, held], self.team, self.model.index)
+        train, held = self._kept.keyed
         return train, held
 
     def ids_of(self, keys: Array) -> Array:
@@ -111,9 +115,7 @@ class ShardedEngine(Engine):
         length = max(batches, 1) * batch_size
         reports = team.gather([len(order), length, len(self.model.parameters.scales)])
         sizes, lengths, scales = np.transpose(reports)
-        training = LocalTraining(
-            self.model, team.size, rule, batch_size, descend, bool(scales.any())
-        )
+        training = LocalTraining(self.model, rule, batch_size, descend, bool(scales.any()))
 
         def round(number: int, own: WorkingSet) -> TrainingRound:
             everyone = np.clip(sizes - number * lengths, 0, lengths).sum()
@@ -125,14 +127,14 @@ class ShardedEngine(Engine):
     def add_gradient(self, rows: Rows, objective: Objective, whole: BatchWeights) -> float:
         apply = partial(add_up, self.model.parameters, whole=whole)
         sets, most = self._working_sets(rows, np.arange(rows.size), _PASS_ROWS)
-        steps = (GradientStep(self.model, own, self.team.size, objective, apply) for own in sets)
+        steps = (GradientStep(self.model, own, objective, apply) for own in sets)
         return run_rounds(self.team, steps, most)
 
     def margins(self, rows: Rows) -> Array:
         out = np.empty(rows.size, np.float32)
         sets, most = self._working_sets(rows, np.arange(rows.size), _PASS_ROWS)
         steps = (
-            ScoringStep(self.model, own, self.team.size, out[number * _PASS_ROWS :])
+            ScoringStep(self.model, own, out[number * _PASS_ROWS :])
             for number, own in enumerate(sets)
         )
         run_rounds(self.team, steps, most)
@@ -144,28 +146,40 @@ class ShardedEngine(Engine):
         """One update from the joined batches of all workers, and then the next."""
         apply = partial(push, self.model.parameters, rule=rule)
         sets, most = self._working_sets(rows, order, batch_size)
-        steps = (GradientStep(self.model, own, self.team.size, objective, apply) for own in sets)
+        steps = (GradientStep(self.model, own, objective, apply) for own in sets)
         return sum(run_rounds(self.team, iter([step]), most) for step in steps)
 
     def _working_sets(
         self, rows: Rows, order: Array, length: int
     ) -> tuple[Iterator[WorkingSet], int]:
         """Of `length` rows each, as many as any worker has. Also a bound on their features."""
-        numbering = self._kept
-        if rows.keys.dtype == self.key:
-            numbering, (rows,) = Numbering.of(rows.take(order))
-            order = np.arange(rows.size)
+        # A worker with no rows, or with all in memory, still serves those who number theirs.
+        is_kept = rows.keys.dtype != self.key
+        if not all(self.team.gather(is_kept)):
+            numbering = Numbering(
+                [no_rows() if is_kept else rows.take(order)], self.team, self.model.index
+            )
+        if is_kept:
+            numbering = self._kept
+        else:
+            (rows,), order = numbering.keyed, np.arange(len(order))
         parts, entries = batches_of(order, length), most_entries(rows.starts, order, length)
         own = [len(parts), min(entries, len(numbering.ids))]
         count, most = np.max(self.team.gather(own), axis=0).tolist()
         parts += [order[:0]] * (count - len(parts))
-        return (numbering.working_set(rows, chosen, entries) for chosen in parts), most
+        sets = (
+            numbering.working_set(rows, chosen, entries, next(self._buffers).rewound())
+            for chosen in parts
+        )
+        return sets, most
 
 
 class _RouteToOwners(Route):
     def __init__(self, ids: Array, engine: ShardedEngine) -> None:
         self._team, self._size, self._asking = engine.team, len(ids), ask(ids, engine.team.size)
-        self._asked = look_up(self._team.exchange(self._asking.requests), engine.model.index)
+        self._asked = united(
+            [engine.model.index.find(part) for part in self._team.exchange(self._asking.requests)]
+        )
         super().__init__(self._asked.slots)
 
     def to_owners(self, by_key: Array) -> Array:

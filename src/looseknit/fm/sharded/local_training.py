@@ -1,17 +1,16 @@
 """A round of the stochastic solver. `kernels/rounds.py` has the rule by which changes merge."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.kernels.lanes import aligned
 from looseknit.fm.kernels.rounds import FeatureStates, merge, read_states, subtract, write_states
 from looseknit.fm.kernels.updates import CELL, Parameters, Rule
 from looseknit.fm.model import Model
 from looseknit.fm.rows import ALL_ONES, Rows
-from looseknit.fm.sharded.requests import ask
 from looseknit.fm.sharded.working_set import WorkingSet
 
 _CARRIED = np.float32(0.5)
@@ -28,7 +27,6 @@ class LocalTraining:
     """What a worker's consecutive rounds share."""
 
     model: Model
-    workers: int
     rule: Rule
     batch_size: int
     descend: Callable[[Parameters, Rows, Array, Rule], float]
@@ -40,93 +38,100 @@ class LocalTraining:
 class TrainingRound:
     def __init__(self, training: LocalTraining, own: WorkingSet, share: float) -> None:
         """This worker has that `share` of the round's rows."""
-        self._training, self._model, self._own = training, training.model, own
-        self.asking, self._share = ask(own.ids, training.workers), np.float32(share)
+        self._training, self._model, self.own = training, training.model, own
+        self._share, self._empty = np.float32(share), own.buffers.empty
         rule, own_share = training.rule, self._share
         self._rule = rule._replace(
             lr=rule.lr / own_share, v_lr=rule.v_lr / own_share, l1=rule.l1 * own_share
         )
 
     def longest(self, features: int) -> int:
-        return 2 + features * (4 + 2 * self._model.dim)
+        return 2 + features * (4 + 2 * self._model.width)
 
     def serve(self, requests: list[Array]) -> list[Array]:
-        parameters = self._model.parameters
-        self._slots = [self._model.index.find(ids) for ids in requests]
-        return [
-            self._encode(_states(parameters, slots), self._scales(slots)) for slots in self._slots
-        ]
+        self._requests, model = requests, self._model.parameters
+        return [self._message(model, slots, self._scales(slots)) for slots in requests]
 
     def receive(self, weights: list[Array]) -> None:
-        size, places, scaled = len(self._own.ids), self.asking.places, self._training.scaled
-        parts = [self._decode(m, len(own), scaled) for m, own in zip(weights, places, strict=True)]
-        factors = aligned(
-            1 + sum(len(s.factors) for s, _ in parts), 2 * self._model.width, np.empty
+        own, scaled, last_change = self.own, self._training.scaled, self._training.last_change
+        parts = [self._read(m, len(s), scaled) for m, s in zip(weights, own.slots, strict=True)]
+        rows = 1 + sum(len(states.factors) for states, _ in parts)
+        self._copy = copy = self._model.blank()._replace(
+            cells=self._empty(CELL, own.size),
+            factors=self._empty(np.float32, rows, 2 * self._model.width),
+            scales=np.concatenate([scales for _, scales in parts]),
         )
-        factors[0] = 0
-        self._copy = self._model.blank()._replace(
-            cells=np.empty(size, CELL), factors=factors, scales=np.empty(size * scaled, np.float32)
+        copy.factors[0] = 0
+        for (states, _), span in zip(parts, own.spans, strict=True):
+            write_states(states, self._share, self._rule, copy._replace(cells=copy.cells[span]))
+        room = self._empty(np.float32, self.longest(len(own.again)))
+        if last_change:
+            linear, *_, rest = _sections(room, len(own.again), 0)
+            change = _states(last_change, own.before, linear, rest)
+            _merge(change, own.again, _CARRIED, self._rule, copy)
+        self._start = copy._replace(
+            intercept=copy.intercept.copy(),
+            cells=own.buffers.copy_of(copy.cells),
+            factors=own.buffers.copy_of(copy.factors),
         )
-        for (states, scales), own in zip(parts, places, strict=True):
-            write_states(states, own, self._share, self._rule, self._copy)
-            if scaled:
-                self._copy.scales[own] = scales
-        if self._training.last_change:
-            again = np.flatnonzero(self._own.earlier >= 0).astype(np.uint32)
-            change = _states(self._training.last_change, self._own.earlier[again].astype(np.uint32))
-            _merge(change, again, _CARRIED, self._rule, self._copy)
-        self._start = self._copy.copy()
 
     def compute(self, half: int) -> float:
         """Returns the summed loss."""
-        size, batch_size = self._own.rows.size, self._training.batch_size
+        size, batch_size = self.own.rows.size, self._training.batch_size
         middle = min(-(-size // (2 * batch_size)) * batch_size, size)
         order = np.arange(middle, size) if half else np.arange(middle)
-        return self._training.descend(self._copy, self._own.rows, order, self._rule)
+        return self._training.descend(self._copy, self.own.rows, order, self._rule)
 
     def reply(self) -> list[Array]:
         subtract(self._copy, self._rule, change := self._start)
-        self._training.last_change = change
-        return [self._encode(_states(change, own), ALL_ONES) for own in self.asking.places]
+        self._training.last_change, numbers = change, np.arange(self.own.size, dtype=np.uint32)
+        return [self._message(change, numbers[span], ALL_ONES) for span in self.own.spans]
 
     def merge(self, replies: list[Array]) -> None:
-        for message, slots in zip(replies, self._slots, strict=True):
-            change, _ = self._decode(message, len(slots), scaled=False)
+        for message, slots in zip(replies, self._requests, strict=True):
+            change, _ = self._read(message, len(slots), scaled=False)
             _merge(change, slots, _WHOLE, self._training.rule, self._model.parameters)
 
     def _scales(self, slots: Array) -> Array:
         scales = self._model.parameters.scales
         return scales[slots] if len(scales) else np.ones(len(slots) * self._training.scaled, "f4")
 
-    def _encode(self, states: FeatureStates, scales: Array) -> Array:
-        """The factors go without their padding."""
-        flags = np.packbits(states.has_factors)
-        flags = np.append(flags, np.zeros(-len(flags) % 4, np.uint8)).view(np.float32)
-        factors = states.factors.reshape(2 * len(states.factors), self._model.width)[
-            :, : self._model.dim
-        ]
-        return np.concatenate([states.linear.ravel(), scales, flags, factors.ravel()])
+    def _message(self, source: Parameters, slots: Array, scales: Array) -> Array:
+        """z and its root, any scales, a bit for whether it has factors, and those, unpadded."""
+        message, dim, width = (
+            self._empty(np.float32, self.longest(len(slots))),
+            self._model.dim,
+            self._model.width,
+        )
+        linear, scales_room, flags, rest = _sections(message, len(slots), len(scales))
+        states = _states(source, slots, linear, rest)
+        bits, count = np.packbits(states.has_factors), len(states.factors)
+        scales_room[:], flags[: len(bits)] = scales, bits
+        if dim < width:
+            rest[: 2 * count * dim] = states.factors.reshape(2 * count, width)[:, :dim].ravel()
+        return message[: len(message) - len(rest) + 2 * count * dim]
 
-    def _decode(self, message: Array, size: int, scaled: bool) -> tuple[FeatureStates, Array]:
-        ends = np.cumsum([2 + 2 * size, size * scaled, -(-size // 32)])
-        linear, scales, flags, rest = np.split(message, ends)
-        has_factors = np.unpackbits(flags.view(np.uint8), count=size).view(bool)
+    def _read(self, message: Array, size: int, scaled: bool) -> tuple[FeatureStates, Array]:
+        linear, scales, flags, rest = _sections(message, size, size * scaled)
+        has_factors = np.unpackbits(flags, count=size).view(bool)
         count, dim, width = np.count_nonzero(has_factors), self._model.dim, self._model.width
         factors = rest[: 2 * count * dim].reshape(2 * count, dim)
         if dim < width:
             factors = np.pad(factors, [(0, 0), (0, width - dim)])
-        return FeatureStates(
-            linear.reshape(-1, 2), has_factors, factors.reshape(count, 2 * width)
-        ), scales
+        return FeatureStates(linear, has_factors, factors.reshape(count, 2 * width)), scales
 
 
-def _states(model: Parameters, slots: Array) -> FeatureStates:
-    size = len(slots)
-    factors = aligned(min(size, model.used[0]), model.factors.shape[1], np.empty)
-    states = FeatureStates(np.empty((1 + size, 2), np.float32), np.empty(size, bool), factors)
-    return states._replace(
-        factors=factors[: read_states(model, slots, states, np.empty(size, "i4"))]
-    )
+def _sections(message: Array, size: int, scales: int) -> tuple[Array, Array, Array, Array]:
+    first, second, third = itertools.accumulate([2 + 2 * size, scales, -(-size // 32)])
+    flags = message[second:third].view(np.uint8)
+    return message[:first].reshape(-1, 2), message[first:second], flags, message[third:]
+
+
+def _states(source: Parameters, slots: Array, linear: Array, room: Array) -> FeatureStates:
+    size, width = len(slots), source.factors.shape[1]
+    states = FeatureStates(linear, np.empty(size, bool), room[: size * width].reshape(size, width))
+    count = read_states(source, slots, states, np.empty(size, np.int32))
+    return states._replace(factors=states.factors[:count])
 
 
 def _merge(

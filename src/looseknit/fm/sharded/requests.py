@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from looseknit.fm.index import Index
 from looseknit.fm.kernels.batches import keep_distinct, new_buckets
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.messages import write_requests
@@ -35,10 +34,11 @@ def ask(ids: Array, workers: int) -> Asking:
     return Asking([requests[a:b] for a, b in spans], [places[a:b] for a, b in spans])
 
 
-def look_up(requests: Sequence[Array], index: Index) -> Asked:
+def united(requests: Sequence[Array]) -> Asked:
+    """For the slots that each worker asks for."""
     union, places = distinct(np.concatenate(requests))
     ends = itertools.accumulate(map(len, requests), initial=0)
-    return Asked(index.find(union), [places[a:b] for a, b in itertools.pairwise(ends)])
+    return Asked(union.astype(np.uint32), [places[a:b] for a, b in itertools.pairwise(ends)])
 
 
 def distinct(ids: Array) -> tuple[Array, Array]:

@@ -11,10 +11,13 @@ from typing import Protocol
 import numpy as np
 
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.sharded.requests import Asking
 from looseknit.fm.sharded.team import FIRST_FREE_TAG, ClusterTeam, Transfer
+from looseknit.fm.sharded.working_set import WorkingSet
 
 _REQUESTS, _WEIGHTS, _REPLIES = range(FIRST_FREE_TAG, FIRST_FREE_TAG + 3)
+
+ROUNDS_IN_FLIGHT = 3
+"""One is asked for, one is computed, and one is merged."""
 
 
 class Round(Protocol):
@@ -23,12 +26,13 @@ class Round(Protocol):
     Messages are float32, and one that has arrived may run on beyond its end.
     """
 
-    asking: Asking
+    own: WorkingSet
 
     def longest(self, features: int) -> int:
         """Of a message about so many."""
 
-    def serve(self, requests: list[Array]) -> list[Array]: ...
+    def serve(self, requests: list[Array]) -> list[Array]:
+        """Takes slots, and gives their weights."""
 
     def receive(self, weights: list[Array]) -> None: ...
 
@@ -63,9 +67,8 @@ def run_rounds(team: ClusterTeam, rounds: Iterator[Round], most_features: int) -
 class _Swap:
     """A message from every worker to every other. gloo sends only into room that is waiting."""
 
-    def __init__(self, team: ClusterTeam, tag: int, longest: Sequence[int], kind: type) -> None:
-        self._team, self._tag = team, tag
-        self._coming = team.receive(tag, [np.empty(size, kind) for size in longest])
+    def __init__(self, team: ClusterTeam, tag: int, rooms: Sequence[Array]) -> None:
+        self._team, self._tag, self._coming = team, tag, team.receive(tag, rooms)
         self._going: Transfer
 
     def send(self, parts: list[Array]) -> None:
@@ -79,10 +82,11 @@ class _Swap:
 
 class _RoundInFlight:
     def __init__(self, team: ClusterTeam, round: Round, most_features: int) -> None:
-        self._team, self.round, requests = team, round, round.asking.requests
-        self.weights = self._expect(_WEIGHTS, requests)
-        self._requests = _Swap(team, _REQUESTS, [1 + most_features] * team.size, np.uint64)
-        self._requests.send([np.append(np.uint64(len(ids)), ids) for ids in requests])
+        self._team, self.round, own = team, round, round.own
+        self.weights = self._expect(_WEIGHTS, own.slots)
+        rooms = [own.buffers.empty(np.uint32, 1 + most_features) for _ in own.slots]
+        self._requests = _Swap(team, _REQUESTS, rooms)
+        self._requests.send([np.append(np.uint32(len(slots)), slots) for slots in own.slots])
 
     def serve(self) -> None:
         requests = [message[1 : 1 + int(message[0])] for message in self._requests.wait()]
@@ -90,8 +94,8 @@ class _RoundInFlight:
         self.weights.send(self.round.serve(requests))
 
     def _expect(self, tag: int, requests: list[Array]) -> _Swap:
-        longest = [self.round.longest(len(ids)) for ids in requests]
-        return _Swap(self._team, tag, longest, np.float32)
+        sizes, buffers = map(self.round.longest, map(len, requests)), self.round.own.buffers
+        return _Swap(self._team, tag, [buffers.empty(np.float32, size) for size in sizes])
 
 
 def _ask(team: ClusterTeam, rounds: Iterator[Round], most_features: int) -> _RoundInFlight | None:

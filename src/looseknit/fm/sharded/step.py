@@ -11,7 +11,7 @@ from looseknit.fm.kernels.messages import add_packed, longest_message, pack, unp
 from looseknit.fm.kernels.updates import pull
 from looseknit.fm.model import Model
 from looseknit.fm.rows import Rows
-from looseknit.fm.sharded.requests import ask, look_up
+from looseknit.fm.sharded.requests import united
 from looseknit.fm.sharded.working_set import WorkingSet
 
 Apply = Callable[[Array, BatchWeights], None]
@@ -19,28 +19,29 @@ Apply = Callable[[Array, BatchWeights], None]
 
 
 class _Step:
-    def __init__(self, model: Model, own: WorkingSet, workers: int) -> None:
-        self._model, self._own, self.asking = model, own, ask(own.ids, workers)
+    def __init__(self, model: Model, own: WorkingSet) -> None:
+        self._model, self.own = model, own
+        self._places = [np.arange(span.start, span.stop, dtype=np.uint32) for span in own.spans]
         self._sums = aligned(1, model.width)
 
     def longest(self, features: int) -> int:
         return longest_message(features, self._model.dim)
 
     def serve(self, requests: list[Array]) -> list[Array]:
-        self._asked = look_up(requests, self._model.index)
+        self._asked = united(requests)
         self._served = new_weights(len(self._asked.slots), self._model.width)
         self._served_factors = pull(self._model.parameters, self._asked.slots, self._served)
         return self._packed(self._served, self._asked.places)
 
     def receive(self, weights: list[Array]) -> None:
-        self._weights, self._factors = new_weights(len(self._own.ids), self._model.width), 1
-        for message, places in zip(weights, self.asking.places, strict=True):
+        self._weights, self._factors = new_weights(self.own.size, self._model.width), 1
+        for message, places in zip(weights, self._places, strict=True):
             self._factors = unpack(
                 message[None], places, self._model.dim, self._weights, self._factors
             )
 
     def _half(self, half: int) -> tuple[slice, Rows]:
-        rows = self._own.rows
+        rows = self.own.rows
         first, last = (rows.size * end // 2 for end in (half, half + 1))
         part, starts = slice(first, last), rows.starts[first : last + 1]
         return part, rows._replace(
@@ -48,7 +49,7 @@ class _Step:
         )
 
     def _packed(self, weights: BatchWeights, places: list[Array]) -> list[Array]:
-        rooms = [np.empty((1, self.longest(len(own))), np.float32) for own in places]
+        rooms = [self.own.buffers.empty(np.float32, 1, self.longest(len(own))) for own in places]
         return [
             room[0, : pack(weights, own, self._model.dim, room)]
             for own, room in zip(places, rooms, strict=True)
@@ -56,8 +57,8 @@ class _Step:
 
 
 class ScoringStep(_Step):
-    def __init__(self, model: Model, own: WorkingSet, workers: int, out: Array) -> None:
-        super().__init__(model, own, workers)
+    def __init__(self, model: Model, own: WorkingSet, out: Array) -> None:
+        super().__init__(model, own)
         self._out = out
 
     def compute(self, half: int) -> float:
@@ -66,17 +67,15 @@ class ScoringStep(_Step):
         return 0.0
 
     def reply(self) -> list[Array]:
-        return [np.zeros(1, np.float32)] * len(self.asking.places)
+        return [np.zeros(1, np.float32)] * len(self._places)
 
     def merge(self, replies: list[Array]) -> None:
         pass
 
 
 class GradientStep(_Step):
-    def __init__(
-        self, model: Model, own: WorkingSet, workers: int, objective: Objective, apply: Apply
-    ) -> None:
-        super().__init__(model, own, workers)
+    def __init__(self, model: Model, own: WorkingSet, objective: Objective, apply: Apply) -> None:
+        super().__init__(model, own)
         self._objective, self._apply = objective, apply
 
     def receive(self, weights: list[Array]) -> None:
@@ -89,7 +88,7 @@ class GradientStep(_Step):
         return backward(rows, self._weights, self._objective, self._sums, self._gradient)
 
     def reply(self) -> list[Array]:
-        return self._packed(self._gradient, self.asking.places)
+        return self._packed(self._gradient, self._places)
 
     def merge(self, replies: list[Array]) -> None:
         total = _zeros_like(self._served, self._served_factors)
