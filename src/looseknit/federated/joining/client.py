@@ -99,6 +99,7 @@ class _Joining:
     data: Data
     folder: RunFolder
     overwrite: bool
+    _has_joined: bool = False
 
     def plan(self) -> Plan:
         connection = self.exchange.connection
@@ -180,7 +181,8 @@ class _Joining:
                 ledger = Ledger(self.folder.path, record.has_spent)
                 ledger.admit(plan, self.overwrite, record.began_without_noise)
             data = checksums(paths_in(self.data), examples)
-            record.note_joining(self.exchange.connection.url, self.name, data)
+            record.note_joining(self.exchange.connection.url, self.name, data, self._has_joined)
+            self._has_joined = True
             yield session, record, ledger
 
 

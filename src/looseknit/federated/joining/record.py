@@ -34,11 +34,12 @@ class Record:
         own = (x for x in self._logs["events"] if x.get("run") == self._plan.run and "plan" in x)
         return any(not entry["plan"]["example_privacy"] for entry in own)
 
-    def note_joining(self, server: str, site: str, data: dict[str, str]) -> None:
+    def note_joining(self, server: str, site: str, data: dict[str, str], goes_on: bool) -> None:
+        """With `goes_on`, this process has joined already, to agree on a table."""
         plan = self._plan.model_dump(mode="json", exclude={"files", "shapes", "frozen", "digest"})
         task = {key: plan["task"][key] for key in plan["task"].keys() & {"name", "columns"}}
         where = without_secrets({"server": server, "site": site, "data": data})
-        self.note("joined", plan=plan | {"task": task}, **where)
+        self.note("joined", plan=plan | {"task": task}, goes_on=goes_on, **where)
 
     def note(self, event: str, **facts: Any) -> None:
         """Unless it is the last thing that was noted of its kind."""

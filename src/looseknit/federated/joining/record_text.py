@@ -45,9 +45,11 @@ def _run(events: list[Entry], sent: list[Entry]) -> Iterator[str]:
         of_kind[entry["event"]].append(entry)
     told: list[str] = []
     for entry in of_kind["joined"]:
-        yield from ("", f"{_when(entry)}: {_text(entry['site'])} joined {_text(entry['server'])}.")
         terms = [f"  Data: {_text(name)}, with {x}." for name, x in entry["data"].items()]
         terms += [f"  {line}" for line in _plan(entry["plan"])]
+        if entry.get("goes_on") and set(terms) <= set(told):
+            continue
+        yield from ("", f"{_when(entry)}: {_text(entry['site'])} joined {_text(entry['server'])}.")
         yield from ["  The data and the plan were as before."] if terms == told else terms
         told = terms
     for entry in of_kind["spent"][-1:]:
