@@ -11,6 +11,7 @@ images, labels = load_digits(return_X_y=True)
 digits = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
 train, test = Subset(digits, range(1500)), Subset(digits, range(1500, len(digits)))
 
+torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 optimizer = torch.optim.AdamW(model.parameters())
 

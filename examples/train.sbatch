@@ -1,10 +1,9 @@
 #!/bin/bash
-# sbatch examples/train.sbatch DATA RUN [OPTIONS...]
-# Two minutes before the time limit the job saves and requeues itself, and then goes on.
-#SBATCH --nodes=4
+# train.sbatch
+# Usage: sbatch train.sbatch DATA RUN [OPTIONS...]
+#SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
-#SBATCH --gpus-per-node=2
-#SBATCH --cpus-per-task=16
+#SBATCH --cpus-per-task=4
 #SBATCH --time=04:00:00
 #SBATCH --signal=USR1@120
 #SBATCH --requeue

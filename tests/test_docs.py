@@ -1,4 +1,7 @@
-"""The manual's commands and examples run, on small stand-ins for the files that they name."""
+"""The manual's commands and examples run, on small stand-ins for the files that they name.
+
+The tutorial and the guides need no stand-ins: test_guides.py follows them as they are written.
+"""
 
 import importlib
 import itertools
@@ -23,6 +26,7 @@ import looseknit
 from looseknit import cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = "tutorial lm own-loop internet slurm consortium federated".split()
 # These need other machines or a replica, so they are only parsed. Other tests run their like.
 ELSEWHERE = re.compile(
     r"node1|://|0\.0\.0\.0|fed token|benchmarks/|looseknit (resume|status|doctor$)|federated\.join"
@@ -120,7 +124,9 @@ def own_loop():
     return names | dict(X=X, y=y, weights=y + 1, X_more=X, y_more=y, X_test=X)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p) and p.stem not in GUIDES], ids=lambda p: p.name
+)
 def test_a_pages_commands_and_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     provide("\n".join(code for _, code in blocks(page)))

@@ -1,9 +1,11 @@
 """Jobs under real SLURM. `make test-slurm` runs them."""
 
+import functools
 import json
 
 import pytest
 from support.commands import ROOT
+from support.guides import Reader
 from support.slurm import running_slurm, why_there_is_no_slurm
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(900)]
@@ -68,32 +70,32 @@ def assert_resumes_and_ends(slurm, job, place="a"):
     assert lives(slurm, place)[1] >= 3
 
 
-def the_example(slurm, epochs):
-    """Returns the job, once it trains, and a function that lists the epochs in its metrics."""
-    example, metrics = ROOT / "examples" / "train.sbatch", slurm.folder / "run" / "metrics.jsonl"
-    job = slurm.submit("--nodes=2", example, "digits", "run", "--device=cpu", f"--epochs={epochs}")
-
-    def done():
-        lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
-        return [json.loads(line)["epoch"] for line in lines]
-
-    slurm.wait(job, done)
-    return job, done
+def epochs_in(run):
+    metrics = run / "metrics.jsonl"
+    lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+    return [json.loads(line)["epoch"] for line in lines]
 
 
-def test_the_example_saves_on_usr1_is_requeued_and_finishes(slurm):
-    job, epochs = the_example(slurm, 15)
-    slurm.run("scancel", "--signal=USR1", job)
-    assert slurm.await_rest(job) == ("PENDING", 1)
-    slurm.hurry(job)
-    slurm.wait(job, lambda: "Resuming from" in slurm.output(job))
-    assert slurm.await_rest(job) == ("COMPLETED", 1)
-    assert epochs() == list(range(1, 16))
-    assert json.loads((slurm.folder / "run" / "summary.json").read_text())["accuracy"] > 0.9
+def test_the_guides_job_saves_on_usr1_is_requeued_and_finishes(slurm):
+    run, shell = slurm.folder / "run", functools.partial(slurm.run, "bash", "-c")
+    with Reader("slurm.md", slurm.folder, shell) as reader:
+        job = reader.run("sbatch").split()[-1]
+        slurm.wait(job, lambda: epochs_in(run))
+        reader.run("scancel")
+        assert slurm.await_rest(job) == ("PENDING", 1)
+        slurm.hurry(job)
+        slurm.wait(job, lambda: "Resuming from" in slurm.output(job))
+        assert slurm.await_rest(job) == ("COMPLETED", 1)
+        reader.finish()
+    assert epochs_in(run) == list(range(1, 16))
+    assert json.loads((run / "summary.json").read_text())["accuracy"] > 0.9
 
 
 def test_the_example_is_requeued_before_its_time_limit_and_after_losing_a_node(slurm):
-    job, epochs = the_example(slurm, 10_000)
+    example = [ROOT / "examples/train.sbatch", "digits", "run", "--device=cpu", "--epochs=10000"]
+    job = slurm.submit("--gpus-per-node=2", *example)
+    epochs = functools.partial(epochs_in, slurm.folder / "run")
+    slurm.wait(job, epochs)
 
     def await_epochs(more):
         total = len(epochs()) + more

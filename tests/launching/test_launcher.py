@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import commands
-from support.commands import ROOT, in_background
+from support.commands import in_background
 from support.forked import Command, looseknit
 from support.workers import free_port, wait_until
 
@@ -218,14 +218,3 @@ def test_a_wrong_option_is_named(tmp_path, options, words):
 def test_every_socket_of_a_local_job_is_on_loopback(tmp_path):
     output = looseknit("launch", "--workers", 2, script(tmp_path, LISTENING)).stdout
     assert set(output.split()) == {"0100007F"}
-
-
-def test_the_resumable_example_learns(tmp_path):
-    output = looseknit("launch", ROOT / "examples" / "resumable_loop.py", tmp_path).stdout
-    assert float(output.split()[-1]) < 0.5
-    assert (tmp_path / "model.safetensors").exists()
-
-
-def test_the_example_learns():
-    output = looseknit("launch", "--workers", 3, ROOT / "examples" / "own_loop.py").stdout
-    assert float(output.split()[-1]) > 0.85

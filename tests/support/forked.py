@@ -94,7 +94,7 @@ def _become(environment, descriptors):
 
 
 def _start(command, **options):
-    is_worker = "process_group" in options
+    is_worker = "pass_fds" in options
     return _Script(command[1:], **options) if is_worker else _Popen(command, **options)
 
 
@@ -136,6 +136,7 @@ def _run_script(argv, environment, logs, kept):
             sys.argv = argv[1:]
             runpy.run_module(argv[1], run_name="__main__")
         else:
+            sys.path.insert(0, str(Path(argv[0]).resolve().parent))  # as Python does
             runpy.run_path(argv[0], run_name="__main__")
     except SystemExit as stop:
         return stop.code or 0
