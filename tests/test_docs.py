@@ -26,7 +26,7 @@ import looseknit
 from looseknit import cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-GUIDES = "tutorial lm own-loop internet slurm consortium federated".split()
+GUIDES = ["tutorial", "lm", "own-loop", "internet", "slurm", "consortium", "federated"]
 # These need other machines or a replica, so they are only parsed. Other tests run their like.
 ELSEWHERE = re.compile(
     r"node1|://|0\.0\.0\.0|fed token|benchmarks/|looseknit (resume|status|doctor$)|federated\.join"

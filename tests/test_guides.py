@@ -105,7 +105,8 @@ def test_the_simulated_federations_learn(tmp_path):
 
 @pytest.mark.parametrize("page", ["own-loop.md", "slurm.md"])
 def test_a_pages_scripts_are_those_in_the_examples_folder(page):
-    assert (scripts := files_of(page))
+    scripts = files_of(page)
+    assert scripts
     for name, code in scripts.items():
         assert (ROOT / "examples" / name).read_text().endswith(code.partition(f"# {name}\n")[2])
 

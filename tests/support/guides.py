@@ -132,7 +132,7 @@ def _in_this_process(program, arguments):
         output = printed = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
         if arguments[-2:-1] == [">"]:
             *arguments, _, file = arguments
-            output = stack.enter_context(Path(file).open("w"))  # noqa: SIM115
+            output = stack.enter_context(Path(file).open("w"))
         stack.enter_context(contextlib.redirect_stdout(output))
         stack.push(lambda failed, *_: failed and print(printed.getvalue(), file=sys.__stderr__))
         if program == "looseknit":
