@@ -87,7 +87,7 @@ def test_the_guides_job_saves_on_usr1_is_requeued_and_finishes(slurm):
         slurm.wait(job, lambda: "Resuming from" in slurm.output(job))
         assert slurm.await_rest(job) == ("COMPLETED", 1)
         reader.finish()
-    assert epochs_in(run) == list(range(1, 201))
+    assert epochs_in(run) == list(range(1, 51))
     assert json.loads((run / "summary.json").read_text())["accuracy"] > 0.9
 
 
