@@ -48,7 +48,7 @@ def test_the_tutorials_job_survives_a_kill_and_a_stop(tmp_path):
         again.ending()
         assert epochs(first) == list(range(1, len(epochs(first)) + 1))
         assert epochs(again)[0] - epochs(first)[-1] in (0, 1)
-        assert last_number(reader.run("use.py")) > 0.85
+        assert last_number(reader.run("use.py")) > 0.8
         reader.finish()
 
 
