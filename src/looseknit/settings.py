@@ -9,7 +9,11 @@ from looseknit.errors import suggestion
 
 
 class Settings(BaseModel):
-    """A field's docstring is its option's help."""
+    """A field's docstring is its option's help.
+
+    Where None stands for a value, the docstring ends in "Default: ...". Defaults that differ from
+    command to command are in `cli/options/defaults.py`.
+    """
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True

@@ -54,7 +54,8 @@ def _run(arguments: list[str]) -> None:
     command(*bound.args, **bound.kwargs, **dict.fromkeys(unparsed, arguments))
 
 
-def _parse(arguments: list[str]) -> tuple[Callable[..., None], BoundArguments, dict[str, Any]]:
+def create_app(arguments: list[str]) -> App:
+    """It loads only what those arguments need."""
     app = App(
         name="looseknit",
         help="Train one model on machines that are slow to reach, unreliable or private.",
@@ -65,12 +66,21 @@ def _parse(arguments: list[str]) -> tuple[Callable[..., None], BoundArguments, d
         if chosen and arguments[:2] == ["train", "fm"]:
             place = "fm:train"  # a small job would spend a tenth of its time on the other tasks
         app.command(f"{__name__}.{place}", name=name, help=None if chosen else summary)
+    if set(app.help_flags) & set(arguments):
+        from looseknit.cli.help import TrueDefaults
+
+        words = app.parse_commands(arguments)[0]
+        app.help_formatter = TrueDefaults(tuple(w for w in words if w not in app.help_flags))
+    return app
+
+
+def _parse(arguments: list[str]) -> tuple[Callable[..., None], BoundArguments, dict[str, Any]]:
     if arguments[:1] == ["launch"]:
         from looseknit.cli.launch import protect_script_arguments
 
         arguments = protect_script_arguments(arguments)
     try:
-        return app.parse_args(arguments, exit_on_error=False, print_error=False)
+        return create_app(arguments).parse_args(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
         from looseknit.cli.options.shared import explain
 

@@ -101,8 +101,6 @@ def lm(
 ) -> None:
     """Train a language model. The same command on an unfinished run resumes it.
 
-    Its defaults are adamw, batches of 8 windows, --clip 1, and one epoch.
-
     Args:
         data: Plain text; JSON Lines or Parquet with text, or with prompt and completion; or
             their folders.
@@ -128,8 +126,6 @@ def table(
 ) -> None:
     """Predict a table's column from its others. The same command on an unfinished run resumes it.
 
-    Its optimizer is adamw, and its batches, epochs and weight decay go by the number of rows.
-
     Args:
         data: CSV or Parquet files of numbers, categories, dates and gaps, or their folders.
         val: Data to score after each epoch. Default: the val or test file in DATA's folder.
@@ -153,8 +149,6 @@ def tracks(
     arguments: Annotated[list[str], Parameter(parse=False)],
 ) -> None:
     """Train a forecaster of trajectories. The same command on an unfinished run resumes it.
-
-    Its defaults are adamw at 0.002, batches of 128, --clip 1, and 20 epochs, or 5 for a GRU.
 
     Args:
         data: Stanford Drone annotations, ETH/UCY or TrajNet text, TrajNet++ ndjson, tables of
@@ -183,7 +177,8 @@ def own(
     """Train a model for a task, and write a run folder. The options here are for your own task.
 
     Args:
-        task: One of the commands above, or a `looseknit.Task` as file.py:object.
+        task: image, text, lm, table, tracks or fm, each of which has its own --help; or a
+            `looseknit.Task` as file.py:object.
         data: What the task's `read` is given.
         val: Data to score after each epoch.
     """

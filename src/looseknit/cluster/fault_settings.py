@@ -12,7 +12,7 @@ class FaultSettings(Settings):
     checkpoint_seconds: float = Field(CHECKPOINT_SECONDS, gt=0, allow_inf_nan=False)
     """The longest time between checkpoints."""
     checkpoint_epochs: int = Field(1, ge=1)
-    """Also save after every so many epochs. Unless it is given, fm skips epochs that were quick."""
+    """Also save after every so many epochs."""
     timeout: float = Field(SILENCE_SECONDS, ge=1, allow_inf_nan=False)
     """Seconds without a heartbeat after which a worker counts as lost."""
     patience: float = Field(PATIENCE_SECONDS, ge=1, allow_inf_nan=False)

@@ -43,6 +43,7 @@ from looseknit.files.splits import find_parts
 from looseknit.job.data.fingerprint import fingerprint
 from looseknit.runs.folder import RunFolder
 from looseknit.runs.session import Session
+from looseknit.tasks.defaults import IN_A_FEDERATION
 from looseknit.tasks.own import OwnExamples
 from looseknit.tasks.registry import create_task
 from looseknit.tasks.settings import TaskSettings
@@ -56,7 +57,6 @@ log = logging.getLogger(__name__)
 Data = Any
 """A path, several, a dataset of (input, target), or None."""
 
-_IN_A_FEDERATION = {"schedule": "constant", "warmup_share": 0.0}
 # A table's own defaults go by its number of rows, which under differential privacy is a secret.
 _FOR_A_PRIVATE_TABLE = {"batch_size": 64, "for_adamw": {"weight_decay": 0.0}}
 
@@ -225,7 +225,7 @@ class Founding:
         return TableAgreement(self.options, self._public, sites, self.safeguards.blind)
 
     def _step(self, defaults: dict[str, Any]) -> StepSettings:
-        step = self.options[StepSettings].with_defaults(defaults | _IN_A_FEDERATION)
+        step = self.options[StepSettings].with_defaults(defaults | IN_A_FEDERATION)
         step.check()
         if step.schedule == "plateau":
             raise UsageError("Clients remember no earlier round. Choose another --schedule.")

@@ -15,7 +15,7 @@ class RoundSettings(Settings):
     rounds: int = Field(10, ge=1)
     """How many times the clients' updates are combined. Raise it to go on with a finished run."""
     clients_per_round: int | None = Field(None, ge=1)
-    """Default: all. Under differential privacy it is the expected number."""
+    """The clients drawn for a round: on average, under differential privacy. Default: all."""
     local_epochs: int = Field(1, ge=0)
     """A client's passes over its data in a round. 0 trains nothing, to try the plumbing."""
     algorithm: Literal["fedavg", "fedprox", "fedadam"] = "fedavg"
@@ -25,21 +25,22 @@ class RoundSettings(Settings):
     trim: float | None = Field(None, gt=0, lt=0.5)
     """For trimmed-mean: the share of the sites to drop at each end, rounded up. Default: 0.2."""
     unit_tolerance: float | None = Field(None, ge=0)
-    """Leave out a site whose numbers are so many times most sites'. Default: 5. 0 checks none."""
+    """Leave out a site whose numbers are so many times most sites'. 0 checks none. Default: 5."""
     mu: Rate | None = None
     """For fedprox: the penalty on distance. Default: 0.01."""
     outer_lr: Rate | None = None
-    """The server's rate for the mean update. Default: 1, and 0.003 for fedadam."""
+    """The server's rate for the mean update. Default: 0.003 for fedadam; else 1."""
     sparse: float | None = Field(None, gt=0, le=1)
     """Send only this share of an update, its largest values, in 8 bits each."""
     eval_batch_size: int | None = Field(None, ge=1)
-    """For scoring a global model. Default: 64, and for lm by the size of its logits."""
+    """The batch size for scoring a global model.
+    Default: 1024 for table; by the size of the logits for lm; else 64."""
     server_epochs: int | None = Field(None, ge=0)
     """The server's passes over its own data, after each round. Default: 1."""
     server_lr: Rate | None = None
-    """Its rate. Default: --lr."""
+    """The learning rate of those passes. Default: that of --lr."""
     server_batch_size: int | None = Field(None, ge=1)
-    """Default: --batch-size."""
+    """The batch size of those passes. Default: that of --batch-size."""
 
     def check(self) -> None:
         if self.mu and self.algorithm != "fedprox":
@@ -56,13 +57,13 @@ class RoundSettings(Settings):
 
 class PrivacySettings(Settings):
     secure: bool | None = None
-    """The server sees only the sum of the updates. Default: on in serve, and off in simulate."""
+    """The server sees only the sum of the updates."""
     embeddings: Literal["frozen", "learned"] | None = None
     """Learned ones show which words the sites have. Default: frozen if they are pretrained."""
     secure_threshold: float | None = Field(None, gt=0.5, le=1)
     """The share of a round's clients that must stay for the sum to open. Default: 0.6."""
     dp_unit: Literal["client", "example"] | None = None
-    """Whom differential privacy hides: a whole client, which is the default, or each example."""
+    """Whom differential privacy hides: a whole client, or each example. Default: client."""
     dp_epsilon: float | None = Field(None, ge=0.02, le=1e6)
     """Differential privacy with this budget. Training stops before it would be exceeded."""
     dp_noise: float | None = Field(None, ge=0.01, le=1e6)
@@ -70,7 +71,7 @@ class PrivacySettings(Settings):
     dp_clip: Rate | None = None
     """The largest norm of a client's update, or of an example's gradient. Default: 1."""
     dp_delta: float | None = Field(None, gt=0, lt=1)
-    """Default: 0.00001."""
+    """The δ of (ε, δ) differential privacy. Default: 0.00001."""
 
     @property
     def is_differential(self) -> bool:
@@ -107,7 +108,7 @@ class SplitSettings(Settings):
     """How a simulation gets its clients. By default, each file or folder is one."""
 
     clients: int | None = Field(None, ge=1, le=1_000_000)
-    """Deal all the data out to so many. Default, for data in one piece: 10."""
+    """Deal all the data out to so many. Default: 10 for data in one piece; else one a path."""
     dirichlet: Rate | None = None
     """Deal each class by a Dirichlet draw with this alpha. Smaller is more uneven."""
     partition_by: str | None = Field(None, coerce_numbers_to_str=True)
@@ -142,7 +143,7 @@ class ListenSettings(Settings):
     host: str = "127.0.0.1"
     """The address to listen on. Any but loopback needs TLS."""
     port: int = Field(8470, ge=0, le=65_535)
-    """0 takes any that is free."""
+    """The port to listen on. 0 takes any that is free."""
     cert: str | None = None
     """A PEM file with the server's certificate and its chain."""
     key: str | None = None

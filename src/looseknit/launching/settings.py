@@ -10,7 +10,7 @@ from looseknit.settings import Settings
 
 class LaunchSettings(Settings):
     workers: int | None = Field(None, ge=1, le=256)
-    """How many to start on this machine. Default: 1, or for `resume` as many as before."""
+    """How many workers to start on this machine. Default: 1."""
     replica_size: int = Field(1, ge=1, le=256)
     """How many of a machine's workers hold one copy of the model together, and live and die as
     one. It must be the same on all machines."""

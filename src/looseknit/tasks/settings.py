@@ -31,17 +31,17 @@ class ReadingSettings(TextColumns, TableReading, TrackReading):
 
 class TaskSettings(TextSettings, LmSettings, TableSettings, TrackSettings):
     model: str | None = None
-    """As for `train image`, `train text`, `train lm`, `train table` or `train tracks`."""
+    """The model to train. `train TASK --help` lists those of each task."""
     vocab: str | None = None
-    """As for `train text` or `train lm`."""
+    """For text and lm: a vocabulary's file, as for `train text` or `train lm`."""
     vocab_size: int | None = Field(None, ge=16, le=1 << 20)
-    """As for `train text` or `train lm`."""
+    """For text and lm from scratch: the size of the vocabulary."""
     server_truncation: Truncation | None = None
-    """For the server's own text. Default: as in scoring."""
+    """As --truncation, for the server's own text. Default: as in scoring."""
     image_size: int | None = Field(None, ge=4, le=2048)
     """For images: the side of the square that they are brought to."""
     augment: Augment | None = None
-    """For images."""
+    """For images: random changes to make in training."""
     white_level: float | None = Field(None, gt=0, lt=1e30)
     """For images of over 8 bits: the value that is white, such as 4095."""
 

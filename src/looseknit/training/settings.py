@@ -24,46 +24,45 @@ _IN_EPOCHS = {"epochs", "warmup_epochs", "milestones"}
 
 class StepSettings(Settings):
     batch_size: int = Field(32, ge=1)
-    """For one worker or client. For text the default is 16, and for lm 8."""
+    """The examples in a batch of one worker or client."""
     accumulate: int | None = Field(None, ge=1)
     """Add up the gradients of so many batches for each step. Default: 1."""
     seed: int = Field(0, ge=0, lt=2**32)
     """For the first weights, the order of examples and augmentation."""
     optimizer: Literal["sgd", "adamw", "adam-weight-decay", "momentum-rmsprop"] = "sgd"
-    """SGD has Nesterov momentum, and adam-weight-decay no bias correction.
-    For text, lm, table, tracks and pretrained image models the default is adamw."""
+    """sgd has Nesterov momentum, and adam-weight-decay is AdamW with no bias correction."""
     lr: Rate | None = None
-    """The peak learning rate. Default: 0.03 for sgd, else 0.001; for text and lm, by the model."""
+    """The peak learning rate. Default: 0.03 for sgd; else 0.001."""
     momentum: float | None = Field(None, ge=0, lt=1)
-    """For sgd. Default: 0.9."""
+    """The momentum of sgd. Default: 0.9."""
     momentum_decay: float | None = Field(None, gt=0, le=1)
     """For momentum-rmsprop: a new gradient's share of the mean, such as 0.1. Default: 1."""
     update_decay: float | None = Field(None, gt=0, le=1)
     """For momentum-rmsprop: its share of the mean square, such as 0.01. Default: 1."""
     weight_decay: Amount | None = None
-    """Default: 0.01 for adamw, 0 for momentum-rmsprop, else 0.0001; for lm, 0.1; for table, by
-    the number of rows."""
+    """How strongly each step pulls the weights towards 0.
+    Default: 0.01 for adamw; 0 for momentum-rmsprop; else 0.0001."""
     no_decay: list[str] | None = None
     """No weight decay on parameters whose names contain one of these, in any case."""
     schedule: Literal["cosine", "step", "constant", "polynomial", "plateau"] = "cosine"
-    """How the rate falls after the warm-up. plateau halves it whenever an epoch's loss rises.
-    In a federation the default is constant."""
+    """How the rate falls after the warm-up. plateau halves it whenever an epoch's loss rises."""
     warmup_share: float | None = Field(None, ge=0, lt=1)
-    """Of the run. Default: 0.05, and in a federation 0."""
+    """The share of the run over which the rate rises to its peak. Default: 0.05."""
     power: Rate | None = None
-    """The polynomial schedule's. Default: 1, a straight line."""
+    """The polynomial schedule's power, where 1 is a straight line. Default: 1."""
     end_lr: Amount | None = None
     """Where the polynomial schedule ends. Default: 0."""
     clip: Rate | None = None
-    """Clip the gradient to this. For text and lm the default is 1."""
+    """Clip the gradient to this size."""
     clip_by: Literal["norm", "tensor-norm", "value"] | None = None
-    """The norm of the whole gradient, which is the default; of each tensor; or each value."""
+    """What --clip bounds: the whole gradient's norm, each tensor's, or each value.
+    Default: norm."""
     precision: Literal["fp32", "bf16", "fp16"] | None = None
-    """bf16 and fp16 are mixed precision. Default: bf16 on a GPU that has it, else fp32."""
+    """bf16 and fp16 are mixed precision. Default: bf16 for a GPU that has it; else fp32."""
     loss_scale: Rate | None = None
-    """Scale the loss, from this on, halving it on an overflow. Default: 65536 under fp16."""
+    """Scale the loss, from this on, halving it on an overflow. Default: 65536 for fp16."""
     loss_scale_window: int | None = Field(None, ge=1)
-    """The clean steps after which it doubles. Default: 2000."""
+    """The steps without an overflow after which the loss scale doubles. Default: 2000."""
 
     @property
     def step_size(self) -> int:
@@ -93,16 +92,16 @@ class StepSettings(Settings):
 
 class LoopSettings(StepSettings):
     epochs: int = Field(10, ge=1)
-    """Passes over the data, by all workers together. For text the default is 3, and for lm 1."""
+    """Passes over the data, by all workers together."""
     steps: int | None = Field(None, ge=1)
     """In place of --epochs: each worker's optimizer steps, over as many passes as they take."""
     val_every: int | None = Field(None, ge=0)
     """Score the held-out data after every so many epochs, or with --steps so many steps, and at
-    the end. Default: 1; with --steps and for lm 0, which is at the end alone."""
+    the end. 0 is at the end alone. Default: 0 for --steps; else 1."""
     lr_batch: int | None = Field(None, ge=1)
-    """Scale the rate by the batch of all workers over this."""
+    """The batch size that --lr is meant for. The rate is scaled to the batch of all workers."""
     warmup_epochs: Amount | None = None
-    """In place of --warmup-share."""
+    """The warm-up in epochs, in place of --warmup-share."""
     milestones: list[Amount] | None = None
     """The epochs at which the step schedule falls. Default: 1/3, 2/3 and 8/9 of the run."""
     decay: float | None = Field(None, gt=0, le=1)
@@ -128,24 +127,27 @@ class LoopSettings(StepSettings):
 
 class StrategySettings(Settings):
     strategy: str = "gossip"
-    """gossip, sgp, osgp, dpsgd, adpsgd, local, diloco or allreduce."""
+    """How workers combine what they learn: gossip, sgp, osgp, dpsgd, adpsgd, local, diloco or
+    allreduce."""
     topology: str | None = None
     """For sgp, osgp, dpsgd and adpsgd: n-peer-exponential, directed-exponential,
-    bipartite-exponential, directed-linear, bipartite-linear or ring."""
+    bipartite-exponential, directed-linear, bipartite-linear or ring.
+    Default: ring for dpsgd; bipartite-exponential for adpsgd; else n-peer-exponential."""
     peers: str | None = Field(None, coerce_numbers_to_str=True)
-    """For sgp, osgp and dpsgd: peers a step, or by epoch as in 0:1,30:2."""
+    """For sgp, osgp and dpsgd: peers a step, or by epoch as in 0:1,30:2.
+    Default: 2 for dpsgd; else 1."""
     tau: int | None = None
     """For osgp: the steps after which a message is added. Default: 1."""
     sync_every: int | None = None
-    """For local and diloco: steps between averages. Default: 8 and 50."""
+    """For local and diloco: steps between averages. Default: 8 for local; 50 for diloco."""
     outer_lr: float | None = None
-    """For diloco. Default: 0.7."""
+    """For diloco: the rate at which the workers' mean change is applied. Default: 0.7."""
     outer_momentum: float | None = None
-    """For diloco. Default: 0.9."""
+    """For diloco: the momentum of that outer step. Default: 0.9."""
     compression: Literal["none", "fp16", "powersgd"] | None = None
-    """For allreduce."""
+    """For allreduce: how gradients are compressed. Default: none."""
     powersgd_rank: int | None = None
-    """Default: 4."""
+    """For --compression powersgd: the rank of its factors. Default: 4."""
     shard: bool | None = None
     """With --replica-size: divide the model among a replica's workers by FSDP2, for one that is
     too large for a GPU. Otherwise each of them has a copy, under DDP."""

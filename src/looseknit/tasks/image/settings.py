@@ -20,7 +20,7 @@ class ImageSettings(Settings):
     """The side of the square that images are brought to. Default: their own, up to 224, or a
     pretrained model's."""
     augment: Augment | None = None
-    """Default: none. The others are for labels that no shift, flip or crop can change."""
+    """Random changes in training, for labels that no shift, flip or crop alters. Default: none."""
     white_level: float | None = Field(None, gt=0, lt=1e30)
     """The value that is white in images of over 8 bits, such as 4095. Default: by the images."""
 

@@ -13,6 +13,7 @@ from looseknit.errors import UsageError, require_extra
 from looseknit.files.paths import locate
 from looseknit.files.splits import require_unseen
 from looseknit.tasks.classes import in_brief, read_classes
+from looseknit.tasks.defaults import FOR_A_PRETRAINED_IMAGE_MODEL
 from looseknit.tasks.image import splits
 from looseknit.tasks.image.cnn import small_cnn
 from looseknit.tasks.image.examples import ImageExamples
@@ -77,7 +78,7 @@ class ImageTask(FullTask):
             return {}
         is_transformer = {"num_attention_heads", "num_heads"} & {*self.spec.pretrained.architecture}
         rate = _TRANSFORMER_RATE if is_transformer else _CONVOLUTION_RATE
-        return dict(optimizer="adamw", lr=rate, clip=1.0, batch_size=16, epochs=3)
+        return FOR_A_PRETRAINED_IMAGE_MODEL | dict(lr=rate)
 
     def first_model(self) -> nn.Module:
         return self.build_model(self.origin)

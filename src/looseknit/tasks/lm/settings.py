@@ -15,7 +15,8 @@ class LmSettings(Settings):
     model: str | None = None
     """A Hugging Face name or folder, or gpt for a small one from scratch. Default: gpt."""
     context: int | None = Field(None, ge=2, le=LONGEST_CONTEXT)
-    """The tokens in a window, which is one example. Default: 128, or 256 for a pretrained model."""
+    """The tokens in a window, which is one example.
+    Default: up to 256 for a pretrained model; else 128."""
     lora: int | None = Field(None, ge=1, le=4096)
     """Freeze a pretrained model, and train adapters of this rank on its linear layers."""
     activation_checkpointing: bool | None = None
@@ -23,13 +24,13 @@ class LmSettings(Settings):
     text: list[str] | None = None
     """The fields to read, which are joined. Default: prompt and completion, or else text."""
     layers: int | None = Field(None, ge=1, le=256)
-    """For gpt. Default: 3."""
+    """For gpt: the number of layers. Default: 3."""
     width: int | None = Field(None, ge=HEAD_SIZE, le=1 << 14, multiple_of=HEAD_SIZE)
-    """For gpt: a multiple of 32. Default: 128."""
+    """For gpt: the width of a layer, a multiple of 32. Default: 128."""
     vocab: str | None = None
     """For gpt: the tokenizer.json of an earlier run, in place of learning a vocabulary."""
     vocab_size: int | None = Field(None, ge=257, le=1 << 20)
-    """For gpt: the most tokens to learn. 257 is bytes alone. Default: 4,096."""
+    """For gpt: the most tokens to learn. 257 is bytes alone. Default: 4096."""
 
 
 class Sampling(Settings):

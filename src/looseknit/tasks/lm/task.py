@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from looseknit.errors import UsageError, require_extra
 from looseknit.files.splits import files_to_score, find_parts
+from looseknit.tasks.defaults import FOR_TASK
 from looseknit.tasks.lm.corpus import SURROGATE, CorpusFiles, corpus_files
 from looseknit.tasks.lm.gpt import Gpt
 from looseknit.tasks.lm.model import LanguageModel
@@ -57,10 +58,7 @@ class LmTask(FullTask):
             rate = _RATE_TIMES_WIDTH / max(shape.width, 64)
         else:
             rate = _LORA_RATE if shape.lora else _TUNING_RATE
-        decay = dict(weight_decay=0.1, no_decay=["norm", "ln_", "bias"])
-        return (
-            dict(optimizer="adamw", lr=rate, clip=1.0, batch_size=8, epochs=1, val_every=0) | decay
-        )
+        return FOR_TASK["lm"] | dict(lr=rate)
 
     def build_model(self, weights: str | None = None) -> LanguageModel:
         spec = self.spec

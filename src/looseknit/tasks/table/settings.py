@@ -24,14 +24,15 @@ class TableReading(Settings):
 
 class TableSettings(TableReading):
     model: str | None = None
-    """mlp, a small neural network, which is the default; or linear."""
+    """mlp, which is a small neural network, or linear. Default: mlp."""
     label_type: Literal["classes", "number"] | None = None
-    """For a table. Default: classes, if the labels are words or up to 10 whole numbers."""
+    """For a table: what the label is.
+    Default: classes, if the labels are words or up to 10 whole numbers."""
     labels: str | None = None
     """A file that lists the classes, one a line. Default: those in the data."""
     positive: str | None = None
-    """For a table: the class that sensitivity is of. Default, of two: yes, 1 or the like, or else
-    the rarer."""
+    """For a table: the class that sensitivity is of. Default: of two classes, yes, 1 or the like,
+    or else the rarer."""
     categorical: list[str] | None = None
     """For a table: columns to read as categories, such as codes that look like numbers."""
     numeric: list[str] | None = None

@@ -13,6 +13,7 @@ from looseknit.errors import UsageError
 from looseknit.files.sheet import Sheet, kept_cells
 from looseknit.files.splits import files_to_score, find_parts
 from looseknit.tasks import roc
+from looseknit.tasks.defaults import FOR_TASK
 from looseknit.tasks.table.examples import TableExamples, input_size
 from looseknit.tasks.table.models import TableModel
 from looseknit.tasks.table.rows import read_as_given, sheet_in_memory, sheet_of
@@ -55,7 +56,7 @@ class TableTask(FullTask):
         decays = dict(
             weight_decay=round(decay / max(rows, 400) ** 0.5, 3), no_decay=["bias", *spared]
         )
-        return dict(optimizer="adamw", lr=rate, batch_size=size, epochs=epochs, for_adamw=decays)
+        return FOR_TASK["table"] | dict(lr=rate, batch_size=size, epochs=epochs, for_adamw=decays)
 
     def build_model(self) -> nn.Module:
         prior = torch.tensor(self.spec.shares or [1.0]).log()

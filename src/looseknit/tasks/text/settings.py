@@ -20,7 +20,7 @@ class TextColumns(Settings):
     text: list[str] | None = None
     """The columns to read, which are joined. Default: the one named text or the like."""
     ignore: list[str] | None = None
-    """Columns that are neither."""
+    """Columns to pass over."""
 
 
 class TextSettings(TextColumns):
@@ -39,7 +39,8 @@ class TextSettings(TextColumns):
     vocab: str | None = None
     """For albert: a WordPiece vocab.txt, which may have a vocab_map_ids.txt beside it."""
     vocab_size: int | None = Field(None, ge=16, le=1 << 20)
-    """For albert. Default: what --vocab needs, or 11,682 for one that is built from the data."""
+    """For albert: the size of the vocabulary.
+    Default: what --vocab needs, or 11,682 for one that is built from the data."""
 
 
 class TextSpec(BaseModel):

@@ -11,6 +11,7 @@ from torch.nn.functional import one_hot
 from looseknit.errors import UsageError
 from looseknit.files.sheet import Sheet, kept_cells
 from looseknit.files.splits import files_to_score, find_parts
+from looseknit.tasks.defaults import FOR_TASK
 from looseknit.tasks.task import FullTask, predicted_classes
 from looseknit.tasks.text import models
 from looseknit.tasks.text.corpus import Corpus, read_corpus, text_files
@@ -57,7 +58,7 @@ class TextTask(FullTask):
             / next(filter(None, sizes), 768)
             * (_LORA_SPEED if self.spec.lora else 1)
         )
-        return dict(optimizer="adamw", lr=rate, clip=1.0, batch_size=16, epochs=3)
+        return FOR_TASK["text"] | dict(lr=rate)
 
     def build_model(self, weights: str | None = None) -> nn.Module:
         return models.build(self.spec.architecture, len(self.spec.classes), self.spec.lora, weights)

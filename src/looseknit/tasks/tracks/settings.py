@@ -27,7 +27,7 @@ class TrackReading(Settings):
 
 class TrackSettings(TrackReading):
     model: str | None = None
-    """attention, which is the default; pooling or naive, the GRUs; or constant-velocity."""
+    """attention; pooling or naive, which are GRUs; or constant-velocity. Default: attention."""
     per_class: bool | None = None
     """For tracks: a model for each class, in place of one that is told the class."""
     labels: str | None = None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from looseknit.errors import UsageError, unknown_name
 from looseknit.files.paths import locate, require_apart
 from looseknit.files.splits import files_to_score, find_parts
+from looseknit.tasks.defaults import FOR_TASK
 from looseknit.tasks.task import FullTask
 from looseknit.tasks.tracks import models, scores
 from looseknit.tasks.tracks.cache import read_scene
@@ -48,8 +49,7 @@ class TracksTask(FullTask):
         return self.spec.model_dump(mode="json", exclude=unknown)
 
     def defaults(self) -> dict[str, Any]:
-        epochs = _EPOCHS[self.spec.model]
-        return dict(optimizer="adamw", lr=2e-3, clip=1.0, batch_size=128, epochs=epochs)
+        return FOR_TASK["tracks"] | dict(epochs=_EPOCHS[self.spec.model])
 
     def build_model(self) -> nn.Module:
         return models.build(self.spec)
