@@ -2,6 +2,8 @@
 
 import difflib
 import importlib.util
+import shlex
+import sys
 from collections.abc import Iterable
 
 from looseknit.redaction import without_secrets
@@ -12,7 +14,7 @@ _LONGEST_QUOTE = 60
 
 
 class LooseknitError(Exception):
-    """A failure that the command reports in one message, with no traceback."""
+    """The base of looseknit's errors. The command reports one as a message, with no traceback."""
 
     exit_code = 1
 
@@ -21,7 +23,7 @@ class LooseknitError(Exception):
 
 
 class UsageError(LooseknitError, ValueError):
-    """A mistake in the options, the data or the calling code."""
+    """A mistake in the options, the data or the calling code. The command exits 2."""
 
     exit_code = 2
 
@@ -35,7 +37,10 @@ class DiskFullError(UsageError):
 
 
 class WorkerLostError(LooseknitError, RuntimeError):
-    """The job cannot go on without a worker, or a coordinator, that it lost."""
+    """The job cannot go on without a worker, or a coordinator, that it lost.
+
+    The command exits 1. A run that has a checkpoint can be resumed.
+    """
 
 
 def option(name: str) -> str:
@@ -54,8 +59,12 @@ def quoted(text: bytes | str) -> str:
 def require_extra(extra: str, *modules: str) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
-            remedy = f"In looseknit's folder, run: pip install '.[{extra}]'"
-            raise UsageError(f"This needs the package {module}. {remedy}")
+            raise UsageError(f"This needs the package {module}. {how_to_install(extra)}")
+
+
+def how_to_install(extra: str) -> str:
+    """This Python's pip finds looseknit installed, from wherever, and adds only what it lacks."""
+    return f"Run: {shlex.quote(sys.executable)} -m pip install 'looseknit[{extra}]'"
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:

@@ -7,7 +7,7 @@ from typing import Literal
 from torch import nn
 
 from looseknit.errors import UsageError, quoted
-from looseknit.tasks.lm.vocabulary import BYTES_ALONE
+from looseknit.tasks.lm.settings import BYTES_ALONE
 from looseknit.tasks.task import FullTask
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import fsspec
 
-from looseknit.errors import UsageError
+from looseknit.errors import UsageError, how_to_install
 from looseknit.redaction import LOGIN, lost_its_secrets, without_secrets
 
 _URL = re.compile(r"([a-z][a-z0-9]+)://", re.IGNORECASE)
@@ -55,7 +55,7 @@ def path_at(url: str) -> Any:
         str(path)  # only now is it parsed
     except ImportError as error:
         extra = _EXTRAS.get(scheme)
-        remedy = f"In looseknit's folder, run: pip install '.[{extra}]'" if extra else error
+        remedy = how_to_install(extra) if extra else error
         raise UsageError(f"{url} needs a package that is missing. {remedy}") from None
     except ValueError as error:
         # The reason may quote a piece of a password, which no longer looks like one.

@@ -14,9 +14,16 @@ from looseknit.files.paths import locate
 from looseknit.files.splits import find_parts
 from looseknit.files.texts import read_lines
 from looseknit.tasks.lm.corpus import CorpusFiles, corpus_files
-from looseknit.tasks.lm.settings import FROM_SCRATCH, GptShape, LmSettings, LmSpec, PretrainedShape
+from looseknit.tasks.lm.settings import (
+    BYTES_ALONE,
+    FROM_SCRATCH,
+    GptShape,
+    LmSettings,
+    LmSpec,
+    PretrainedShape,
+)
 from looseknit.tasks.lm.task import LmTask
-from looseknit.tasks.lm.vocabulary import BYTES_ALONE, END, Vocabulary, learn_vocabulary
+from looseknit.tasks.lm.vocabulary import END, Vocabulary, learn_vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from pydantic import Field
 from looseknit.settings import Settings
 
 FROM_SCRATCH = "gpt"
+BYTES_ALONE = 257
 HEAD_SIZE = 32
 LONGEST_CONTEXT = 1 << 20
 
@@ -29,7 +30,7 @@ class LmSettings(Settings):
     """For gpt: the width of a layer, a multiple of 32. Default: 128."""
     vocab: str | None = None
     """For gpt: the tokenizer.json of an earlier run, in place of learning a vocabulary."""
-    vocab_size: int | None = Field(None, ge=257, le=1 << 20)
+    vocab_size: int | None = Field(None, ge=BYTES_ALONE, le=1 << 20)
     """For gpt: the most tokens to learn. 257 is bytes alone. Default: 4096."""
 
 

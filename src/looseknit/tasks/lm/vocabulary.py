@@ -10,7 +10,6 @@ from looseknit.errors import UsageError
 from looseknit.tasks.lm.corpus import Passage
 
 END = "<|endoftext|>"
-BYTES_ALONE = 257
 
 _SAMPLED_CHARACTERS_A_TOKEN = 600
 
