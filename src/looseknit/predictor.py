@@ -16,13 +16,16 @@ if TYPE_CHECKING:
 
 
 class Predictor:
-    """`load` makes it. Rows are dicts, with the columns that `looseknit predict` writes."""
+    """A trained model with its own reading of inputs. `load` makes it.
+
+    Each prediction is a dict, with the columns that `looseknit predict` writes.
+    """
 
     def __init__(self, trained: Any) -> None:
         self._trained = trained
 
     def predict(self, inputs: Iterable[Any]) -> list[dict[str, Any]]:
-        """Any number of threads may call it at once.
+        """The predictions for inputs in memory. Any number of threads may call it at once.
 
         Args:
             inputs: for images, paths, Pillow images or uint8 arrays. For text, strings. For a
@@ -35,7 +38,7 @@ class Predictor:
         return list(self._trained.predict_in_memory(given)) if (given := list(inputs)) else []
 
     def predict_files(self, *data: str | os.PathLike[str]) -> list[dict[str, Any]]:
-        """As `looseknit predict` reads them."""
+        """The predictions for files or folders, read as `looseknit predict` reads them."""
         if not data:
             raise UsageError("predict_files takes one or more paths.")
         return list(self._trained.predict([os.fspath(name) for name in data]))
@@ -44,6 +47,7 @@ class Predictor:
         """The text with which a language model goes on from the prompt.
 
         Args:
+            prompt: the text to go on from, which is not part of the result.
             sampling: the options of `looseknit generate`, such as `max_tokens=50`.
         """
         from looseknit.tasks.lm.settings import Sampling
@@ -73,8 +77,10 @@ def load(
 ) -> Predictor:
     """The model in a run folder. If the run has not finished, that of its last checkpoint.
 
+        looseknit.load("run").predict(["cat.jpg"])
+
     Args:
-        run: a path or a URL.
+        run: the path or URL of the folder that training wrote.
         task: for a run of your own task: that task, or "file.py:object".
         device: cpu, cuda, cuda:N or auto.
     """

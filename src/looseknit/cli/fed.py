@@ -136,7 +136,7 @@ def join(
     """Train as a client of a federation, until its run ends.
 
     Args:
-        url: The server's, such as https://hub.example.org:8470.
+        url: The server's address, such as https://hub.example.org:8470.
         data: This site's data, which never leaves it.
         token: What `fed token` printed. Others on this machine can see it: prefer LOOSEKNIT_TOKEN.
         token_file: A file that holds the token.
@@ -166,7 +166,7 @@ def token(run: str, name: str, /, *, revoke: bool = False, observer: bool = Fals
 
     Args:
         run: The server's --out folder.
-        name: The client's, of letters, digits, hyphens and underscores.
+        name: The client's name, of letters, digits, hyphens and underscores.
         revoke: Withdraw its token, at once.
         observer: The token only reads the status.
     """

@@ -42,7 +42,7 @@ def invite(folder: Path, name: str, /, *, revoke: bool = False) -> None:
     """Print a member's invitation to a hub. It is a secret, and the same each time.
 
     Args:
-        folder: The hub's.
+        folder: The folder that `looseknit hub` was given.
         name: Whom it is for, such as a person or a machine.
         revoke: Cut that member off instead. The others train on.
     """

@@ -26,7 +26,12 @@ class WorkerInfo(NamedTuple):
 
 
 def worker() -> WorkerInfo:
-    """This process's place in the job, and its device. A GPU also becomes torch's current one."""
+    """This process's `rank`, `world_size` and `device`, for use before `distribute`.
+
+    The device is this worker's GPU, which also becomes torch's current one, or else the CPU.
+
+        model.to(looseknit.worker().device)
+    """
     if placement := find_placement():
         return WorkerInfo(placement.rank, placement.size, choose_device("auto"))
     if dist.is_initialized():
@@ -35,7 +40,9 @@ def worker() -> WorkerInfo:
 
 
 def replica_mesh(device_type: str | None = None) -> "DeviceMesh":
-    """The workers that `--replica-size` has made one replica with this one. It waits for them.
+    """The `DeviceMesh` of this worker's replica, for FSDP2 or DDP. It waits for the others in it.
+
+    A replica is the workers that `--replica-size` makes hold one copy of the model together.
 
         fully_shard(model, mesh=looseknit.replica_mesh())
 

@@ -22,8 +22,9 @@ _READ_BY_ACCELERATE = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
-    """It takes this worker's device, and acts as if alone: no process group, DDP or shared data.
+    """Use it in place of Accelerate's own, with the same arguments, and then call `distribute`.
 
+    It takes this worker's device, and acts as if alone: no process group, DDP or shared data.
     Accelerate's own would wait for every rank, in vain for a worker that joins or returns.
     """
 
@@ -34,7 +35,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             super().__init__(*arguments, **options)
 
     def distribute(self, *arguments: Any, **options: Any) -> AbstractContextManager[Job]:
-        """`looseknit.distribute`. It also saves this accelerator's loss scale."""
+        """As `looseknit.distribute`, and it also saves this accelerator's loss scale."""
         if self.scaler is not None:
             options["state"] = {"scaler": self.scaler, **(options.get("state") or {})}
         return distribute(*arguments, **options)

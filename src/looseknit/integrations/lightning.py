@@ -30,8 +30,9 @@ _SEEDS_APART = 1_000_003  # the sampler adds the epoch
 
 
 class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
-    """Workers gossip after each optimizer step, with no DDP and no process group.
+    """For Lightning: `Trainer(strategy=GossipStrategy())`.
 
+    Workers gossip after each optimizer step, with no DDP and no process group.
     Each trains on its share of the data. Validation and checkpoints see the workers' mean model,
     and after `fit` each holds it. The arguments are those of `looseknit.distribute`, but `run`
     is by default a folder in the trainer's `default_root_dir`.

@@ -48,8 +48,9 @@ _SETTINGS = ("num_train_epochs", "max_steps", "lr_scheduler_type", "warmup_steps
 
 
 class GossipTrainer(Trainer):  # type: ignore[misc]
-    """Workers gossip after each optimizer step. The model is never wrapped in DDP.
+    """Use it in place of Transformers' `Trainer`, whose arguments it takes.
 
+    Workers gossip after each optimizer step. The model is never wrapped in DDP.
     Each trains on its share of the data. Evaluation and checkpoints see the workers' mean model,
     and after `train` each holds it. The added arguments are those of `looseknit.distribute`, but
     `run` is by default a folder in `output_dir`.

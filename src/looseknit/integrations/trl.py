@@ -13,7 +13,10 @@ __all__ = ["GossipSFTTrainer"]
 
 
 class GossipSFTTrainer(GossipTrainer, SFTTrainer):  # type: ignore[misc]
-    """Takes the arguments of both. TRL's own count of tokens covers all workers too."""
+    """Use it in place of TRL's `SFTTrainer`. It also takes the arguments of `GossipTrainer`.
+
+    TRL's own count of tokens covers all workers.
+    """
 
     _total_train_tokens: float
 

@@ -54,15 +54,16 @@ def distribute(
     survivors'. An exception leaves at once, with no averaging.
 
         with looseknit.distribute(model, optimizer) as job:
-            for x, y in loader:
+            for x, y in job.loader(dataset, batch_size=32):
                 optimizer.zero_grad()
                 loss_fn(job.model(x), y).backward()
                 optimizer.step()
 
     Args:
-        model: already on its device. Within a replica, it may be sharded or in DDP.
-        optimizer: or a list of them. The workers mix after each step.
-        strategy: a name, or an object from `looseknit.strategies`.
+        model: the module to train, already on its device. Under `--replica-size` it may be
+            sharded by FSDP2, or in DDP.
+        optimizer: its optimizer, or a list of them. Workers mix their weights after each step.
+        strategy: how they mix: a name, or an object from `looseknit.strategies`.
         run: the folder to checkpoint in, to resume from, and to write the model to.
         state: whatever else has a `state_dict` to save and to hand on, such as a scheduler.
         checkpoint_seconds: the longest time between checkpoints. Default: 600.

@@ -24,7 +24,11 @@ from looseknit.strategies.base import require_at_least
 
 
 class Job:
-    """One worker's view of a running job. `distribute` makes it."""
+    """One worker's view of a running job, which is all the processes that train one model.
+
+    `distribute` makes it. `averaged`, `mean` and `sum` wait for the other workers, so call them
+    on all, once an epoch or so.
+    """
 
     def __init__(
         self,
@@ -39,6 +43,7 @@ class Job:
         self.model = model
         """The module to call: the one given to `distribute`, unless that needed DDP round it."""
         self.rank = worker.group.rank
+        """This worker's number in the job, from 0."""
         self._worker, self._group = worker, worker.group
         self._barriers, self._tracker, self._run = barriers, tracker, run
         self._epochs, self._steps = epochs, steps
@@ -51,7 +56,7 @@ class Job:
 
     @property
     def is_leader(self) -> bool:
-        """True on the live worker that has been in the job longest."""
+        """True on one worker, the live one that has served longest. Use it to log and to save."""
         if self._is_over:  # those who have left still count: only one may write the model
             return self._group.members[0] == self._group.id
         self._group.refresh()
@@ -60,14 +65,20 @@ class Job:
 
     @property
     def replica_leads(self) -> bool:
-        """True on all the workers of the leader's replica. Every worker of a replica must ask."""
+        """True on all the workers of the leader's replica. Every worker of a replica must ask.
+
+        A replica is the workers that `--replica-size` makes hold one copy of the model together.
+        """
         leads = self._group.siblings.first("job.replica_leads", self.is_leader)
         self._tracker.has_found_it_leads = leads
         return leads
 
     @property
     def is_live(self) -> bool:
-        """False on a worker that was left out, until it is back. Its `mean` is then its own."""
+        """False on a worker that the others have gone on without, as when it was silent too long.
+
+        Until it is back, `mean`, `sum` and `averaged` cover this worker alone.
+        """
         self._group.refresh()
         return not self._worker.apart
 
@@ -99,8 +110,9 @@ class Job:
 
         Args:
             count: the steps of each worker, if all are equally fast.
-            every: its multiples, the numbers before them and the last number come exactly once on
-                every worker. So `step % 200 == 0` is safe, and `step % 64 == 0` needs `every=64`.
+            every: the multiples of this, the number just before each and the last number come
+                exactly once on every worker. So `step % 200 == 0` is safe, and `step % 64 == 0`
+                needs `every=64`.
             reseed: give each worker random numbers of its own, which follow from the script's
                 seeds and its rank. Otherwise workers that were seeded alike draw the same batches.
         """
@@ -139,10 +151,12 @@ class Job:
         and its index alone.
 
         Args:
-            dataset: map-style, or an `IterableDataset` that yields the same on every worker.
-            batch_size: for one worker.
-            shuffle: on by default; an `IterableDataset` keeps its own order.
-            seed: the same on every worker.
+            dataset: one with a length and indices, or an `IterableDataset` that yields the same
+                on every worker.
+            batch_size: the examples in a batch of one worker.
+            shuffle: whether each epoch has a new order, as it does by default. An
+                `IterableDataset` keeps its own order.
+            seed: for the order. It must be the same on every worker.
             balance: where the strategy lets workers keep their own pace, give the faster ones more
                 batches. Then schedules must follow `progress`, not a count of steps.
             options: for torch's `DataLoader`, such as `num_workers`, `collate_fn` or `drop_last`.
@@ -155,7 +169,7 @@ class Job:
 
     @contextmanager
     def averaged(self, batches: Iterable[Any] | None = None) -> Iterator[None]:
-        """Within the block the model is the live workers' mean. Then each has its own back.
+        """Within the block the model is the live workers' mean. Afterwards each has its own.
 
         Batch-norm statistics are averaged or, given `batches` of inputs or of (input, ...),
         recomputed from them. The leader may call it alone, and the others then train on.
@@ -184,13 +198,13 @@ class Job:
         return combine(entries, like=values, divide=True)
 
     def sum(self, values: Any) -> Any:
-        """As `mean`, but the total."""
+        """The live workers' total of a number, a tensor or a dictionary of them."""
         self._require_running()
         entries = self._barriers.gather((to_plain(values), 1.0), self._tracker.call())
         return combine(entries, like=values, divide=False)
 
     def show_loss(self, loss: Tensor | float) -> None:
-        """Have `looseknit status` show this worker's recent mean. It does not wait for a GPU."""
+        """Have `looseknit status` show this worker's recent loss. It does not wait for a GPU."""
         if not isinstance(loss, int | float) and not (torch.is_tensor(loss) and loss.numel() == 1):
             raise UsageError("job.show_loss takes one number, or a tensor with one.")
         self._shows_loss = True
@@ -200,6 +214,7 @@ class Job:
         """Add numbers by name to the run's metrics, for `looseknit report`. It waits for nobody.
 
         Call it on every worker. The leader's are kept, with any epoch, the step and the time.
+        It needs the `run` of `distribute`.
         """
         self._require_running()
         if not self._run:

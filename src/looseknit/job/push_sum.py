@@ -24,8 +24,14 @@ def push_sum(
 ) -> Tensor:
     """This worker's estimate of the mean of every worker's `tensor` (Kempe et al., 2003).
 
-    Workers are found as `distribute` finds them, and all must call it. By default it runs enough
-    rounds to reach the mean to float32 precision. Integers give a floating-point result.
+    Workers are found as `distribute` finds them, and all must call it. Integers give a
+    floating-point result.
+
+    Args:
+        tensor: this worker's values, of the same shape on all.
+        rounds: how many times each worker sends. Default: enough for float32 precision.
+        topology: who sends to whom in each round, as for `looseknit.strategies.SGP`.
+        peers: how many workers each sends to in a round.
     """
     graphs = find_topology(topology)
     require_at_least(1, peers=peers)

@@ -11,7 +11,9 @@ from looseknit.errors import UsageError
 
 
 class MomentumRMSprop(torch.optim.Optimizer):
-    """With a = `momentum_decay` and b = `update_decay`, at step t:
+    """RMSprop with momentum and bias correction, as in DC-IGN (Kulkarni et al., 2015).
+
+    With weights w, their gradient g, a = `momentum_decay` and b = `update_decay`, at step t:
 
         m = (1 - a) m + a g        v = (1 - b) v + b g^2
         w -= lr sqrt(1 - (1 - b)^t) / (1 - (1 - a)^t) m / sqrt(v + eps)
@@ -20,8 +22,13 @@ class MomentumRMSprop(torch.optim.Optimizer):
     `MomentumRMSprop(model.parameters(), 5e-4, momentum_decay=0.1, update_decay=0.01)`.
 
     Args:
+        params: the parameters, or groups of them, as for torch's optimizers.
+        lr: the learning rate.
+        momentum_decay: a new gradient's share of the running mean m.
+        update_decay: its share of the running mean square v.
+        eps: keeps the division finite.
         weight_decay: so much of w is added to g.
-        maximize: ascend.
+        maximize: raise the objective instead of lowering it.
         foreach: update a group's tensors together, which takes more memory. Default: on a GPU.
     """
 

@@ -23,6 +23,9 @@ class ADPSGD(Strategy):
     In the order of ranks, every other worker is active: each sends its weights to one passive
     neighbour at a time. Between two steps that one moves to the pair's mean, and sends back the
     opposite move. Nobody waits.
+
+    Args:
+        topology: who may pair with whom: bipartite-exponential or bipartite-linear.
     """
 
     name = "adpsgd"

@@ -31,7 +31,14 @@ _POWERSGD_MEMORIES = ("error_dict", "p_memory_dict", "q_memory_dict")
 
 @dataclass(frozen=True, kw_only=True)
 class AllReduce(Strategy):
-    """Every backward pass waits for the mean gradient: one process on the whole batch."""
+    """torch's DistributedDataParallel: every backward pass waits for the workers' mean gradient.
+
+    Uncompressed, it trains as one process would on the whole batch.
+
+    Args:
+        compression: send gradients whole, in half precision, or as PowerSGD's low-rank factors.
+        powersgd_rank: the rank of those factors. Default: 4.
+    """
 
     name = "allreduce"
     _policy = LOCK_STEP._replace(shares_gradients=True)

@@ -16,7 +16,11 @@ from looseknit.strategies.policies import PERIODIC
 
 @dataclass(frozen=True, kw_only=True)
 class Local(Strategy):
-    """Local SGD (Stich, 2019): every `sync_every` steps, all take the mean of their weights."""
+    """Local SGD (Stich, 2019): every `sync_every` steps, all take the mean of their weights.
+
+    Args:
+        sync_every: the steps between two averages.
+    """
 
     name = "local"
     _policy = PERIODIC
@@ -31,7 +35,15 @@ class Local(Strategy):
 
 @dataclass(frozen=True, kw_only=True)
 class DiLoCo(Local):
-    """DiLoCo (Douillard et al., 2023): the mean change is a gradient for outer Nesterov SGD."""
+    """DiLoCo (Douillard et al., 2023): workers train apart, and now and then take an outer step.
+
+    In it, the mean change of their weights is the gradient for SGD with Nesterov momentum.
+
+    Args:
+        sync_every: the steps between two outer steps.
+        outer_lr: the outer step's learning rate.
+        outer_momentum: its momentum.
+    """
 
     name = "diloco"
     sync_every: int = 50

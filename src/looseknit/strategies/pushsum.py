@@ -39,10 +39,17 @@ def metropolis_shares(graph: Graph, sender: int, receiver: int) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class SGP(Strategy):
-    """Stochastic gradient push (Assran et al., 2019).
+    """Stochastic gradient push (Assran et al., 2019): after each step, mix with a few peers.
 
-    A worker holds x and w, and its model is z = x / w. It takes the gradient at z, steps x, splits
-    (x, w) equally between itself and this round's out-peers, and adds what arrives.
+    A worker holds weights x and a number w, and its model is z = x / w. It takes the gradient at
+    z, steps x, splits (x, w) equally between itself and this round's out-peers, and adds what
+    arrives.
+
+    Args:
+        topology: who sends to whom: n-peer-exponential, directed-exponential,
+            bipartite-exponential, directed-linear, bipartite-linear or ring.
+        peers: how many each worker sends to in a step. "0:1,30:2" is one from epoch 0, and two
+            from epoch 30.
     """
 
     name = "sgp"
@@ -60,7 +67,13 @@ class SGP(Strategy):
 
 @dataclass(frozen=True, kw_only=True)
 class OSGP(SGP):
-    """Overlap SGP: a message is added exactly `tau` steps after it was sent."""
+    """Overlap SGP: as `SGP`, but workers compute while their messages travel.
+
+    Args:
+        topology: as for `SGP`.
+        peers: as for `SGP`.
+        tau: a message is added exactly so many steps after it was sent.
+    """
 
     name = "osgp"
     tau: int = 1
@@ -75,7 +88,14 @@ class OSGP(SGP):
 
 @dataclass(frozen=True, kw_only=True)
 class DPSGD(SGP):
-    """Decentralized parallel SGD (Lian et al., 2017): x <- W (x - step), W doubly stochastic."""
+    """Decentralized parallel SGD (Lian et al., 2017): after each step, average with neighbours.
+
+    The workers' weights x become W (x - step), where W is doubly stochastic.
+
+    Args:
+        topology: as for `SGP`, but not n-peer-exponential, whose links go one way.
+        peers: as for `SGP`, and even.
+    """
 
     name = "dpsgd"
     topology: str = "ring"

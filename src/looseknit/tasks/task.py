@@ -34,31 +34,36 @@ class Examples(Protocol):
 
 
 class Task:
-    """A reader, a model, a loss and scores. As it stands, it is classification.
+    """Your own reader and model, for `looseknit train file.py:Flowers` or for a federation.
 
-    class Flowers(looseknit.Task):
-        def build_model(self):
-            return nn.Linear(4, 3)
+    A subclass needs `build_model` and `read`. Unless it also has a `loss`, it classifies.
 
-        def read(self, data, *, labelled):
-            rows = torch.tensor(np.vstack([np.loadtxt(path) for path in data]))
-            return TensorDataset(rows[:, :4].float(), rows[:, 4].long())
+        class Flowers(looseknit.Task):
+            def build_model(self):
+                return nn.Linear(4, 3)
+
+            def read(self, data, *, labelled):
+                rows = torch.tensor(np.vstack([np.loadtxt(path) for path in data]))
+                return TensorDataset(rows[:, :4].float(), rows[:, 4].long())
     """
 
     def build_model(self) -> nn.Module:
-        """With its first weights. It takes a batch of inputs, as one tensor."""
+        """A new model, with its first weights. It takes a batch of inputs, as one tensor."""
         raise NotImplementedError
 
     def read(self, data: Sequence[str], *, labelled: bool) -> Any:
-        """A dataset with a length, of (input, target). Unless `labelled`, any target will do."""
+        """A dataset with a length, of (input, target), from the paths in `data`.
+
+        `labelled` is false when it is read only to predict, and then any target will do.
+        """
         raise NotImplementedError
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The batch's mean."""
+        """The mean loss of a batch, from the model's outputs. By default it is cross-entropy."""
         return cross_entropy(outputs, targets)
 
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Each metric for each example. Their means are reported."""
+        """Metrics by name, each with a value for each example. Their means are reported."""
         if type(self).loss is not Task.loss:
             return {"loss": self.loss(outputs, targets).expand(len(targets))}
         return {
@@ -68,9 +73,9 @@ class Task:
 
     @staticmethod
     def binary_scores(log_odds: Tensor, is_positive: Tensor) -> dict[str, Tensor]:
-        """To add to `scores`, for `auc`, `sensitivity` and `specificity`.
+        """Add these to your `scores` to have `auc`, `sensitivity` and `specificity` reported.
 
-        Each has a value for each example. One is said to be positive if its log odds are above 0.
+        Each argument has a value for each example. Log odds above 0 predict a positive.
         """
         is_binary = ((is_positive == 0) | (is_positive == 1)).all()
         if not log_odds.numel() == is_positive.numel() == len(log_odds) or not is_binary:
@@ -82,7 +87,7 @@ class Task:
         return roc_scores(log_odds, log_odds > 0, is_positive.reshape(-1, 1))
 
     def predictions(self, outputs: Tensor) -> Iterator[dict[str, Any]]:
-        """A row of `looseknit predict` for each example."""
+        """The row that `looseknit predict` writes for each example of a batch, by column."""
         for numbers in outputs.reshape(len(outputs), -1).tolist():
             yield {f"output{position}": number for position, number in enumerate(numbers)}
 

@@ -64,7 +64,7 @@ def join(
     """Train as a client of a federation until its run ends. Returns the folder with the model.
 
     Args:
-        url: the server's.
+        url: the server's address, such as https://hub.example.org:8470.
         data: this site's paths or dataset.
         token: what `create_token` gave.
         task: this site's copy of a user's own task, or "file.py:object".

@@ -25,7 +25,13 @@ class Holder(NamedTuple):
 
 
 def create_token(run: str | os.PathLike[str], name: str, *, observer: bool = False) -> str:
-    """A new token for that client, in place of any that it had. An observer's reads the status."""
+    """A new secret with which a client joins a federation, in place of any that it had.
+
+    Args:
+        run: the server's `out` folder. The server may be running.
+        name: the client's name, of letters, digits, hyphens and underscores.
+        observer: the token only reads the server's status.
+    """
     token = f"{name}.{secrets.token_urlsafe(32)}"
     with replacing(Tokens(run).file_of(name)) as draft:
         draft.write_text(json.dumps({"sha256": _hash(token), "observer": observer}) + "\n")
@@ -33,7 +39,7 @@ def create_token(run: str | os.PathLike[str], name: str, *, observer: bool = Fal
 
 
 def revoke_token(run: str | os.PathLike[str], name: str) -> None:
-    """It takes effect with the client's next request."""
+    """Shut the client `name` out of the federation in the folder `run`, from its next request."""
     if not (file := Tokens(run).file_of(name)).is_file():
         raise UsageError(f"{name} has no token in {run}.")
     file.unlink()

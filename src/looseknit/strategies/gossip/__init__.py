@@ -14,7 +14,10 @@ from looseknit.strategies.policies import FREE_RUNNING
 
 @dataclass(frozen=True, kw_only=True)
 class Gossip(Strategy):
-    """Both ends of a link keep the same reference r, and swap q = compress(x - r). Then each does
+    """The default: workers average with a few neighbours in small messages, and never wait.
+
+    A worker has weights x. Both ends of a link keep the same reference r, and swap
+    q = compress(x - r). Then each does
 
         x += (their q - our q) / (links + 1)
         r += (their q + our q) / 2
@@ -22,12 +25,14 @@ class Gossip(Strategy):
     The two moves of x are opposite, so the workers' mean is untouched, and what compression left
     out is still in x - r for next time. Each link runs at its own pace, with as many bits as it
     can sustain.
+
+    Args:
+        match_adam: adjust the steps of Adam and its kin, so that they go as under all-reduce.
     """
 
     name = "gossip"
     _policy = FREE_RUNNING
     match_adam: bool = True
-    """Adjust the steps of Adam and its kin, so that they go as they would under all-reduce."""
 
     def _start(self, replica: Replica, group: Group) -> Mixer:
         return GossipMixer(replica.weights, group, replica.pending_moves, group.runtime)
