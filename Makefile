@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-all test-slurm lint
+.PHONY: install demo test test-all test-slurm lint docs
 
 install: .venv/installed
 
@@ -28,3 +28,6 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -m mkdocs build --strict
