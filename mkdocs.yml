@@ -35,6 +35,7 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_root_full_path: false
             show_root_heading: true
@@ -79,6 +80,9 @@ nav:
       - Train without sharing data:
           - consortium.md
           - federated.md
+          - federated-server.md
+          - federated-tables.md
+          - federated-checks.md
           - privacy.md
       - Predict clicks and ratings:
           - fm.md

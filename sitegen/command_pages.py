@@ -28,6 +28,7 @@ class CommandHelp:
 
     def render_description(self, _console: object, _options: object, description: object) -> None:
         self.description = description.primary_renderable.markup.strip()
+        self.summary = re.split(r"\.\s", self.description)[0].removesuffix(".")
 
     def __call__(self, _console: object, _options: object, panel: HelpPanel) -> None:
         self.panels.append(with_true_defaults(panel, self.command))
@@ -42,7 +43,7 @@ def command_pages() -> dict[str, str]:
 
 def table_of_commands() -> str:
     rows = [
-        f"| [`{' '.join(help.command)}`]({_path(help)}) | {help.description.split('.')[0]} |"
+        f"| [`{' '.join(help.command)}`]({_path(help)}) | {help.summary} |"
         for help in _every_help()
     ]
     return "\n".join(["| command | what it does |", "|---|---|", *rows])

@@ -32,7 +32,7 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
     if page.file.generated_by:
         return markdown
     parts = {"readme": _readme, "commands": table_of_commands, "modules": table_of_modules}
-    markdown = with_site_links(markdown, DOCS)
+    markdown = _with_bare_pipes(with_site_links(markdown, DOCS))
     return re.sub(r"<!-- site: (\w+) -->", lambda asked: parts[asked[1]](), markdown)
 
 
@@ -40,6 +40,15 @@ def _readme() -> str:
     """Without its title and its table of pages, for which the home page has its own."""
     text = (ROOT / "README.md").read_text("utf-8")
     return with_site_links(text[text.index("\n") : text.index("\n## Docs\n")], ROOT)
+
+
+def _with_bare_pipes(markdown: str) -> str:
+    """In code within a table, GitHub needs a pipe escaped, and MkDocs would show the backslash."""
+
+    def bare(row: re.Match[str]) -> str:
+        return re.sub(r"`[^`]*`", lambda code: code[0].replace(r"\|", "|"), row[0])
+
+    return re.sub(r"^\|.*", bare, markdown, flags=re.M)
 
 
 def _with_reference_pages(nav: object) -> object:

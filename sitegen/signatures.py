@@ -5,25 +5,29 @@ import griffe
 
 class PublicSignatures(griffe.Extension):
     def on_package(self, *, pkg: griffe.Module, **_: object) -> None:
-        _mend(pkg)
+        job = pkg["job"]
+        for name in pkg.members.keys() & job.modules.keys() & set(job.exports):
+            pkg.set_member(name, griffe.Alias(name, job[name][name]))  # not the module of that name
+        _mend_members(pkg)
 
 
-def _mend(owner: griffe.Object) -> None:
+def _mend_members(owner: griffe.Object) -> None:
     for member in owner.members.values():
-        if member.is_alias:
-            continue
-        if not isinstance(member, griffe.Function):
+        if isinstance(member, griffe.Function):
             _mend(member)
-            continue
-        private = [p.name for p in member.parameters if p.name.startswith("_")]
-        member.parameters = griffe.Parameters(
-            *(p for p in member.parameters if p.name not in private)
-        )
-        if private and member.docstring:
-            lines = member.docstring.lines
-            member.docstring.value = "\n".join(
-                line for line in lines if line.strip().partition(":")[0] not in private
-            )
-        for parameter in member.parameters:
-            if isinstance(name := parameter.default, griffe.ExprName) and name.name.isupper():
-                parameter.default = member.modules_collection[name.canonical_path].value
+        elif not member.is_alias:
+            _mend_members(member)
+
+
+def _mend(function: griffe.Function) -> None:
+    private = [p.name for p in function.parameters if p.name.startswith("_")]
+    public = [p for p in function.parameters if p.name not in private]
+    function.parameters = griffe.Parameters(*public)
+    if private and (docstring := function.docstring):
+        kept = (line for line in docstring.lines if line.strip().partition(":")[0] not in private)
+        docstring.value = "\n".join(kept)
+    for parameter in public:
+        if isinstance(name := parameter.default, griffe.ExprName) and name.name.isupper():
+            parameter.default = function.modules_collection[name.canonical_path].value
+    if any(str(decorator.value) == "contextmanager" for decorator in function.decorators):
+        function.returns = f"ContextManager[{function.returns.slice}]"

@@ -50,7 +50,7 @@ _OF_FM = dict(
     early_stopping="10 for lbfgs; 5 for bcd; else 2",
     checkpoint_epochs="every epoch that was not quick",
 )
-_OF_READING = ("label", "text", "ignore", "threshold", "columns", "frame_step", "min_agents")
+_OF_READING = ("label", "text", "ignore", "threshold", "columns", "min_agents")
 _REMEMBERED = (
     *("workers", "checkpoint_seconds", "checkpoint_epochs", "timeout", "patience", "tensorboard"),
     *("device", "loader_workers", "threads", "memory", "cache", "max_delay"),
