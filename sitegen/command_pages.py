@@ -89,5 +89,5 @@ def _row(entry: HelpEntry) -> str:
 
 
 def _with_code(text: str) -> str:
-    """Help names options bare, since a terminal has no other way."""
-    return re.sub(r"`[^`]*`|--\w[\w-]*", lambda found: f"`{found[0].strip('`')}`", text)
+    """Help names options bare. A bare pipe would end a table's cell."""
+    return re.sub(r"`[^`]*`|--\w[\w-]*|\|", lambda found: f"`{found[0].strip('`')}`", text)
