@@ -40,7 +40,8 @@ def fm(
     Args:
         data: Files, folders, patterns or URLs, plain or compressed.
         val: Data to score after each epoch. Default: rows set aside from DATA.
-        init_from: A run to train further. Options that are left out are as they were there.
+        init_from: A run to update with new rows, or to train further. Options that are left out
+            are as they were there.
     """
     if not data:
         raise UsageError("Name the data to train on: files, folders or patterns.")
@@ -68,7 +69,10 @@ def checked(command: Command, folder: RunFolder) -> Command:
         earlier = RunFolder.at(command.init_from)
         if earlier.path.resolve() == folder.path.resolve():
             raise UsageError(f"{folder.path} is the run to go on from. Write to another folder.")
+        # Whether the earlier share applies is known only once the rows are: see `fm.course`.
+        given = {"val_share": command.learning.val_share}
         command = continuing(command, earlier)
+        command.learning = command.learning.model_copy(update=given)
     command.learning.check()
     return command
 

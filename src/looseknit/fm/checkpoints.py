@@ -7,6 +7,7 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -17,16 +18,16 @@ from looseknit.errors import LooseknitError, UsageError
 from looseknit.files.paths import explained, read_whole, remove_folder, replacing
 from looseknit.fm.data.loading import Facts
 from looseknit.fm.engine import Engine
-from looseknit.fm.fit import Fit, FitHistory
+from looseknit.fm.fit import FitHistory
 from looseknit.fm.kernels.updates import Parameters
 from looseknit.fm.lineage import Lineage
 from looseknit.fm.model import Piece, only
 from looseknit.runs.checkpoints import Checkpoints, DamagedError, Name, reading_checkpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "manifest.json"
 
-Kind = Literal["model", "best", "solver"]
+Kind = Literal["model", "best", "anchor", "solver"]
 
 
 class UnsavedError(LooseknitError):
@@ -59,6 +60,8 @@ class Saved:
             self.manifest = Manifest.model_validate(written)
         except (json.JSONDecodeError, UnicodeDecodeError, ValidationError, KeyError, TypeError):
             raise DamagedError(f"{folder / _MANIFEST} is damaged.") from None
+        if self.manifest.format_version == 1:
+            self.manifest.lineage = replace(self.manifest.lineage, rows=self.manifest.facts.train)
         self._same_team = len(self.manifest.files) == self._team.size
 
     def has(self, kind: Kind) -> bool:
@@ -68,6 +71,9 @@ class Saved:
         writers = [self.manifest.files[self._team.rank]] if self._same_team else self.manifest.files
         pieces = (self._read(name) for files in writers for name in files[kind])
         return self._engine.model.restored(only(piece, self._engine.owns) for piece in pieces)
+
+    def parameters_if_any(self, kind: Kind) -> Parameters | None:
+        return self.parameters(kind) if self.has(kind) else None
 
     def solver_state(self) -> Piece | None:
         if not self._same_team or not self.has("solver"):
@@ -96,14 +102,24 @@ class Shelf:
         names = [str(name) for name in self._complete()[::-1]] if self._team.rank == 0 else None
         return [self._path / name for name in self._team.gather(names)[0]]
 
-    def save(self, fit: Fit, lineage: Lineage, facts: Facts) -> None:
+    def save(
+        self,
+        history: FitHistory,
+        lineage: Lineage,
+        facts: Facts,
+        solver: Piece,
+        best: Parameters | None = None,
+        anchor: Parameters | None = None,
+    ) -> None:
         """Every worker calls it at once. If any cannot write, all raise `UnsavedError`."""
-        history, model, name = fit.history, self._engine.model, self._next(fit.history.epoch)
+        model, name = self._engine.model, self._next(history.epoch)
         contents: dict[Kind, Iterable[Piece]] = {"model": self._pieces(model.parameters)}
-        if fit.best is not None and fit.best is not model.parameters:
-            contents["best"] = self._pieces(fit.best)
-        if fit.best is not model.parameters:  # or the solver's state is that of a later model
-            contents["solver"] = ({key: array} for key, array in fit.solver.state().items())
+        if best is not None and best is not model.parameters:
+            contents["best"] = self._pieces(best)
+        if anchor is not None:
+            contents["anchor"] = self._pieces(anchor)
+        if best is not model.parameters:  # or the solver's state is that of a later model
+            contents["solver"] = ({key: array} for key, array in solver.items())
         with self._together(name):
             own = {kind: list(self._write(name, kind, part)) for kind, part in contents.items()}
         manifest = Manifest(

@@ -1,6 +1,8 @@
 """Factorization machines as scikit-learn estimators."""
 
 import copy
+import os
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -8,29 +10,33 @@ import scipy.sparse
 from joblib import effective_n_jobs
 from pydantic import ValidationError
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_random_state
+from sklearn.utils import check_array, check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils.validation import (
+    _check_sample_weight,
+    _check_y,
+    check_is_fitted,
+    validate_data,
+)
 
-from looseknit.errors import UsageError
-from looseknit.fm.data.dataset import Dataset
-from looseknit.fm.data.loading import Split, fill
+from looseknit.errors import UsageError, quoted
+from looseknit.files.columns import plain
 from looseknit.fm.engine import Engine
-from looseknit.fm.fit import Fit, FitHistory
+from looseknit.fm.fit import Figures
+from looseknit.fm.fitted import Fitted
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.kernels.gradients import Objective
-from looseknit.fm.lineage import Lineage, pose
-from looseknit.fm.model import Model
+from looseknit.fm.memory_table import MemoryTable, needs_encoding
 from looseknit.fm.model_file import Folded
-from looseknit.fm.reading.blocks import Block
-from looseknit.fm.recipe import DEFAULT_VAL_SHARE, choose_recipe, dim_of
+from looseknit.fm.reading.schema import Columns, Schema
+from looseknit.fm.recipe import dim_of
 from looseknit.fm.rows import ALL_ONES, Rows, unless_ones
 from looseknit.fm.scores import outputs_of, probabilities
 from looseknit.fm.settings import LearningSettings, Loss, Solver
+from looseknit.runs.folder import RunFolder
 from looseknit.settings import complaint
 
-_BLOCK_ROWS = 1 << 16
+_NOT_OF_LEARNING = {"encode", "categorical", "numeric", "random_state", "n_jobs"}
 
 
 class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
@@ -56,6 +62,9 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
         shuffle: bool | None = None,
         val_share: float | None = None,
         early_stopping: int | None = None,
+        encode: bool | None = None,
+        categorical: Sequence[str | int] | None = None,
+        numeric: Sequence[str | int] | None = None,
         random_state: Any = 0,
         n_jobs: int | None = None,
     ) -> None:
@@ -65,6 +74,7 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
         self.min_count, self.keep_negatives = min_count, keep_negatives
         self.intercept, self.shuffle = intercept, shuffle
         self.val_share, self.early_stopping = val_share, early_stopping
+        self.encode, self.categorical, self.numeric = encode, categorical, numeric
         self.random_state, self.n_jobs = random_state, n_jobs
 
     @property
@@ -74,17 +84,26 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
     @property
     def coef_(self) -> Array:
         """w, as a dense array that is made when asked for."""
-        folded, dense = self._folded(), np.zeros(self.n_features_in_, np.float32)
+        folded, dense = self._by_column(), np.zeros(self.n_features_in_, np.float32)
         dense[folded.ids(folded.linear)] = folded.w(folded.linear)
         return dense
 
     @property
     def factors_(self) -> Array:
         """V, with a row for each column of X. It is made when asked for."""
-        folded = self._folded()
-        dense = np.zeros((self.n_features_in_, self._model.dim), np.float32)
+        folded = self._by_column()
+        dense = np.zeros((self.n_features_in_, self._fitted.model.dim), np.float32)
         dense[folded.ids(folded.factored)] = folded.V(folded.factored)
         return dense
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a run folder, which `looseknit.load` and the commands take like any other."""
+        check_is_fitted(self)
+        schema = Schema(format="parquet" if self._columns else "libsvm", columns=self._columns)
+        folder = RunFolder.at(path)
+        if not overwrite and (folder.model.exists() or folder.saved()):
+            raise UsageError(f"{path} already holds a run. Name another, or give overwrite=True.")
+        self._fitted.save(folder, schema, overwrite)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -92,48 +111,85 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_model")
+        return hasattr(self, "_fitted")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(copy.deepcopy(state))  # joblib may have mapped the arrays read-only
 
-    def _checked(self, X: Any, *y: Any, reset: bool = False, **options: Any) -> Any:
-        return validate_data(
-            self, X, *y, accept_sparse="csr", dtype=np.float32, reset=reset, **options
-        )
-
-    def _train(self, X: Any, labels: Array, sample_weight: Any, partial: bool) -> Self:
-        weights = _check_sample_weight(sample_weight, X, ensure_non_negative=True)
-        settings, goes_on = self._settings(), partial and self.__sklearn_is_fitted__()
-        if goes_on and dim_of(settings) != self._model.dim:
+    def _train(self, X: Any, y: Any, labels: Array, sample_weight: Any, partial: bool) -> Self:
+        settings = self._settings()
+        before = self._fitted if partial and self.__sklearn_is_fitted__() else None
+        if before and dim_of(settings) != before.model.dim:
             raise UsageError("dim has changed since the model was fitted. Call fit to start anew.")
-        model = self._model if goes_on else Model(dim_of(settings))
-        self.__dict__.pop("_model", None)  # if training diverges, there must be none
-        engine = Engine(model, effective_n_jobs(self.n_jobs))
-        share = DEFAULT_VAL_SHARE if settings.val_share is None else settings.val_share
-        data, rows = Dataset(engine), _as_rows(X, labels, weights)
-        firsts = range(0, rows.size, _BLOCK_ROWS)
-        blocks = (
-            (0, Block(rows.take(np.arange(n, min(n + _BLOCK_ROWS, rows.size))), n)) for n in firsts
-        )
-        facts = fill(data, blocks, Split(0 if partial else share, settings.seed, 1), engine.team)
-        if not facts.train.rows:
+        weights = _check_sample_weight(sample_weight, labels, np.float64, ensure_non_negative=True)
+        if not weights.any():
             raise UsageError("Every sample weight is zero.")
-        recipe = choose_recipe(settings, facts.train, **{"epochs": 1} if partial else {})
-        problem, self._lineage = pose(
-            engine, data, facts, recipe, self._lineage if goes_on else None
-        )
-        fit = Fit(problem, facts.held.rows > 0, FitHistory(self.n_iter_ if goes_on else 0))
-        self.history_ = list(fit.epochs())
-        if not partial:
-            fit.final_scores()
-        self._model, self.n_iter_ = model, fit.history.earlier + fit.history.epoch
+        if not before:
+            self.__dict__.pop("_fitted", None)
+        rows = self._more_rows(X) if before else self._first_rows(X, y, labels, partial)
+        if rows.size != len(labels):
+            raise UsageError(f"X has {rows.size:,} rows, and y has {len(labels):,}.")
+        self.__dict__.pop("_fitted", None)  # if training diverges, there must be none
+        rows, threads = rows._replace(labels=labels), effective_n_jobs(self.n_jobs)
+        self._fitted = Fitted.train(rows, weights, settings, threads, partial, before)
+        history, self.history_ = self._fitted.history, self._fitted.epochs
+        self.n_iter_ = history.earlier + history.epoch
         return self
 
+    def _first_rows(self, X: Any, y: Any, labels: Array, partial: bool) -> Rows:
+        """These decide, for good, whether X is a table or a matrix."""
+        categorical, numeric = (
+            [] if given is None else [given] if isinstance(given, str) else list(given)
+            for given in (self.categorical, self.numeric)
+        )
+        if self.encode is False and (categorical or numeric):
+            raise UsageError("categorical and numeric have no effect with encode=False.")
+        self._columns = None
+        if self.encode or categorical or numeric or (self.encode is None and needs_encoding(X)):
+            table, name = MemoryTable(X), getattr(y, "name", None)
+            self._columns = table.choose_columns(labels, name, categorical, numeric, partial)
+            validate_data(self, X, skip_check_array=True)
+            return table.rows(self._columns)
+        matrix = validate_data(self, X, accept_sparse="csr", dtype=np.float32)
+        self._widths = {self.n_features_in_}
+        return _as_rows(matrix)
+
+    def _more_rows(self, X: Any) -> Rows:
+        if self._columns:
+            table = MemoryTable(X)
+            for name in table.first_row if table.has_names and self._columns.header else ():
+                if plain(name) not in self._columns.names:
+                    raise UsageError(
+                        f"X has a column {quoted(name)} that the first call lacked. "
+                        "Leave it out, or call fit to start anew."
+                    )
+            return table.rows(self._columns)
+        matrix = check_array(X, accept_sparse="csr", dtype=np.float32, input_name="X")
+        if matrix.shape[1] <= self.n_features_in_:
+            return self._rows(X)
+        known = list(getattr(self, "feature_names_in_", ()))
+        names = list(getattr(X, "column_names", getattr(X, "columns", known)))
+        if names[: len(known)] != known:
+            raise UsageError("New columns must come after those that the estimator knows.")
+        validate_data(self, X, skip_check_array=True)
+        self._widths.add(self.n_features_in_)
+        return _as_rows(matrix)
+
+    def _rows(self, X: Any) -> Rows:
+        if self._columns:
+            return MemoryTable(X).rows(self._columns)
+        if getattr(X, "shape", ())[1:2] in [(n,) for n in self._widths - {self.n_features_in_}]:
+            return _as_rows(check_array(X, accept_sparse="csr", dtype=np.float32, input_name="X"))
+        return _as_rows(validate_data(self, X, accept_sparse="csr", dtype=np.float32, reset=False))
+
+    def _targets(self, y: Any, numeric: bool) -> Array:
+        if y is None:
+            raise UsageError("The estimator requires y to be passed, but the target y is None.")
+        return _check_y(y, y_numeric=numeric, estimator=self)
+
     def _settings(self) -> LearningSettings:
-        given = self.get_params()
-        seed, _ = given.pop("random_state"), given.pop("n_jobs")
-        if not isinstance(seed, int | np.integer):
+        given = {k: v for k, v in self.get_params().items() if k not in _NOT_OF_LEARNING}
+        if not isinstance(seed := self.random_state, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
         try:
             settings = LearningSettings(loss=self._loss, seed=int(seed), **given)
@@ -144,19 +200,29 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
 
     def _outputs(self, X: Any) -> Array:
         check_is_fitted(self)
-        X, engine = self._checked(X), Engine(self._model, effective_n_jobs(self.n_jobs))
-        rows = _as_rows(X, np.zeros(X.shape[0]), ALL_ONES)
-        return outputs_of(engine.margins(engine.with_keys(rows)), self._objective())
-
-    def _objective(self) -> Objective:
-        return Objective(self._loss == "logistic", self._lineage.offset, self._lineage.scale)
+        engine = Engine(self._fitted.model, effective_n_jobs(self.n_jobs))
+        margins = engine.margins(engine.with_keys(self._rows(X)))
+        return outputs_of(margins, self._fitted.lineage.objective)
 
     def _folded(self) -> Folded:
         check_is_fitted(self)
-        return Folded(self._model, self._objective())
+        return Folded(self._fitted.model, self._fitted.lineage.objective)
 
-    _model: Model
-    _lineage: Lineage
+    def _by_column(self) -> Folded:
+        folded = self._folded()
+        if self._columns:
+            raise AttributeError(
+                "X was encoded as a table, so weights belong to its values, not to its columns. "
+                "To see them, save the estimator and use `looseknit export`; or give encode=False."
+            )
+        return folded
+
+    _fitted: Fitted
+    _columns: Columns | None
+    """If X is a table."""
+    _widths: set[int]
+    """If X is a matrix: every width that it has been trained at."""
+    history_: list[Figures]
     n_iter_: int
 
 
@@ -167,10 +233,11 @@ def _streams(estimator: _FactorizationMachine) -> bool:
 
 
 class FMClassifier(ClassifierMixin, _FactorizationMachine):  # type: ignore[misc]
-    """A factorization machine for two classes, on SciPy sparse or dense input.
+    """A factorization machine for two classes, on a data frame, an array or a sparse matrix.
 
     The parameters are the options of `looseknit train fm`, and None is an option's default.
-    `random_state` is `--seed`, and `n_jobs` is `--threads`.
+    `random_state` is `--seed`, and `n_jobs` is `--threads`. X is encoded as that command encodes
+    a table if it holds text, categories or numbers like ids; `encode` overrules that.
 
     >>> FMClassifier(dim=8).fit(X, y).predict_proba(X)[:, 1]
     """
@@ -178,26 +245,35 @@ class FMClassifier(ClassifierMixin, _FactorizationMachine):  # type: ignore[misc
     _loss = "logistic"
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = self._checked(X, y, reset=True)
-        check_classification_targets(y)
-        self.classes_ = _two_classes(y)
-        return self._train(X, y == self.classes_[1], sample_weight, partial=False)
+        check_classification_targets(targets := self._targets(y, numeric=False))
+        self.classes_ = _two_classes(targets)
+        labels = (targets == self.classes_[1]).astype(np.float32)
+        return self._train(X, y, labels, sample_weight, partial=False)
 
     @available_if(_streams)
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One pass over these rows. The first call needs `classes`, unless `y` has both."""
-        first = not self.__sklearn_is_fitted__()
-        X, y = self._checked(X, y, reset=first)
-        check_classification_targets(y)
-        if first:
-            self.classes_ = _two_classes(y if classes is None else classes)
+        check_classification_targets(targets := self._targets(y, numeric=False))
+        if not self.__sklearn_is_fitted__():
+            self.classes_ = _two_classes(targets if classes is None else classes)
+        known = self.classes_
         if not all(
-            np.isin(given, self.classes_).all() for given in (y, classes) if given is not None
+            np.isin(given, known).all() for given in (targets, classes) if given is not None
         ):
+            raise UsageError(f"The classes are {known.tolist()}, and there are others here.")
+        labels = (targets == known[1]).astype(np.float32)
+        return self._train(X, y, labels, sample_weight, partial=True)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a run folder, which predicts the chance of the second class."""
+        check_is_fitted(self)
+        first, second = self.classes_.tolist()
+        if self.classes_.dtype.kind in "iuf" and not first <= 0 < second:
             raise UsageError(
-                f"The classes are {self.classes_.tolist()}, and there are others here."
+                f"A run takes labels over 0 as positive, so it would not tell {first} from "
+                f"{second}. Fit on y == {second}."
             )
-        return self._train(X, y == self.classes_[1], sample_weight, partial=True)
+        super().save(path, overwrite=overwrite)
 
     def decision_function(self, X: Any) -> Array:
         """The log odds of the second class."""
@@ -222,14 +298,14 @@ class FMRegressor(RegressorMixin, _FactorizationMachine):  # type: ignore[misc]
     _loss = "squared"
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = self._checked(X, y, reset=True, y_numeric=True)
-        return self._train(X, y, sample_weight, partial=False)
+        labels = self._targets(y, numeric=True).astype(np.float32)
+        return self._train(X, y, labels, sample_weight, partial=False)
 
     @available_if(_streams)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One pass over these rows."""
-        X, y = self._checked(X, y, reset=not self.__sklearn_is_fitted__(), y_numeric=True)
-        return self._train(X, y, sample_weight, partial=True)
+        labels = self._targets(y, numeric=True).astype(np.float32)
+        return self._train(X, y, labels, sample_weight, partial=True)
 
     def predict(self, X: Any) -> Array:
         return self._outputs(X)
@@ -247,11 +323,10 @@ def _two_classes(y: Any) -> Array:
     return classes
 
 
-def _as_rows(X: Any, labels: Array, weights: Array) -> Rows:
+def _as_rows(X: Any) -> Rows:
     matrix = scipy.sparse.csr_array(X, copy=True)
     matrix.check_format()  # the kernels trust the offsets
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
     starts, ids = matrix.indptr.astype(np.int64), matrix.indices.astype(np.uint64)
-    weights = unless_ones(np.array(weights, np.float32))
-    return Rows(np.array(labels, np.float32), weights, starts, ids, unless_ones(matrix.data))
+    return Rows(np.zeros(X.shape[0], np.float32), ALL_ONES, starts, ids, unless_ones(matrix.data))

@@ -17,6 +17,7 @@ Figures = dict[str, float]
 
 _SOLVERS: dict[str, type[Solver]] = {"sgd": Sgd, "lbfgs": Lbfgs, "bcd": Bcd}
 _SAMPLED_ROWS = 100_000
+_OF_TRAINING = {"epoch", "train_loss", "objective"}
 _HOPELESS = 10.0
 """A model with this many times the error of a constant has diverged."""
 
@@ -38,6 +39,10 @@ class FitHistory:
     """Of an epoch that is trained, and has yet to be validated."""
     over: bool = False
 
+    def forget_scores(self) -> None:
+        """They were of other rows."""
+        self.best = self.best and {name: self.best[name] for name in _OF_TRAINING}
+
 
 class Fit:
     def __init__(
@@ -47,6 +52,8 @@ class Fit:
         """`best` is None while the model itself is the one to keep."""
         self._problem, self._recipe, self._validates = problem, problem.recipe, validates
         self._model, self._team = problem.engine.model, problem.engine.team
+        if self._keeps_best and history.best and history.best.keys() <= _OF_TRAINING:
+            self._enter_the_start()
         self.solver = _SOLVERS[self._recipe.solver](problem)
 
     def epochs(self, pause: Callable[[float], None] = lambda share: None) -> Iterator[Figures]:
@@ -81,7 +88,7 @@ class Fit:
         objective, rows, best = self._problem.objective, self._problem.rows, self.history.best
         assert best
         scores = best if self._validates else self._scores(self._problem.data.sample(_SAMPLED_ROWS))
-        idle = math.log(2) if objective.logistic else math.sqrt(rows.variance) or objective.scale
+        idle = math.log(2) if objective.logistic else max(rows.variance**0.5, objective.scale)
         runaway = _loss(scores) > _HOPELESS * idle and best["train_loss"] > 1
         if runaway or not math.isfinite(_loss(scores)):
             raise self._diverged()
@@ -90,6 +97,12 @@ class Fit:
     @property
     def _keeps_best(self) -> bool:
         return self._validates and self._recipe.early_stopping > 0
+
+    def _enter_the_start(self) -> None:
+        """The model that training starts from is kept, unless an epoch does better."""
+        assert self.history.best
+        self.history.best |= self._scores(self._problem.data.windows("held"))
+        self.best = self._model.snapshot()
 
     def _scores(self, windows: Iterator[Rows]) -> Figures:
         engine, scores = self._problem.engine, Scores(self._problem.objective)

@@ -53,6 +53,9 @@ class Model:
             np.maximum.at(self._largest, slots[large], np.abs(values[large]))
         return slots
 
+    def forget_sightings(self) -> None:
+        self._sightings, self._largest = np.zeros(0, np.uint32), ALL_ONES
+
     def settle(self, threshold: int, count: bool = True, scale: bool = True) -> None:
         """Make room for the features met. Those seen over `threshold` times may get factors."""
         known, size = len(self.parameters.cells), self.index.size
@@ -64,7 +67,7 @@ class Model:
             new = np.maximum(_exactly(self._largest, size)[known:], 1) if scale else 1
             scales = _exactly(scales, size, fill=1)
             scales[known:] /= new
-        self._sightings, self._largest = np.zeros(0, np.uint32), ALL_ONES
+        self.forget_sightings()
         cells = _exactly(self.parameters.cells, size)
         frequent = (self.counts > threshold) & (self.dim > 0)
         np.copyto(cells["row"], frequent * np.int32(WAITING), where=cells["row"] <= 0)

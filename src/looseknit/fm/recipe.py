@@ -17,8 +17,7 @@ DEFAULT_VAL_SHARE = 0.1
 
 _LARGEST_BATCH, _LARGEST_SHARDED_BATCH = 1024, 4096
 """Larger ones leave the processor's cache, but between workers they save messages."""
-_SMALL_WEIGHT = 0.1
-_WEIGHED = ("l1", "l2", "v_l2", "lr_beta", "v_lr_beta")
+_PENALTIES = ("l1", "l2", "v_l2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +44,10 @@ class Recipe:
     v_l2: float = 0.0
     v_init: float = 0.01
     v_threshold: int = 0
+    weight_unit: float = 1.0
+    """Row weights are divided by it, so that the defaults suit weights of any size."""
+    penalty_unit: float = 1.0
+    """So are the penalties that the user gave: it is the first training's `weight_unit`."""
 
     scale_values: bool = True
     clip: float | None = None
@@ -80,20 +83,22 @@ def dim_of(settings: LearningSettings) -> int:
 
 
 def choose_recipe(
-    settings: LearningSettings, rows: RowTally, workers: int = 1, **fine: Any
+    settings: LearningSettings,
+    rows: RowTally,
+    workers: int = 1,
+    penalty_unit: float = 1.0,
+    **fine: Any,
 ) -> Recipe:
+    """`rows` are all that the model will have learnt from."""
     loss = settings.loss or ("squared" if rows.other_labels else "logistic")
     if settings.keep_negatives is not None and loss != "logistic":
         raise UsageError("--keep-negatives has no effect without --loss logistic.")
     chosen = _defaults(settings.solver, loss, rows, workers)
-    if (mean_weight := rows.weight / rows.rows) < _SMALL_WEIGHT:
-        # These are set against sums of weighted gradients, so now only the weights' ratios count.
-        usual = {"lr_beta": Recipe.lr_beta, "v_lr_beta": Recipe.v_lr_beta} | chosen
-        chosen |= {name: usual[name] * mean_weight for name in _WEIGHED if name in usual}
-    chosen |= settings.model_dump(exclude_none=True, exclude={"val_share"})
+    given = settings.model_dump(exclude_none=True, exclude={"val_share"})
+    chosen |= given | {name: given[name] / penalty_unit for name in _PENALTIES if name in given}
     if settings.batch_size:
         chosen.pop("batch_growth", None)
-    chosen |= {"loss": loss, "dim": dim_of(settings)}
+    chosen |= {"loss": loss, "dim": dim_of(settings), "penalty_unit": penalty_unit}
     return Recipe(**chosen | fine)
 
 

@@ -2,19 +2,19 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.files.paths import AccessError
 from looseknit.fm.checkpoints import Saved, Shelf
+from looseknit.fm.command import read_run
 from looseknit.fm.data.loading import Facts
 from looseknit.fm.engine import Engine
 from looseknit.fm.fit import FitHistory
-from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.kernels.updates import Parameters
 from looseknit.fm.lineage import Lineage
-from looseknit.fm.model import Piece
+from looseknit.fm.model import Model, Piece
 from looseknit.fm.model_file import Folded
 from looseknit.runs.checkpoints import DamagedError, require_own
 from looseknit.runs.folder import RunFolder
@@ -33,6 +33,7 @@ class Start:
     resumed: bool = False
     run: str = ""
     """The id in the checkpoint that it resumes from."""
+    anchor: Parameters | None = None
 
 
 def resume_from(folder: RunFolder, engine: Engine, run: str) -> Start | None:
@@ -41,11 +42,9 @@ def resume_from(folder: RunFolder, engine: Engine, run: str) -> Start | None:
     def read(saved: Saved) -> Start:
         require_own(folder.checkpoints, saved.manifest.run, run)
         engine.model.parameters, manifest = saved.parameters("model"), saved.manifest
-        best = saved.parameters("best") if saved.has("best") else None
-        state = saved.solver_state()
-        return Start(
-            manifest.history, manifest.lineage, manifest.facts, best, state, True, manifest.run
-        )
+        best, anchor = saved.parameters_if_any("best"), saved.parameters_if_any("anchor")
+        known = manifest.history, manifest.lineage, manifest.facts
+        return Start(*known, best, saved.solver_state(), True, manifest.run, anchor)
 
     return _newest_sound(folder, engine, read)
 
@@ -65,7 +64,14 @@ def continue_from(folder: RunFolder, engine: Engine) -> Start:
         history = FitHistory(before.earlier + int(before.best["epoch"] if before.best else 0))
         history.best = before.best and before.best | {"epoch": 0}
         state = saved.solver_state() if is_last and before.over else None
-        return Start(history, saved.manifest.lineage, saved.manifest.facts, solver=state)
+        lineage, facts = saved.manifest.lineage, saved.manifest.facts
+        if saved.manifest.format_version == 1 and facts.train.mean_weight != 1:
+            lineage = _in_mean_weights(engine.model, lineage, facts.train.mean_weight)
+        if (given := read_run(folder)[0].learning.val_share) is not None:
+            lineage = replace(lineage, val_share=given)
+        return Start(
+            history, lineage, facts, solver=state, anchor=saved.parameters_if_any("anchor")
+        )
 
     if start := _newest_sound(folder, engine, read):
         return start
@@ -86,8 +92,7 @@ def load_last_checkpoint(folder: RunFolder, engine: Engine) -> None:
         raise folder.nothing_saved()
     saved, model = tried[-1], engine.model
     lineage, epoch = saved.manifest.lineage, saved.manifest.history.epoch
-    objective = Objective(lineage.recipe.loss == "logistic", lineage.offset, lineage.scale)
-    model.parameters = model.restored(Folded(model, objective).pieces())
+    model.parameters = model.restored(Folded(model, lineage.objective).pieces())
     if engine.team.rank == 0:
         log.warning(
             "%s has no finished model. This is its checkpoint %s, %s%s.",
@@ -106,6 +111,17 @@ def require_same_input(start: Start, facts: Facts, files: list[Path], run: Path)
                 f"{changed} has changed since {run} began. Restore it, or go on with the new data "
                 f"in another run, with --init-from {run}."
             )
+
+
+def _in_mean_weights(model: Model, lineage: Lineage, unit: float) -> Lineage:
+    """In format 1 the optimizer's sums are of the rows' weights as they were given."""
+    now, recipe = model.parameters, lineage.recipe
+    for cells in (now.intercept, now.cells):
+        cells["z"] /= unit
+        cells["root"] /= unit
+    now.factors[:, model.width :] /= unit
+    sums = {"l1": recipe.l1 / unit, "lr_beta": recipe.lr_beta / unit}
+    return replace(lineage, recipe=replace(recipe, weight_unit=unit, penalty_unit=unit, **sums))
 
 
 def _newest_sound(

@@ -5,8 +5,9 @@ import os
 import time
 import uuid
 from collections import deque
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,21 @@ from looseknit.cluster.fault_settings import FaultSettings
 from looseknit.errors import InputLostError, LooseknitError, UsageError
 from looseknit.fm.checkpoints import Shelf, UnsavedError
 from looseknit.fm.command import Command, Spec, read_run
+from looseknit.fm.course import Course
+from looseknit.fm.data.dataset import Dataset
 from looseknit.fm.data.loading import Facts
 from looseknit.fm.data.sources import Sources, cache_folder
 from looseknit.fm.engine import Engine
 from looseknit.fm.fit import Figures, Fit
-from looseknit.fm.lineage import Lineage, pose
+from looseknit.fm.lineage import Lineage
 from looseknit.fm.model_file import model_bytes
-from looseknit.fm.recipe import Recipe, choose_recipe, dim_of
+from looseknit.fm.recipe import dim_of
 from looseknit.fm.saving import Saver
 from looseknit.fm.scores import in_words
 from looseknit.fm.settings import ResourceSettings
 from looseknit.fm.solvers.base import Problem
 from looseknit.fm.start import Start, continue_from, require_same_input, resume_from
+from looseknit.fm.summary import summarise
 from looseknit.fm.workers import working
 from looseknit.progress import showing_progress
 from looseknit.runs.folder import RunFolder
@@ -58,14 +62,15 @@ class Training:
             stack.enter_context(self.session.locked(token, engine.team.rank))
             self.session.find_run()
             start, spec = self._find_start(engine)
-            sources = Sources.find(self.command, self.directory, spec, engine)
-            cache = stack.enter_context(
-                cache_folder(self.resources.cache, self.session.out, sources)
+            course = Course(self.command, start, engine)
+            data, facts, sources = stack.enter_context(self._loaded(course, spec, engine))
+            if start.resumed:
+                require_same_input(start, facts, sources.files, self.session.out.path)
+                log.info("Resuming in epoch %d.", start.history.epoch + 1)
+            problem, lineage = course.pose(data, facts)
+            self._begin(
+                Spec(loss=problem.recipe.loss, dim=dim, input=sources.schema), start, engine
             )
-            data, facts = stack.enter_context(sources.loaded(cache, self.resources.budget()))
-            recipe = self._recipe(start, facts, sources, engine)
-            self._begin(Spec(loss=recipe.loss, dim=dim, input=sources.schema), start, engine)
-            problem, lineage = pose(engine, data, facts, recipe, start.lineage)
             self._train(problem, lineage, facts, start)
         return engine.team.rank == 0
 
@@ -86,23 +91,25 @@ class Training:
             return continue_from(earlier, engine), read_run(earlier)[1]
         return Start(), None
 
-    def _recipe(self, start: Start, facts: Facts, sources: Sources, engine: Engine) -> Recipe:
-        if start.resumed and start.lineage:
-            require_same_input(start, facts, sources.files, self.session.out.path)
-            log.info("Resuming in epoch %d.", start.history.epoch + 1)
-            return start.lineage.recipe
-        learning, fine = self.command.learning, self.command.difacto or {}
-        recipe = choose_recipe(learning, facts.train, engine.team.size, **fine)
-        _check_labels(recipe, facts, first_training=start.lineage is None)
-        before = start.facts
-        same_rows = before and before.digest == facts.digest and before.held == facts.held
-        if not same_rows or not start.lineage or start.lineage.recipe.solver != recipe.solver:
-            start.history.best = start.solver = None
-        elif _penalties(start.lineage.recipe) != _penalties(recipe):
-            start.solver = None
-        if learning.early_stopping and not facts.held.rows:
-            raise UsageError("--early-stopping needs rows to validate on. Give --val.")
-        return recipe
+    @contextmanager
+    def _loaded(
+        self, course: Course, spec: Spec | None, engine: Engine
+    ) -> Iterator[tuple[Dataset, Facts, Sources]]:
+        """The rows are split as they were last time, and read again if they need another split."""
+        found = Sources.find(course.command, self.directory, spec, engine)
+        while True:
+            share = found.split.share * course.sets_aside
+            sources = replace(found, split=found.split._replace(share=share))
+            with (
+                cache_folder(self.resources.cache, self.session.out, sources) as cache,
+                sources.loaded(cache, self.resources.budget()) as (data, facts),
+            ):
+                course.consider(facts)
+                if share == found.split.share * course.sets_aside:
+                    yield data, facts, sources
+                    return
+            del data
+            engine.model.forget_sightings()
 
     def _begin(self, spec: Spec, start: Start, engine: Engine) -> None:
         team, session = engine.team, self.session
@@ -128,7 +135,8 @@ class Training:
 
         def save() -> None:
             try:
-                shelf.save(fit, lineage, facts)
+                state = fit.solver.state()
+                shelf.save(fit.history, lineage, facts, state, fit.best, problem.anchor)
             except UnsavedError as error:  # a full disk may have room again by the end
                 log.warning("%s", error)
             shelf.prune(_CHECKPOINTS_KEPT)
@@ -164,20 +172,9 @@ class Training:
             log.info("%s%s.", line, f"; {in_words(figures)}" if "examples" in figures else "")
 
     def _finish(self, problem: Problem, fit: Fit, scores: Figures, facts: Facts) -> None:
-        engine, history = problem.engine, fit.history
-        cells = engine.model.parameters.cells
-        own = [len(cells) - 1, (cells["w"] != 0).sum(), (cells["row"] > 0).sum()]
-        features, weights, factors = map(int, engine.team.total(own))
-        assert history.best
-        summary: dict[str, Any] = history.best | scores
-        summary |= {"epoch": int(history.best["epoch"]), "examples": int(scores["examples"])}
-        summary |= {"epochs": history.epoch, "held_out": facts.held.rows > 0}
-        summary |= {"train_examples": facts.train.rows, "bad_rows": facts.bad}
-        summary |= {"features": features, "weights": weights, "factors": factors}
-        summary |= {
-            "workers": engine.team.size,
-            "seconds": round(time.monotonic() - self._began, 3),
-        }
+        seconds = time.monotonic() - self._began
+        summary = summarise(problem.engine, fit.history, scores, facts, seconds)
+        weights, factors = summary["weights"], summary["factors"]
         self.session.persistently(lambda: self._write_model(problem, summary))
         log.info(
             "Kept epoch %d, with %s weights, and factors for %s features: %s%s.",
@@ -201,24 +198,6 @@ class Training:
         deque(pieces, maxlen=0)
         if fault := team.gather(fault)[0]:
             raise UsageError(fault)
-
-
-def _penalties(recipe: Recipe) -> tuple[float, ...]:
-    return recipe.l1, recipe.l2, recipe.v_l2, recipe.min_count, recipe.v_threshold
-
-
-def _check_labels(recipe: Recipe, facts: Facts, first_training: bool) -> None:
-    rows = facts.train
-    if recipe.loss != "logistic":
-        return
-    if (first_training or rows.other_labels) and rows.positive_rows in (0, rows.rows):
-        kind = "positive, over 0" if rows.positive_rows else "negative, 0 or less"
-        raise UsageError(
-            f"Every label is {kind}. Logistic loss needs both classes, as 1 and 0. "
-            "For ratings or amounts, give --loss squared."
-        )
-    if rows.other_labels:
-        log.warning("Some labels are not 0, 1 or -1. Those over 0 count as positive.")
 
 
 def _announce(problem: Problem, facts: Facts) -> None:

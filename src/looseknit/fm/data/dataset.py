@@ -31,6 +31,7 @@ class Dataset:
         keys: dict[Part, type] = {"train": engine.key, "held": np.uint64}
         self._piles = {part: Pile(key, _SHARE_OF_A_WINDOW * budget) for part, key in keys.items()}
         self._whole: dict[Part, Rows] = {}
+        self._weight_unit = 1.0
 
     @property
     def on_disk(self) -> bool:
@@ -54,6 +55,12 @@ class Dataset:
             held = self._engine.with_keys(self._piles["held"].finish())
             self._whole = {"train": self._piles["train"].finish(), "held": held}
         self._piles = {}
+
+    def divide_weights(self, unit: float) -> None:
+        """Those of the training rows, after `finish`."""
+        self._weight_unit *= unit
+        if not self.on_disk:
+            self._whole["train"] = _with_weights_over(unit, self._whole["train"])
 
     def windows(self, part: Part, random: np.random.Generator | None = None) -> Iterator[Rows]:
         """As many rows at a time as fit. From disk, `random` chooses which blocks go together."""
@@ -84,7 +91,8 @@ class Dataset:
         blocks = cache.blocks[part]
 
         def read(number: int) -> Rows:
-            rows = cache.read(part, blocks[number])
+            unit = self._weight_unit if part == "train" else 1
+            rows = _with_weights_over(unit, cache.read(part, blocks[number]))
             return self._engine.with_keys(rows) if keyed else rows
 
         order = random.permutation(len(blocks)) if random else range(len(blocks))
@@ -105,3 +113,10 @@ class Dataset:
     def _write(self, part: Part, rows: Rows) -> None:
         if self._cache and rows.size:
             self._cache.add(part, rows)
+
+
+def _with_weights_over(unit: float, rows: Rows) -> Rows:
+    if unit == 1:
+        return rows
+    weights = rows.weights if len(rows.weights) else np.ones(rows.size, np.float32)
+    return rows._replace(weights=(weights / np.float64(unit)).astype(np.float32))

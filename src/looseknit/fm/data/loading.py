@@ -18,13 +18,14 @@ from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.mixing import fill_uniform
 from looseknit.fm.reading.blocks import Block
 from looseknit.fm.reading.reader import Reader, too_many
-from looseknit.fm.rows import Rows, no_rows
+from looseknit.fm.rows import ALL_ONES, Rows, no_rows
 from looseknit.fm.team import Team
 
 log = logging.getLogger(__name__)
 
 _FEWEST_TO_SPLIT = 300
 _FEWEST_WITH_A_STRAY = 20
+_OPENING_ROWS = 100
 
 Blocks = Iterable[tuple[int, Block]]
 """Each with the number of its file."""
@@ -50,6 +51,18 @@ class Facts:
     first_bad: str = ""
     first_other: str = ""
     """Where the first label is that is not 0, 1 or -1, and what it is."""
+    openings: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """By file, the position and the digest of its first rows, which appending does not change."""
+
+    @property
+    def opening_digests(self) -> set[int]:
+        return {digest for _, digest in self.openings.values()}
+
+    @property
+    def content(self) -> int:
+        """A digest of all rows, whichever were set aside."""
+        held = (self.digest - self.train_digest) * pow(3, -1, 2**64)
+        return (self.train_digest + held) % 2**64
 
     @property
     def digest(self) -> int:
@@ -67,6 +80,8 @@ class Facts:
             whole.train_digest = (whole.train_digest + part.train_digest) % 2**64
             for file, digest in part.digests.items():
                 whole.note(file, digest)
+            for file, opening in part.openings.items():
+                whole.openings[file] = min(opening, whole.openings.get(file, opening))
         return whole
 
 
@@ -144,6 +159,9 @@ def _parted(blocks: Blocks, split: Split, facts: Facts) -> Iterator[tuple[Rows, 
         if not facts.first_other and facts.train.other_labels + facts.held.other_labels:
             row = int(np.argmax(good & is_other(rows.labels)))
             facts.first_other = f"{block.place(row)}: the label is {rows.labels[row]:g}"
+        if file < split.first_held_file and rows.size >= _OPENING_ROWS:
+            first = rows.take(np.arange(_OPENING_ROWS))._replace(weights=ALL_ONES)
+            facts.openings.setdefault(file, (block.position, first.digest()))
         facts.note(file, (digest := train.digest()) + 3 * held.digest())
         facts.train_digest = (facts.train_digest + digest) % 2**64
         yield train, held

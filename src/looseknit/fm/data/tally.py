@@ -35,6 +35,14 @@ class RowTally:
     def __add__(self, other: "RowTally") -> "RowTally":
         return RowTally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
+    def with_weights_over(self, unit: float) -> "RowTally":
+        fields = astuple(self)
+        return RowTally(*fields[:4], *(weighted / unit for weighted in fields[4:]))
+
+    @property
+    def mean_weight(self) -> float:
+        return self.weight / self.rows
+
     @property
     def mean(self) -> float:
         return self.label_sum / self.weight

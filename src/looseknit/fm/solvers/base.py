@@ -1,7 +1,7 @@
 """What a solver is given, and what it must do."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from looseknit.fm.data.dataset import Dataset
@@ -9,6 +9,7 @@ from looseknit.fm.data.tally import RowTally
 from looseknit.fm.engine import Engine
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.gradients import Objective
+from looseknit.fm.kernels.updates import Parameters
 from looseknit.fm.recipe import Recipe
 
 Pause = Callable[[float], None]
@@ -23,6 +24,13 @@ class Problem:
     """Of all workers' training rows."""
     recipe: Recipe
     objective: Objective
+    anchor: Parameters | None = None
+    """For a batch solver that lacks some of the rows that the model has learnt from."""
+
+    def with_weights_over(self, unit: float) -> "Problem":
+        """This changes the rows in `data`."""
+        self.data.divide_weights(unit)
+        return replace(self, rows=self.rows.with_weights_over(unit))
 
 
 class Outcome(NamedTuple):

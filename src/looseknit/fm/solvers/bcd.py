@@ -1,6 +1,7 @@
 """Block coordinate descent on the summed loss + l1 |w|_1 + l2 |w|^2 / 2, for a linear model.
 
 The features of a block take a Newton step at once, each within its own trust region.
+With an anchor, its parabolas stand for the loss of the earlier rows.
 """
 
 import functools
@@ -50,11 +51,16 @@ class Bcd(Solver):
             self._descend(*self._blocks[position])
         if recipe.intercept:
             _, slope, curvature = self._team.total(_sum_rows(self._table, objective))
+            if anchor := self._problem.anchor:
+                (held,), (now,) = anchor.intercept, self._model.parameters.intercept
+                slope += held["root"] * (now["w"] - held["w"])
+                curvature += held["root"]
             move = np.float32(np.clip(-recipe.lr * slope / (curvature + _TINY), -1, 1))
             self._model.parameters.intercept["w"] += move
             self._table["margin"] += move
         w = self._model.parameters.cells["w"].astype(np.float64)
-        penalty = recipe.l1 * np.abs(w).sum() + recipe.l2 / 2 * (w * w).sum()
+        centre, stiffness, pull = self._parabolas(slice(None))
+        penalty = (recipe.l1 * np.abs(w) - pull * w + stiffness / 2 * (w - centre) ** 2).sum()
         loss, penalty = self._team.total([_sum_rows(self._table, objective)[0], penalty]).tolist()
         return Outcome(loss / self._problem.rows.weight, loss + penalty)
 
@@ -72,13 +78,28 @@ class Bcd(Solver):
         slope, curvature = route.to_owners(sums).T
         scale = model.scales[slots].astype(np.float64) if len(model.scales) else 1.0
         w, region = model.cells["w"][slots].astype(np.float64), self._regions[slots]
-        curvature = (curvature * scale**2 + recipe.l2) / recipe.lr + _TINY
-        free = w - (slope * scale + recipe.l2 * w) / curvature
+        centre, stiffness, pull = self._parabolas(slots)
+        curvature = (curvature * scale**2 + stiffness) / recipe.lr + _TINY
+        slope = slope * scale + stiffness * (w - centre) - pull
+        free = w - slope / curvature
         goal = np.sign(free) * np.maximum(np.abs(free) - recipe.l1 / curvature, 0)
         move = np.clip(goal - w, -region, region) * (self._model.counts[slots] >= recipe.min_count)
-        model.cells["w"][slots] = w + move
+        model.cells["w"][slots], model.cells["z"][slots] = w + move, -slope
         self._regions[slots] = np.minimum(_WIDEST_REGION, 2 * np.abs(move) + 0.1)
         _shift_margins(block, route.from_owners((move * scale).astype(np.float32)), self._table)
+
+    def _parabolas(self, slots: Array | slice) -> tuple[Any, Any, Any]:
+        """The centre, the curvature and the downward slope there, of all but the loss and l1.
+
+        At the anchor, earlier rows pulled a weight just as hard as l1 did. If it was 0, z has their
+        pull, so a feature that is too rare to outweigh l1 in one update does so over several.
+        """
+        recipe, anchor = self._recipe, self._problem.anchor
+        if not anchor:
+            return 0.0, recipe.l2, 0.0
+        cells = anchor.cells[slots]
+        pull = np.where(cells["w"], np.sign(cells["w"]) * recipe.l1, cells["z"])
+        return cells["w"], cells["root"] + recipe.l2, np.clip(pull, -recipe.l1, recipe.l1)
 
     def _on_threads(self, block: ColumnBlock, work: Callable[..., None], *arguments: Any) -> None:
         first, last = block.starts[0], block.starts[-1]

@@ -1,5 +1,6 @@
 """L-BFGS on the summed loss + l2 |w|^2 / 2 + v_l2 |V|^2 / 2, with a Wolfe line search.
 
+With an anchor, the penalties are on the distance from it, and its curvatures add to them.
 Each worker holds its own features' part of every vector: the intercept, w, then V.
 """
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from looseknit.fm.kernels.compiling import Array, kernel
 from looseknit.fm.kernels.gradients import BatchWeights
+from looseknit.fm.kernels.updates import Parameters
 from looseknit.fm.rows import no_rows
 from looseknit.fm.solvers.base import Outcome, Pause, Problem, Solver
 
@@ -35,6 +37,7 @@ class Lbfgs(Solver):
         self._model.order_factors()
         self._pairs: deque[tuple[Array, Array]] = deque(maxlen=self._recipe.pairs)
         self._point: Point | None = None
+        self._anchor = problem.anchor and self._as_vectors(problem.anchor)
 
     def epoch(self, number: int, pause: Pause) -> Outcome:
         here = self._point = self._point or self._evaluate(self._read())
@@ -97,7 +100,8 @@ class Lbfgs(Solver):
         problem, recipe, engine = self._problem, self._recipe, self._engine
         self._write(x)
         gradient, loss = np.zeros_like(x), 0.0
-        slopes, at_x = self._parts(gradient), self._parts(x)
+        away = x - self._anchor[0] if self._anchor else x
+        slopes, at_x = self._parts(gradient), self._parts(away)
         for rows in self._team.in_step(problem.data.windows("train"), no_rows(engine.key)):
             loss += engine.add_gradient(rows, problem.objective, slopes)
         if recipe.gamma != 1:
@@ -106,14 +110,32 @@ class Lbfgs(Solver):
         for weights, slope, l2 in ((at_x.w, slopes.w, recipe.l2), (at_x.V, slopes.V, recipe.v_l2)):
             _add_multiple(slope.ravel(), l2, weights.ravel())
             penalty += l2 / 2 * _dot(weights.ravel(), weights.ravel())
+        if self._anchor:
+            gradient += (pull := self._anchor[1] * away)
+            penalty += self._own_dot(pull, away) / 2
         slopes.w[self._rare] = 0
         slopes.intercept[:] *= recipe.intercept
         loss, penalty = self._team.total([loss, penalty]).tolist()
         return Point(x, loss, loss + penalty, gradient)
 
     def _dot(self, a: Array, b: Array) -> float:
+        return float(self._team.total(self._own_dot(a, b)))
+
+    def _own_dot(self, a: Array, b: Array) -> float:
         first = int(self._team.rank > 0)  # every worker has the intercept
-        return float(self._team.total(_dot(a[first:], b[first:])))
+        return _dot(a[first:], b[first:])
+
+    def _as_vectors(self, anchor: Parameters) -> tuple[Array, Array]:
+        """Its weights and its curvatures. Factors that it lacks have 0 for both."""
+        model, width = self._model.parameters, self._model.width
+        factors = np.zeros((model.used[0], 2 * width), np.float32)
+        holders = np.flatnonzero(anchor.cells["row"] > 0)
+        factors[model.cells["row"][holders]] = anchor.factors[anchor.cells["row"][holders]]
+        weights, curvatures = (
+            np.concatenate([anchor.intercept[name], anchor.cells[name], half.ravel()])
+            for name, half in (("w", factors[:, :width]), ("root", factors[:, width:]))
+        )
+        return weights, curvatures
 
     def _parts(self, vector: Array) -> BatchWeights:
         model = self._model.parameters

@@ -1,0 +1,159 @@
+"""How a run trains, by what its rows are to the model: its first, its last again, or new ones."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from looseknit.errors import UsageError
+from looseknit.fm.command import Command
+from looseknit.fm.data.dataset import Dataset
+from looseknit.fm.data.loading import Facts
+from looseknit.fm.engine import Engine
+from looseknit.fm.lineage import Lineage, pose, tally_with
+from looseknit.fm.recipe import Recipe, choose_recipe
+from looseknit.fm.rows import no_rows
+from looseknit.fm.scores import outputs_of, probabilities
+from looseknit.fm.solvers.anchor import anchor_of
+from looseknit.fm.solvers.base import Problem
+from looseknit.fm.start import Start
+
+log = logging.getLogger(__name__)
+
+_ERROR_BY_CHANCE = 4.0
+"""Rows of one class are no great surprise while the model expects no more of the other."""
+
+
+class Course:
+    def __init__(self, command: Command, start: Start, engine: Engine) -> None:
+        self._start, self._engine, self._given = start, engine, command.learning
+        share, before = command.learning.val_share, start.lineage
+        self.sets_aside = not before or before.sets_aside or share is not None
+        """Whether rows are kept back to validate on. `consider` may change it."""
+        if before and share is None and not command.val:
+            learning = command.learning.model_copy(update={"val_share": before.val_share})
+            command = command.model_copy(update={"learning": learning})
+        self.command = command
+        self._considered = not before or start.resumed
+
+    def consider(self, facts: Facts) -> None:
+        """New rows are all trained on: no later run would see those that were kept back."""
+        before, given = self._start.lineage, self._given
+        if before and not self._considered and not self._are_the_last(facts):
+            asked = given.val_share is not None or given.epochs is not None
+            self.sets_aside = asked or before.has_met(facts) or self._hold_all_so_far(facts)
+        self._considered = True
+
+    def pose(self, data: Dataset, facts: Facts) -> tuple[Problem, Lineage]:
+        start, engine, before = self._start, self._engine, self._start.lineage
+        if before and start.resumed:
+            problem, lineage = pose(engine, data, facts, before.recipe, before)
+            return replace(problem, anchor=start.anchor), lineage
+        are_new = bool(before) and not self._are_the_last(facts)
+        if before and are_new:
+            has_all = self._hold_all_so_far(facts)
+            # DiFacto's keys state the whole objective.
+            before = replace(before, is_update=not has_all and self.command.difacto is None)
+            if has_all:
+                counted = before.counted | {facts.train_digest}
+                before = replace(before, rows=facts.train, counted=counted)
+        recipe = self._recipe(facts, before, are_new)
+        self._drop_what_no_longer_holds(facts, recipe)
+        counts = engine.model.counts.copy()
+        problem, lineage = pose(engine, data, facts, recipe, before)
+        if before and before.is_update:
+            if recipe.solver != "sgd":
+                anchor = None if are_new else start.anchor
+                anchor = anchor or anchor_of(problem, counts, before.rows.rows)
+                problem = replace(problem, anchor=anchor)
+            if are_new:
+                log.info("Updating a model that has learnt from %s rows.", f"{before.rows.rows:,}")
+                problem = _discounted_if_one_class(problem)
+        split = {"val_share": self.command.learning.val_share, "sets_aside": self.sets_aside}
+        return problem, replace(lineage, recipe=problem.recipe, **split)
+
+    def _are_the_last(self, facts: Facts) -> bool:
+        last = self._start.facts
+        return last is not None and last.train_digest == facts.train_digest
+
+    def _hold_all_so_far(self, facts: Facts) -> bool:
+        """As a folder does that gains a file each day, or a file that grows."""
+        before, last = self._start.lineage, self._start.facts
+        assert before
+        assert last
+        if last.content == facts.content:
+            return not before.is_update
+        enough = facts.train.rows + facts.held.rows >= before.rows.rows
+        return enough and bool(before.openings) and before.openings <= facts.opening_digests
+
+    def _recipe(self, facts: Facts, before: Lineage | None, are_new: bool) -> Recipe:
+        learning, unit = self.command.learning, facts.train.mean_weight
+        fine: dict[str, Any] = {"weight_unit": unit, "penalty_unit": unit}
+        if before:
+            fine["penalty_unit"] = before.recipe.penalty_unit
+            fine["weight_unit"] = unit if are_new else before.recipe.weight_unit
+        if self.command.difacto is not None:
+            fine = self.command.difacto
+        is_update = before is not None and before.is_update
+        if is_update and learning.solver == "sgd" and not (learning.epochs or facts.held.rows):
+            fine["epochs"] = 1  # nothing would tell when more began to memorise the rows
+        recipe = choose_recipe(learning, tally_with(facts, before), self._engine.team.size, **fine)
+        _check_labels(recipe, facts, first_training=before is None)
+        is_inherited = (
+            is_update and before and before.recipe.early_stopping == recipe.early_stopping
+        )
+        if learning.early_stopping and not facts.held.rows and not is_inherited:
+            raise UsageError("--early-stopping needs rows to validate on. Give --val.")
+        return recipe
+
+    def _drop_what_no_longer_holds(self, facts: Facts, recipe: Recipe) -> None:
+        start, last = self._start, self._start.facts
+        same_rows = last and last.digest == facts.digest and last.held == facts.held
+        if not same_rows or not start.lineage or start.lineage.recipe.solver != recipe.solver:
+            start.history.forget_scores()
+            start.solver = None
+        elif _penalties(start.lineage.recipe) != _penalties(recipe):
+            start.solver = None
+
+
+def _discounted_if_one_class(problem: Problem) -> Problem:
+    """Such rows were most likely picked by their label, or lost it. At their full weight they would
+    pull every prediction towards it."""
+    engine, tally, objective = problem.engine, problem.rows, problem.objective
+    if 0 < tally.positive_rows < tally.rows if objective.logistic else tally.variance:
+        return problem
+    error = 0.0
+    for rows in engine.team.in_step(problem.data.windows("train"), no_rows(engine.key)):
+        outputs = outputs_of(engine.margins(rows), objective)
+        if objective.logistic:
+            errors = probabilities(outputs) - (rows.labels > 0)
+        else:
+            errors = (outputs - rows.labels) / objective.scale
+        error += float(np.sum(np.abs(errors) * (rows.weights if len(rows.weights) else 1)))
+    if (excess := float(engine.team.total(error)) / _ERROR_BY_CHANCE) <= 1:
+        return problem
+    log.warning(
+        "All %s rows have the same label, which the model finds unlikely, so they count as %.0f.",
+        *(f"{tally.rows:,}", max(tally.rows / excess, 1)),
+    )
+    recipe = replace(problem.recipe, weight_unit=problem.recipe.weight_unit * excess)
+    return replace(problem.with_weights_over(excess), recipe=recipe)
+
+
+def _penalties(recipe: Recipe) -> tuple[float, ...]:
+    return recipe.l1, recipe.l2, recipe.v_l2, recipe.min_count, recipe.v_threshold
+
+
+def _check_labels(recipe: Recipe, facts: Facts, first_training: bool) -> None:
+    rows = facts.train
+    if recipe.loss != "logistic":
+        return
+    if (first_training or rows.other_labels) and rows.positive_rows in (0, rows.rows):
+        kind = "positive, over 0" if rows.positive_rows else "negative, 0 or less"
+        raise UsageError(
+            f"Every label is {kind}. Logistic loss needs both classes, as 1 and 0. "
+            "For ratings or amounts, give --loss squared."
+        )
+    if rows.other_labels:
+        log.warning("Some labels are not 0, 1 or -1. Those over 0 count as positive.")
