@@ -1,6 +1,7 @@
 """How a run trains, by what its rows are to the model: its first, its last again, or new ones."""
 
 import logging
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from looseknit.errors import UsageError
 from looseknit.fm.command import Command
 from looseknit.fm.data.dataset import Dataset
 from looseknit.fm.data.loading import Facts
+from looseknit.fm.data.tally import RowTally
 from looseknit.fm.engine import Engine
 from looseknit.fm.lineage import Lineage, pose, tally_with
 from looseknit.fm.recipe import Recipe, choose_recipe
@@ -21,6 +23,7 @@ from looseknit.fm.start import Start
 
 log = logging.getLogger(__name__)
 
+_MOST_PASSES = 5
 _ERROR_BY_CHANCE = 4.0
 """Rows of one class are no great surprise while the model expects no more of the other."""
 
@@ -52,12 +55,7 @@ class Course:
             return replace(problem, anchor=start.anchor), lineage
         are_new = bool(before) and not self._are_the_last(facts)
         if before and are_new:
-            has_all = self._hold_all_so_far(facts)
-            # DiFacto's keys state the whole objective.
-            before = replace(before, is_update=not has_all and self.command.difacto is None)
-            if has_all:
-                counted = before.counted | {facts.train_digest}
-                before = replace(before, rows=facts.train, counted=counted)
+            before = self._meeting(facts, before)
         recipe = self._recipe(facts, before, are_new)
         self._drop_what_no_longer_holds(facts, recipe)
         counts = engine.model.counts.copy()
@@ -72,6 +70,17 @@ class Course:
                 problem = _discounted_if_one_class(problem)
         split = {"val_share": self.command.learning.val_share, "sets_aside": self.sets_aside}
         return problem, replace(lineage, recipe=problem.recipe, **split)
+
+    def _meeting(self, facts: Facts, before: Lineage) -> Lineage:
+        """The lineage, as it meets rows that are not its last."""
+        if self._hold_all_so_far(facts):
+            self._engine.model.counts[:] = 0  # or the earlier rows would be counted twice
+            return replace(before, is_update=False, rows=RowTally(), counted=frozenset())
+        if not before.is_update:
+            # Rates fall with the root of the epochs, so this many passes learn as one once did.
+            epochs = self._start.history.earlier if before.recipe.solver == "sgd" else 1
+            before = replace(before, passes=min(max(math.isqrt(epochs), 1), _MOST_PASSES))
+        return replace(before, is_update=self.command.difacto is None)  # its keys say it all
 
     def _are_the_last(self, facts: Facts) -> bool:
         last = self._start.facts
@@ -95,14 +104,12 @@ class Course:
             fine["weight_unit"] = unit if are_new else before.recipe.weight_unit
         if self.command.difacto is not None:
             fine = self.command.difacto
-        is_update = before is not None and before.is_update
-        if is_update and learning.solver == "sgd" and not (learning.epochs or facts.held.rows):
-            fine["epochs"] = 1  # nothing would tell when more began to memorise the rows
+        updated = before if before and before.is_update else None
+        if updated and learning.solver == "sgd" and not (learning.epochs or facts.held.rows):
+            fine["epochs"] = updated.passes
         recipe = choose_recipe(learning, tally_with(facts, before), self._engine.team.size, **fine)
         _check_labels(recipe, facts, first_training=before is None)
-        is_inherited = (
-            is_update and before and before.recipe.early_stopping == recipe.early_stopping
-        )
+        is_inherited = updated and updated.recipe.early_stopping == recipe.early_stopping
         if learning.early_stopping and not facts.held.rows and not is_inherited:
             raise UsageError("--early-stopping needs rows to validate on. Give --val.")
         return recipe

@@ -121,7 +121,9 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
         before = self._fitted if partial and self.__sklearn_is_fitted__() else None
         if before and dim_of(settings) != before.model.dim:
             raise UsageError("dim has changed since the model was fitted. Call fit to start anew.")
-        weights = _check_sample_weight(sample_weight, labels, np.float64, ensure_non_negative=True)
+        weights = _check_sample_weight(
+            sample_weight, labels, dtype=np.float64, ensure_non_negative=True
+        )
         if not weights.any():
             raise UsageError("Every sample weight is zero.")
         if not before:

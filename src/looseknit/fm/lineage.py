@@ -37,6 +37,8 @@ class Lineage:
     """Digests of the first rows of its files."""
     is_update: bool = False
     """Whether the model had learnt from rows that its last training lacked."""
+    passes: int = 1
+    """Of sgd over the rows of an update, if there are none to validate on."""
     val_share: float | None = None
     """The option, as it was last given."""
     sets_aside: bool = True

@@ -15,7 +15,8 @@ from looseknit.fm.solvers.base import Problem
 
 _PROBES = 16
 _STIFFNESS = 2.0
-"""The features of a row move together, which a parabola in each weight alone understates."""
+"""The features of a row move together, which a parabola in each weight alone understates. With
+factors it is doubled. Both were chosen on validation rows of clicks and ratings."""
 
 
 def anchor_of(problem: Problem, earlier_counts: Array, earlier_rows: int) -> Parameters:
@@ -23,8 +24,9 @@ def anchor_of(problem: Problem, earlier_counts: Array, earlier_rows: int) -> Par
     model = problem.engine.model
     anchor, curvature = model.snapshot(), _curvature(problem)
     earlier = np.pad(earlier_counts, (0, len(model.counts) - len(earlier_counts)))
-    ratios = _STIFFNESS * earlier / np.maximum(model.counts - earlier, 1)
-    anchor.intercept["root"] = curvature.intercept * _STIFFNESS * earlier_rows / problem.rows.rows
+    stiffness = _STIFFNESS * (2 if model.dim else 1)
+    ratios = stiffness * earlier / np.maximum(model.counts - earlier, 1)
+    anchor.intercept["root"] = curvature.intercept * stiffness * earlier_rows / problem.rows.rows
     anchor.cells["root"] = curvature.w * ratios
     holders = np.flatnonzero(anchor.cells["row"] > 0)
     rows = anchor.cells["row"][holders]
