@@ -176,8 +176,10 @@ def test_a_stream_of_frames_learns_new_ids_though_none_repeats_at_first():
 def test_a_saved_frame_model_is_a_run(tmp_path, capsys, method):
     (columns, y), run = shop(), tmp_path / "run"
     X, data = pandas_frame(columns), write_csv(tmp_path / "a.csv", columns, y)
-    model = getattr(FMClassifier(), method)(X, X.assign(click=y)["click"])
-    model.save(run)
+    if method == "fit":
+        (model := FMClassifier().fit(X, X.assign(click=y)["click"])).save(run)
+    else:
+        (model := FMClassifier().partial_fit(X, y)).save(run, label="Click")
     expected = model.predict_proba(X)[:, 1]
     np.testing.assert_allclose(predictions(run, data), expected, atol=1e-6)
     row = {name: column.tolist()[0] for name, column in columns.items()}

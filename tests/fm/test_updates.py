@@ -1,6 +1,7 @@
 """`--init-from` with rows that the model has not seen."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from support.sparse import (
     dense_model,
     margins,
     model_bytes,
+    predictions,
     sigmoid,
     summary,
     train,
@@ -200,3 +202,13 @@ def test_only_the_ratios_of_weights_count_in_each_run(tmp_path, options):
         runs.append(update(tmp_path / f"new{len(runs)}", old, rows))
     assert_same_model(*runs, features=NEW)
     assert len(safetensors.numpy.load(model_bytes(runs[0]))["w"]) > 50
+
+
+def test_a_format_1_run_with_small_weights_is_updated_like_one_with_none(tmp_path):
+    formats = Path(__file__).with_name("formats")
+    data, day = formats / "1/shop.csv", tmp_path / "day.csv"
+    options = ["--ignore=order", "--dim=2", "--epochs=4", "--val-share=0"]
+    earlier = formats / "1-weighted/finished", train(tmp_path / "plain", data, *options)
+    day.write_text("".join(data.read_text().splitlines(keepends=True)[:60]))
+    a, b = (train(tmp_path / str(n), day, "--init-from", run) for n, run in enumerate(earlier))
+    np.testing.assert_allclose(predictions(a, data), predictions(b, data), atol=1e-5)

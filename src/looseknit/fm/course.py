@@ -13,7 +13,7 @@ from looseknit.fm.data.dataset import Dataset
 from looseknit.fm.data.loading import Facts
 from looseknit.fm.data.tally import RowTally
 from looseknit.fm.engine import Engine
-from looseknit.fm.lineage import Lineage, pose, tally_with
+from looseknit.fm.lineage import Lineage, in_weights_of, pose, tally_with
 from looseknit.fm.recipe import Recipe, choose_recipe
 from looseknit.fm.rows import no_rows
 from looseknit.fm.scores import outputs_of, probabilities
@@ -53,6 +53,8 @@ class Course:
         if before and start.resumed:
             problem, lineage = pose(engine, data, facts, before.recipe, before)
             return replace(problem, anchor=start.anchor), lineage
+        if before and not before.recipe.weight_unit and self.command.difacto is None:
+            before = in_weights_of(before.rows.mean_weight, engine.model, before)
         are_new = bool(before) and not self._are_the_last(facts)
         if before and are_new:
             before = self._meeting(facts, before)
@@ -144,7 +146,7 @@ def _discounted_if_one_class(problem: Problem) -> Problem:
         "All %s rows have the same label, which the model finds unlikely, so they count as %.0f.",
         *(f"{tally.rows:,}", max(tally.rows / excess, 1)),
     )
-    recipe = replace(problem.recipe, weight_unit=problem.recipe.weight_unit * excess)
+    recipe = replace(problem.recipe, weight_unit=(problem.recipe.weight_unit or 1) * excess)
     return replace(problem.with_weights_over(excess), recipe=recipe)
 
 

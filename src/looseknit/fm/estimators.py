@@ -96,10 +96,16 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
         dense[folded.ids(folded.factored)] = folded.V(folded.factored)
         return dense
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a run folder, which `looseknit.load` and the commands take like any other."""
+    def save(
+        self, path: str | os.PathLike[str], *, label: str | None = None, overwrite: bool = False
+    ) -> None:
+        """Write a run folder, which `looseknit.load` and the commands take like any other.
+
+        `label` is what files call the labels' column. Default: the name of y, or else "label".
+        """
         check_is_fitted(self)
-        schema = Schema(format="parquet" if self._columns else "libsvm", columns=self._columns)
+        columns = self._columns if label is None else _with_label(self._columns, plain(label))
+        schema = Schema(format="parquet" if columns else "libsvm", columns=columns)
         folder = RunFolder.at(path)
         if not overwrite and (folder.model.exists() or folder.saved()):
             raise UsageError(f"{path} already holds a run. Name another, or give overwrite=True.")
@@ -266,7 +272,9 @@ class FMClassifier(ClassifierMixin, _FactorizationMachine):  # type: ignore[misc
         labels = (targets == known[1]).astype(np.float32)
         return self._train(X, y, labels, sample_weight, partial=True)
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    def save(
+        self, path: str | os.PathLike[str], *, label: str | None = None, overwrite: bool = False
+    ) -> None:
         """Write a run folder, which predicts the chance of the second class."""
         check_is_fitted(self)
         first, second = self.classes_.tolist()
@@ -275,7 +283,7 @@ class FMClassifier(ClassifierMixin, _FactorizationMachine):  # type: ignore[misc
                 f"A run takes labels over 0 as positive, so it would not tell {first} from "
                 f"{second}. Fit on y == {second}."
             )
-        super().save(path, overwrite=overwrite)
+        super().save(path, label=label, overwrite=overwrite)
 
     def decision_function(self, X: Any) -> Array:
         """The log odds of the second class."""
@@ -311,6 +319,15 @@ class FMRegressor(RegressorMixin, _FactorizationMachine):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         return self._outputs(X)
+
+
+def _with_label(columns: Columns | None, label: str) -> Columns:
+    if not columns or not columns.header:
+        raise UsageError("label has no effect unless X was a table whose columns have names.")
+    names = [name for name in columns.names if name != columns.label]
+    if label in ("", *names):
+        raise UsageError(f"label is {quoted(label)}. Give a name that no column of X has.")
+    return columns.model_copy(update={"names": [*names, label], "label": label})
 
 
 def _two_classes(y: Any) -> Array:

@@ -64,7 +64,7 @@ class Fitted:
         )
         facts = fill(data, blocks, split, engine.team)
         unit = earlier.recipe.penalty_unit if earlier else scale.mean
-        recipe = choose_recipe(settings, tally_with(facts, earlier), 1, unit)
+        recipe = choose_recipe(settings, tally_with(facts, earlier), 1, unit, weight_unit=1.0)
         recipe = replace(recipe, epochs=1) if one_pass else recipe
         problem, lineage = pose(engine, data, facts, recipe, earlier)
         history = FitHistory(before.history.earlier + before.history.epoch if before else 0)

@@ -81,7 +81,18 @@ def pose(
         openings=(before.openings if before else frozenset()) | facts.opening_digests,
     )
     problem = Problem(engine, data, facts.train, recipe, objective)
-    return problem.with_weights_over(recipe.weight_unit), lineage
+    return problem.with_weights_over(recipe.weight_unit or 1), lineage
+
+
+def in_weights_of(unit: float, model: Model, lineage: Lineage) -> Lineage:
+    """For a model that was trained with no `weight_unit`. This changes its optimizer's sums."""
+    now, recipe = model.parameters, lineage.recipe
+    for cells in (now.intercept, now.cells):
+        cells["z"] /= unit
+        cells["root"] /= unit
+    now.factors[:, model.width :] /= unit
+    recipe = replace(recipe, l1=recipe.l1 / unit, lr_beta=recipe.lr_beta / unit)
+    return replace(lineage, recipe=replace(recipe, weight_unit=unit, penalty_unit=unit))
 
 
 def _slow_down(model: Model, objective: Objective, rows: int) -> None:

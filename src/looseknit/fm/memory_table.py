@@ -186,5 +186,5 @@ def _is_whole(numbers: Array) -> bool:
 
 
 def _is_whole_beyond_one(column: Array) -> bool:
-    numbers = column[~np.isnan(column)]
+    numbers = column[np.isfinite(column)]
     return bool((np.abs(numbers) > 1).any() and (numbers == np.round(numbers)).all())

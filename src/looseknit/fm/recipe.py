@@ -44,8 +44,9 @@ class Recipe:
     v_l2: float = 0.0
     v_init: float = 0.01
     v_threshold: int = 0
-    weight_unit: float = 1.0
-    """Row weights are divided by it, so that the defaults suit weights of any size."""
+    weight_unit: float | None = None
+    """Row weights are divided by it, so that the defaults suit weights of any size. It is None
+    under DiFacto's keys, and in checkpoints of format 1."""
     penalty_unit: float = 1.0
     """So are the penalties that the user gave: it is the first training's `weight_unit`."""
 

@@ -14,7 +14,7 @@ from looseknit.fm.engine import Engine
 from looseknit.fm.fit import FitHistory
 from looseknit.fm.kernels.updates import Parameters
 from looseknit.fm.lineage import Lineage
-from looseknit.fm.model import Model, Piece
+from looseknit.fm.model import Piece
 from looseknit.fm.model_file import Folded
 from looseknit.runs.checkpoints import DamagedError, require_own
 from looseknit.runs.folder import RunFolder
@@ -65,8 +65,6 @@ def continue_from(folder: RunFolder, engine: Engine) -> Start:
         history.best = before.best and before.best | {"epoch": 0}
         state = saved.solver_state() if is_last and before.over else None
         lineage, facts = saved.manifest.lineage, saved.manifest.facts
-        if saved.manifest.format_version == 1 and facts.train.mean_weight != 1:
-            lineage = _in_mean_weights(engine.model, lineage, facts.train.mean_weight)
         if (given := read_run(folder)[0].learning.val_share) is not None:
             lineage = replace(lineage, val_share=given)
         return Start(
@@ -111,17 +109,6 @@ def require_same_input(start: Start, facts: Facts, files: list[Path], run: Path)
                 f"{changed} has changed since {run} began. Restore it, or go on with the new data "
                 f"in another run, with --init-from {run}."
             )
-
-
-def _in_mean_weights(model: Model, lineage: Lineage, unit: float) -> Lineage:
-    """In format 1 the optimizer's sums are of the rows' weights as they were given."""
-    now, recipe = model.parameters, lineage.recipe
-    for cells in (now.intercept, now.cells):
-        cells["z"] /= unit
-        cells["root"] /= unit
-    now.factors[:, model.width :] /= unit
-    sums = {"l1": recipe.l1 / unit, "lr_beta": recipe.lr_beta / unit}
-    return replace(lineage, recipe=replace(recipe, weight_unit=unit, penalty_unit=unit, **sums))
 
 
 def _newest_sound(
