@@ -261,7 +261,7 @@ def test_every_format_predicts_resumes_and_trains_further(tmp_path, monkeypatch,
     command("resume", "unfinished", "--workers=1")
     np.testing.assert_allclose(predictions(Path("unfinished"), "shop.csv"), then, atol=0.02)
     further = train(tmp_path / "further", "shop.csv", "--init-from=finished", "--epochs=1")
-    assert metrics(further, "train_loss")[0] < metrics(Path("finished"), "train_loss")[0]
+    assert metrics(further, "objective")[0] < metrics(Path("finished"), "objective")[0]
 
 
 def test_rows_that_were_held_out_count_once_they_are_trained_on(tmp_path, data):

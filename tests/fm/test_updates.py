@@ -115,7 +115,7 @@ def test_a_batch_solver_ends_near_its_optimum_for_all_rows(tmp_path, monkeypatch
 
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_the_start_is_kept_if_validation_prefers_it(tmp_path, month, solver, capsys):
-    (X, y), val = draw(1000, 1), write_libsvm(tmp_path / "val.svm", *draw(1000, 2))
+    (X, y), val = draw(1000, 1), write_libsvm(tmp_path / "val.svm", *draw(4000, 0))
     spoilt = update(tmp_path / "spoilt", month(solver), (X, 1 - y), "--val", val)
     assert "No epoch improved" in capsys.readouterr().err
     assert model_bytes(spoilt) == model_bytes(month(solver))
@@ -212,3 +212,12 @@ def test_a_format_1_run_with_small_weights_is_updated_like_one_with_none(tmp_pat
     day.write_text("".join(data.read_text().splitlines(keepends=True)[:60]))
     a, b = (train(tmp_path / str(n), day, "--init-from", run) for n, run in enumerate(earlier))
     np.testing.assert_allclose(predictions(a, data), predictions(b, data), atol=1e-5)
+
+
+def test_whole_weights_from_one_up_count_as_repeated_rows(tmp_path):
+    (X, y), times = draw(100, 0), np.arange(100) % 4 + 1
+    options = ["--solver=lbfgs", "--dim=0", "--val-share=0", SELDOM_SAVED]
+    merged = write_libsvm(tmp_path / "a.svm", X, y, times)
+    repeated = write_libsvm(tmp_path / "b.svm", X.repeat(times, axis=0), y.repeat(times))
+    a, b = (train(data.with_suffix(""), data, *options) for data in (merged, repeated))
+    np.testing.assert_allclose(predictions(a, merged), predictions(b, merged), atol=1e-3)

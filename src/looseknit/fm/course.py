@@ -54,7 +54,8 @@ class Course:
             problem, lineage = pose(engine, data, facts, before.recipe, before)
             return replace(problem, anchor=start.anchor), lineage
         if before and not before.recipe.weight_unit and self.command.difacto is None:
-            before = in_weights_of(before.rows.mean_weight, engine.model, before)
+            unit = 1.0 if facts.train.has_repeats else before.rows.mean_weight
+            before = in_weights_of(unit, engine.model, before)
         are_new = bool(before) and not self._are_the_last(facts)
         if before and are_new:
             before = self._meeting(facts, before)
@@ -70,8 +71,8 @@ class Course:
             if are_new:
                 log.info("Updating a model that has learnt from %s rows.", f"{before.rows.rows:,}")
                 problem = _discounted_if_one_class(problem)
-        split = {"val_share": self.command.learning.val_share, "sets_aside": self.sets_aside}
-        return problem, replace(lineage, recipe=problem.recipe, **split)
+        lineage = replace(lineage, recipe=problem.recipe, sets_aside=self.sets_aside)
+        return problem, replace(lineage, val_share=self.command.learning.val_share)
 
     def _meeting(self, facts: Facts, before: Lineage) -> Lineage:
         """The lineage, as it meets rows that are not its last."""
@@ -99,7 +100,8 @@ class Course:
         return enough and bool(before.openings) and before.openings <= facts.opening_digests
 
     def _recipe(self, facts: Facts, before: Lineage | None, are_new: bool) -> Recipe:
-        learning, unit = self.command.learning, facts.train.mean_weight
+        learning = self.command.learning
+        unit = 1.0 if facts.train.has_repeats else facts.train.mean_weight
         fine: dict[str, Any] = {"weight_unit": unit, "penalty_unit": unit}
         if before:
             fine["penalty_unit"] = before.recipe.penalty_unit

@@ -55,7 +55,7 @@ class Fitted:
         engine = Engine(before.model if before else Model(dim_of(settings)), threads)
         scale = (before.weights if before else WeightScale()).after(weights[weights > 0])
         # Before they are narrowed, since float32 may not hold them.
-        rows = rows._replace(weights=unless_ones((weights / scale.mean).astype(np.float32)))
+        rows = rows._replace(weights=unless_ones((weights / scale.unit).astype(np.float32)))
         share = DEFAULT_VAL_SHARE if settings.val_share is None else settings.val_share
         data, split = Dataset(engine), Split(0 if one_pass else share, settings.seed, 1)
         blocks = (
@@ -63,7 +63,7 @@ class Fitted:
             for n in range(0, rows.size, _BLOCK_ROWS)
         )
         facts = fill(data, blocks, split, engine.team)
-        unit = earlier.recipe.penalty_unit if earlier else scale.mean
+        unit = earlier.recipe.penalty_unit if earlier else scale.unit
         recipe = choose_recipe(settings, tally_with(facts, earlier), 1, unit, weight_unit=1.0)
         recipe = replace(recipe, epochs=1) if one_pass else recipe
         problem, lineage = pose(engine, data, facts, recipe, earlier)

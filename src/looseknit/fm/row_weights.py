@@ -17,6 +17,12 @@ class WeightScale:
     mean: float = 1.0
     least: float = np.inf
     most: float = 0.0
+    are_whole: bool = True
+
+    @property
+    def unit(self) -> float:
+        """Whole weights from 1 up say how often each row occurred."""
+        return 1.0 if self.are_whole and self.least == 1 else self.mean
 
     def after(self, weights: Array) -> "WeightScale":
         """A part of a stream may well be heavier than the last. But if its weights sum to 1, or are
@@ -31,4 +37,5 @@ class WeightScale:
             before.mean + (mean - before.mean) * len(weights) / rows,
             min(before.least, float(weights.min())),
             max(before.most, float(weights.max())),
+            before.are_whole and not (weights % 1).any(),
         )

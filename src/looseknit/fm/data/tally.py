@@ -1,6 +1,6 @@
 """Sums over rows, from which the loss, the defaults and the intercept's start follow."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -23,6 +23,8 @@ class RowTally:
     positive_weight: float = 0.0
     label_sum: float = 0.0
     label_squares: float = 0.0
+    fractional_weights: int = 0
+    weights_over_one: int = 0
 
     @staticmethod
     def of(rows: Rows) -> "RowTally":
@@ -30,14 +32,23 @@ class RowTally:
         weights = rows.weights.astype(np.float64) if len(rows.weights) else np.ones(rows.size)
         counts = int((labels > 0).sum()), int(is_other(labels).sum())
         sums = (float((weights * term).sum()) for term in (1, labels > 0, labels, labels * labels))
-        return RowTally(rows.size, len(rows.keys), *counts, *sums)
+        return replace(
+            RowTally(rows.size, len(rows.keys), *counts, *sums),
+            fractional_weights=int((rows.weights % 1 != 0).sum()),
+            weights_over_one=int((rows.weights > 1).sum()),
+        )
 
     def __add__(self, other: "RowTally") -> "RowTally":
         return RowTally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     def with_weights_over(self, unit: float) -> "RowTally":
         fields = astuple(self)
-        return RowTally(*fields[:4], *(weighted / unit for weighted in fields[4:]))
+        return RowTally(*fields[:4], *(weighted / unit for weighted in fields[4:8]), *fields[8:])
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether the weights say how often each row occurred: they are whole, and from 1 up."""
+        return not self.fractional_weights and 0 < self.weights_over_one < self.rows
 
     @property
     def mean_weight(self) -> float:
