@@ -1,6 +1,6 @@
 """Sums over rows, from which the loss, the defaults and the intercept's start follow."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
@@ -31,12 +31,12 @@ class RowTally:
         labels = rows.labels.astype(np.float64)
         weights = rows.weights.astype(np.float64) if len(rows.weights) else np.ones(rows.size)
         counts = int((labels > 0).sum()), int(is_other(labels).sum())
-        sums = (float((weights * term).sum()) for term in (1, labels > 0, labels, labels * labels))
-        return replace(
-            RowTally(rows.size, len(rows.keys), *counts, *sums),
-            fractional_weights=int((rows.weights % 1 != 0).sum()),
-            weights_over_one=int((rows.weights > 1).sum()),
+        weight, positive, total, squares = (
+            float((weights * term).sum()) for term in (1, labels > 0, labels, labels * labels)
         )
+        kinds = int((rows.weights % 1 != 0).sum()), int((rows.weights > 1).sum())
+        sums = weight, positive, total, squares
+        return RowTally(rows.size, len(rows.keys), *counts, *sums, *kinds)
 
     def __add__(self, other: "RowTally") -> "RowTally":
         return RowTally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
