@@ -53,7 +53,10 @@ def data(tmp_path, monkeypatch):
     ("sizes", "dim"),
     [([300, 300], 16), ([330, 0, 95], 5), ([0, 40, 200, 7, 120], 20), ([90, 60], 0)],
 )
-def test_with_no_delay_workers_are_one_worker_on_the_joined_batches(tmp_path, together, sizes, dim):
+def test_with_no_delay_workers_are_one_worker_on_the_joined_batches(
+    tmp_path, monkeypatch, together, sizes, dim
+):
+    monkeypatch.setattr("looseknit.fm.data.tally.RowTally.mean_weight", 1.0)  # despite the fillers
     parts, joined = write_dealt(tmp_path, sizes, batch_size=20)
     options = [*IN_ORDER, "--dim", dim, *["--v-lr=0.05"] * bool(dim)]
     one = train(tmp_path / "one", joined, *options, "--batch-size", 20 * len(sizes))
