@@ -33,6 +33,7 @@ def choose_columns(
     others: Sequence[Path] = (),
     open: Callable[[Path], Table] = lambda path: open_table(path, "csv"),
     earlier: Columns | None = None,
+    begins_a_stream: bool = False,
 ) -> Columns:
     """`others` are the table's further files. The features of an `earlier` run stay as they are."""
     if earlier:
@@ -53,7 +54,8 @@ def choose_columns(
     ignored = _ignored(start) - told.keys() | {name for name in told if "ignore" in told[name]}
     kept = start.only(set(start.features) - ignored)
     settled = {"", label, start.weight, *ignored, *kept.features}
-    roles = _roles(sample, label, sorted(set(sample.names) - settled), told, given.value_separator)
+    unsettled = sorted(set(sample.names) - settled)
+    roles = _roles(sample, label, unsettled, told, given.value_separator, begins_a_stream)
     columns = _with_roles(kept, roles)
     if not columns.features:
         reasons = [f"{quoted(name)} is {why}." for name, why in columns.left_out.items()]
@@ -155,7 +157,12 @@ def _ignored(columns: Columns) -> set[str]:
 
 
 def _roles(
-    sample: Sample, label: str, names: list[str], told: _Told, separator: str | None
+    sample: Sample,
+    label: str,
+    names: list[str],
+    told: _Told,
+    separator: str | None,
+    begins_a_stream: bool,
 ) -> dict[str, Role]:
     table = sample.first.table
     spelt = {plain(name): name for name in table.first_row if sample.first.header}
@@ -180,7 +187,7 @@ def _roles(
         if role.categorical and name not in told and not NAME_OF_A_THING.search(name)
         if role.edges is None or "text" not in role.kinds
     }
-    for name in sample.unique(doubtful):
+    for name in () if begins_a_stream else sample.unique(doubtful):
         edges = roles[name].edges
         roles[name] = Role(edges=edges) if edges else Role(left_out=NEVER_REPEATS)
     return roles
