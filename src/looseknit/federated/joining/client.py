@@ -64,7 +64,7 @@ def join(
     """Train as a client of a federation until its run ends. Returns the folder with the model.
 
     Args:
-        url: the server's.
+        url: the server's address, such as https://hub.example.org:8470.
         data: this site's paths or dataset.
         token: what `create_token` gave.
         task: this site's copy of a user's own task, or "file.py:object".
@@ -99,6 +99,7 @@ class _Joining:
     data: Data
     folder: RunFolder
     overwrite: bool
+    _has_joined: bool = False
 
     def plan(self) -> Plan:
         connection = self.exchange.connection
@@ -180,7 +181,8 @@ class _Joining:
                 ledger = Ledger(self.folder.path, record.has_spent)
                 ledger.admit(plan, self.overwrite, record.began_without_noise)
             data = checksums(paths_in(self.data), examples)
-            record.note_joining(self.exchange.connection.url, self.name, data)
+            record.note_joining(self.exchange.connection.url, self.name, data, self._has_joined)
+            self._has_joined = True
             yield session, record, ledger
 
 
