@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,12 @@ _PASS_BATCH = 2048
 _ROWS_A_THREAD = 1 << 15
 
 _Work = Callable[[Array, StepBuffers], float]
+
+
+class Pace(NamedTuple):
+    batch_size: int
+    stretch: int
+    """The most rows that `train` is given at a time."""
 
 
 class Route:
@@ -80,15 +87,18 @@ class Engine:
         """For distinct keys."""
         return Route(keys)
 
-    def stretch(self, batch_size: int, seen: int) -> int:
-        """How many rows to give `train` at a time, once all workers have trained on `seen`."""
+    def shuffle(self, order: Array, random: np.random.Generator) -> None:
+        random.shuffle(order)
+
+    def stretch(self, batch_size: int, size: int, seen: int) -> int:
+        """How many of `size` rows to train on at a time, once all workers have had `seen`."""
         return self._trainers * _whole_batches(batch_size)
 
     def train(
-        self, rows: Rows, order: Array, batch_size: int, objective: Objective, rule: Rule
+        self, rows: Rows, order: Array, pace: Pace, objective: Objective, rule: Rule
     ) -> float:
         """Returns the summed loss."""
-        return self.descend(self.model.parameters, rows, order, batch_size, objective, rule)
+        return self.descend(self.model.parameters, rows, order, pace.batch_size, objective, rule)
 
     def descend(
         self,

@@ -45,4 +45,5 @@ class Saver:
             return False
         if "checkpoint_epochs" in self._faults.model_fields_set:
             return epoch % self._faults.checkpoint_epochs == 0
-        return waited * _BYTES_A_SECOND >= self._engine.model.nbytes
+        # All workers write to one folder.
+        return waited * _BYTES_A_SECOND >= self._engine.model.nbytes * self._engine.team.size

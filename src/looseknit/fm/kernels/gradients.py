@@ -57,9 +57,9 @@ def backward(
     for row in range(len(rows.labels)):
         margin = _margin(rows, row, weights, sums)
         row_loss, slope, _ = derivatives(objective, margin, rows.labels[row])
-        loss += rows.weights[row] * row_loss
-        slopes += rows.weights[row] * slope
-        _add_gradient(rows, row, np.float32(rows.weights[row] * slope), weights, sums, gradient)
+        weight = one_or(rows.weights, row)
+        loss, slopes = loss + weight * row_loss, slopes + weight * slope
+        _add_gradient(rows, row, np.float32(weight * slope), weights, sums, gradient)
     gradient.intercept[0] += slopes
     return loss
 

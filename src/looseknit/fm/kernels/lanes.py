@@ -101,6 +101,36 @@ def root(typing: Any, value: Any) -> Any:
     return _lanes(_lanes), build
 
 
+def _bits(builder: Any, value: Any) -> tuple[Any, Any]:
+    """Of a float or of lanes, with a way to make constants to match."""
+    kind = ir.VectorType(ir.IntType(32), LANES) if value.type == _VECTOR else ir.IntType(32)
+    return builder.bitcast(value, kind), kind
+
+
+@intrinsic
+def pair(typing: Any, first: Any, second: Any) -> Any:
+    """Two floats, or two sets of lanes, rounded to bfloat16 and kept in the bits of one."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (high, number), (low, _) = (_bits(builder, value) for value in arguments)
+        high, low = (builder.add(bits, number(0x8000)) for bits in (high, low))
+        both = builder.or_(builder.and_(high, number(0xFFFF0000)), builder.lshr(low, number(16)))
+        return builder.bitcast(both, arguments[0].type)
+
+    return first(first, first), build
+
+
+@intrinsic
+def unpair(typing: Any, both: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits, number = _bits(builder, arguments[0])
+        halves = builder.and_(bits, number(0xFFFF0000)), builder.shl(bits, number(16))
+        floats = [builder.bitcast(half, arguments[0].type) for half in halves]
+        return context.make_tuple(builder, signature.return_type, floats)
+
+    return types.UniTuple(both, 2)(both), build
+
+
 def _define(instruction: str, *operators: Any) -> None:
     def typer(left: Any, right: Any) -> Any:
         return _lanes if left == right == _lanes else None

@@ -9,64 +9,44 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from looseknit.fm.kernels.batches import prefetch_rows
-from looseknit.fm.kernels.compiling import Array, at, inlined, kernel, one_or
-from looseknit.fm.kernels.lanes import LANES, load, root, spread, store
+from looseknit.fm.kernels.compiling import Array, at, inlined, kernel
+from looseknit.fm.kernels.lanes import LANES, load, pair, root, spread, store, unpair
 from looseknit.fm.kernels.memory import prefetch
 from looseknit.fm.kernels.updates import AHEAD, Parameters, Rule, give_if_due, weight_of
-from looseknit.fm.rows import Rows
 
 
 class FeatureStates(NamedTuple):
-    """The optimizer's state for some features, or its change, laid out to be sent."""
+    """The optimizer's state for some features, or its change, laid out to be sent.
+
+    Each number is a `pair` with its root. Owners keep all the bits, and are sent only changes.
+    """
 
     linear: Array
-    """A row for the intercept, then one for each feature: FTRL's z, and its root."""
+    """FTRL's z, for the intercept and then for each feature."""
     has_factors: Array
     factors: Array
-    """As in `Parameters`, for those features that have them, in order."""
-
-
-@kernel
-def copy_and_mark(source: Rows, chosen: Array, rows: Rows, marks: Array) -> None:
-    """Copies the chosen rows, and sets the mark of every key that they have."""
-    starts, filled = source.starts, 0
-    for i in range(len(chosen)):
-        prefetch_rows(source, chosen, i)
-        row = chosen[i]
-        start, length = starts[at(row)], starts[at(row + 1)] - starts[at(row)]
-        for j in range(length):
-            key = source.keys[at(start + j)]
-            rows.keys[at(filled + j)], marks[key] = key, True
-        if len(source.values):
-            for j in range(length):
-                rows.values[at(filled + j)] = source.values[at(start + j)]
-        filled += length
-        rows.labels[i], rows.weights[i] = source.labels[at(row)], one_or(source.weights, row)
-        rows.starts[i + 1] = filled
-
-
-@kernel
-def translate(keys: Array, table: Array) -> None:
-    for i in range(len(keys)):
-        keys[i] = table[keys[i]]
+    """V, for those features that have it, in order."""
 
 
 @kernel
 def read_states(model: Parameters, slots: Array, out: FeatureStates, rows: Array) -> int:
     """Returns how many have factors. `rows` is room for a number each."""
-    cells, last, count = model.cells, len(slots) - 1, 0
-    out.linear[0, 0], out.linear[0, 1] = model.intercept[0].z, model.intercept[0].root
+    cells, last, count, width = model.cells, len(slots) - 1, 0, out.factors.shape[1]
+    out.linear[0] = pair(model.intercept[0].z, model.intercept[0].root)
     for i in range(len(slots)):
         prefetch(cells, slots[at(min(i + AHEAD, last))], 0)
         cell = cells[slots[i]]
-        out.linear[at(1 + i), 0], out.linear[at(1 + i), 1] = cell.z, cell.root
+        out.linear[at(1 + i)] = pair(cell.z, cell.root)
         out.has_factors[i], rows[at(count)] = cell.row > 0, cell.row
         count += int(cell.row > 0)
     for i in range(count):
         _prefetch_factors(model.factors, rows[at(min(i + AHEAD, count - 1))])
-        for lane in range(0, out.factors.shape[1], LANES):
-            store(out.factors, i, lane, load(model.factors, rows[i], lane))
+        for lane in range(0, width, LANES):
+            v, roots = (
+                load(model.factors, rows[i], lane),
+                load(model.factors, rows[i], width + lane),
+            )
+            store(out.factors, i, lane, pair(v, roots))
     return count
 
 
@@ -74,15 +54,17 @@ def read_states(model: Parameters, slots: Array, out: FeatureStates, rows: Array
 def write_states(states: FeatureStates, share: Any, rule: Rule, copy: Parameters) -> None:
     """Into a worker's copy, which is trained by `rule`, and has that `share` of the rows."""
     first = used = copy.used[0]
-    _write_cell(copy.intercept[0], states.linear, 0, share, rule, np.float32(0))
+    _write_cell(copy.intercept[0], states.linear[0], share, rule, np.float32(0))
     for i in range(len(copy.cells)):
         cell, has_factors = copy.cells[i], np.int32(states.has_factors[i])
-        _write_cell(cell, states.linear, 1 + i, share, rule, rule.l1)
+        _write_cell(cell, states.linear[at(1 + i)], share, rule, rule.l1)
         cell.row = used * has_factors
         used += has_factors
     for row in range(first, used):
-        for lane in range(0, copy.factors.shape[1], LANES):
-            store(copy.factors, row, lane, load(states.factors, row - first, lane))
+        for lane in range(0, states.factors.shape[1], LANES):
+            v, roots = unpair(load(states.factors, row - first, lane))
+            store(copy.factors, row, lane, v)
+            store(copy.factors, row, states.factors.shape[1] + lane, roots)
     copy.used[0] = used
 
 
@@ -111,11 +93,11 @@ def merge(
     """One step of `rule`, by that `share` of the gradients. `rows` is room for a number each."""
     cells, last, count = model.cells, len(slots) - 1, 0
     if rule.intercept:
-        _merge_cell(change.linear, 0, share, rule, np.float32(0), model.intercept[0])
+        _merge_cell(change.linear[0], share, rule, np.float32(0), model.intercept[0])
     for i in range(len(slots)):
         prefetch(cells, slots[at(min(i + AHEAD, last))], 0)
         cell = cells[slots[i]]
-        _merge_cell(change.linear, 1 + i, share, rule, rule.l1, cell)
+        _merge_cell(change.linear[at(1 + i)], share, rule, rule.l1, cell)
         rows[at(count)] = cell.row
         count += int(change.has_factors[i])
         give_if_due(model, slots[i], rule.draw)
@@ -124,16 +106,17 @@ def merge(
         _prefetch_factors(factors, rows[at(min(i + AHEAD, count - 1))])
         for lane in range(0, width, LANES):
             before = load(factors, rows[i], width + lane)
-            after = root(before * before + load(change.factors, i, width + lane))
-            step = spread(share * rule.v_lr) * load(change.factors, i, lane)
+            slopes, squares = unpair(load(change.factors, i, lane))
+            after, step = root(before * before + squares), spread(share * rule.v_lr) * slopes
             v = load(factors, rows[i], lane) - step / (after + spread(rule.v_beta))
             store(factors, rows[i], lane, v)
             store(factors, rows[i], width + lane, after)
 
 
 @inlined
-def _write_cell(cell: Any, linear: Array, row: int, share: Any, rule: Rule, l1: Any) -> None:
-    cell.z, cell.root = share * linear[at(row), 0], linear[at(row), 1]
+def _write_cell(cell: Any, state: Any, share: Any, rule: Rule, l1: Any) -> None:
+    z, cell.root = unpair(state)
+    cell.z = share * z
     cell.w = weight_of(cell.z, cell.root, rule, l1)
 
 
@@ -145,9 +128,10 @@ def _subtract_cell(trained: Any, rule: Rule, start: Any) -> None:
 
 
 @inlined
-def _merge_cell(linear: Array, row: int, share: Any, rule: Rule, l1: Any, cell: Any) -> None:
-    after = np.sqrt(cell.root * cell.root + linear[at(row), 1])
-    z = cell.z - share * linear[at(row), 0] + (after - cell.root) * cell.w / rule.lr
+def _merge_cell(change: Any, share: Any, rule: Rule, l1: Any, cell: Any) -> None:
+    slope, squares = unpair(change)
+    after = np.sqrt(cell.root * cell.root + squares)
+    z = cell.z - share * slope + (after - cell.root) * cell.w / rule.lr
     cell.w, cell.z, cell.root = weight_of(z, after, rule, l1), z, after
 
 

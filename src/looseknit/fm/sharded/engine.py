@@ -7,23 +7,22 @@ from functools import partial
 import numpy as np
 
 from looseknit.fm.data.pile import Pile
-from looseknit.fm.engine import Engine, Route, batches_of
+from looseknit.fm.engine import Engine, Pace, Route, batches_of
 from looseknit.fm.kernels.batches import most_entries
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.gradients import BatchWeights, Objective
 from looseknit.fm.kernels.messages import find_owners
 from looseknit.fm.kernels.updates import Parameters, Rule, add_up, push
 from looseknit.fm.model import LARGE_VALUE, Model
-from looseknit.fm.rows import Rows, no_rows
+from looseknit.fm.rows import Rows
 from looseknit.fm.sharded.buffers import Buffers
 from looseknit.fm.sharded.local_training import LocalTraining, TrainingRound
 from looseknit.fm.sharded.requests import ask, distinct, united
 from looseknit.fm.sharded.schedule import ROUNDS_IN_FLIGHT, run_rounds
 from looseknit.fm.sharded.step import GradientStep, ScoringStep
 from looseknit.fm.sharded.team import ClusterTeam
-from looseknit.fm.sharded.working_set import Numbering, WorkingSet
+from looseknit.fm.sharded.working_set import Numbering, WorkingSet, WorkingSets
 
-_PASS_ROWS = 1 << 14
 _ROUND_ROWS = 1 << 16
 """The most for each thread. Longer rounds send less for each row, and take more memory."""
 _ROUNDS_A_STRETCH, _SHORT_ROUNDS_A_STRETCH = 8, 256
@@ -82,96 +81,97 @@ class ShardedEngine(Engine):
         return rows
 
     def keep(self, train: Rows, held: Rows) -> tuple[Rows, Rows]:
-        self._kept = Numbering([train, held], self.team, self.model.index)
-        train, held = self._kept.keyed
+        self._numbering = Numbering([train, held], self.team, self.model.index)
+        self._kept = [WorkingSets(self._numbering, rows) for rows in self._numbering.keyed]
+        train, held = self._numbering.keyed
         return train, held
 
     def ids_of(self, keys: Array) -> Array:
-        return keys if keys.dtype == self.key else self._kept.ids[keys]
+        return keys if keys.dtype == self.key else self._numbering.ids[keys]
 
     def route(self, keys: Array) -> Route:
         return _RouteToOwners(self.ids_of(keys), self)
 
-    def stretch(self, batch_size: int, seen: int) -> int:
-        """The workers' rounds together have a quarter of the rows seen, up to the limit."""
-        rows = _ROUNDS_A_STRETCH * min(seen // (4 * self.team.size), self._longest_round)
-        batches = max(rows // batch_size, _ROUNDS_A_STRETCH)
-        if self._delay is not None:
-            batches = min(batches, _SHORT_ROUNDS_A_STRETCH * (1 + self._delay))
-        return batch_size * batches
+    def shuffle(self, order: Array, random: np.random.Generator) -> None:
+        """Within rounds, which so have the same rows in each epoch, and need no new working sets."""
+        if self._delay is not None or not len(order):
+            return random.shuffle(order)
+        length = self._full_round(len(order))
+        count = -(-len(order) // length)  # each takes rows from all over the input
+        order[:] = np.concatenate([order[first::count] for first in range(count)])
+        for part in batches_of(order, length):
+            random.shuffle(part)
+
+    def stretch(self, batch_size: int, size: int, seen: int) -> int:
+        """The workers' rounds together have at most a quarter of the rows seen."""
+        length = max(min(seen // (4 * self.team.size), self._full_round(size)), batch_size)
+        if self._delay is None:
+            return _ROUNDS_A_STRETCH * length
+        batches = _ROUNDS_A_STRETCH * (length // batch_size)
+        return batch_size * min(batches, _SHORT_ROUNDS_A_STRETCH * (1 + self._delay))
 
     def train(
-        self, rows: Rows, order: Array, batch_size: int, objective: Objective, rule: Rule
+        self, rows: Rows, order: Array, pace: Pace, objective: Objective, rule: Rule
     ) -> float:
-        if self._delay == 0:
-            return self._train_in_step(rows, order, batch_size, objective, rule)
+        team, model, batch_size = self.team, self.model, pace.batch_size
+        if self._delay == 0:  # one update from the joined batches of all workers, and then the next
+            apply = partial(push, model.parameters, rule=rule)
+            sets, most = self._working_sets(rows, order, batch_size)
+            steps = (GradientStep(model, *pair, objective, apply) for pair in sets)
+            return sum(run_rounds(team, iter([step]), most) for step in steps)
+
+        length = max(pace.stretch // _ROUNDS_A_STRETCH, batch_size)
+        if self._delay:  # a batch lacks the rest of its round, and the one before
+            length = min(length, (1 + self._delay) // 2 * batch_size)
+        reports = team.gather([len(order), length, len(model.parameters.scales)])
+        sizes, lengths, scales = np.transpose(reports)
 
         def descend(copy: Parameters, rows: Rows, order: Array, rule: Rule) -> float:
             return self.descend(copy, rows, order, batch_size, objective, rule)
 
-        team, batches = self.team, -(-len(order) // (batch_size * _ROUNDS_A_STRETCH))
-        if self._delay is not None:  # a batch lacks the rest of its round, and the one before
-            batches = min(batches, (1 + self._delay) // 2)
-        length = max(batches, 1) * batch_size
-        reports = team.gather([len(order), length, len(self.model.parameters.scales)])
-        sizes, lengths, scales = np.transpose(reports)
-        training = LocalTraining(self.model, rule, batch_size, descend, bool(scales.any()))
-
-        def round(number: int, own: WorkingSet) -> TrainingRound:
+        def begin(number: int, own: WorkingSet, buffers: Buffers) -> TrainingRound:
             everyone = np.clip(sizes - number * lengths, 0, lengths).sum()
-            return TrainingRound(training, own, own.rows.size / everyone or 1.0)
+            return TrainingRound(training, own, buffers, len(own.chosen) / everyone or 1.0)
 
+        training = LocalTraining(model, rule, batch_size, descend, bool(scales.any()))
         sets, most = self._working_sets(rows, order, length)
-        return run_rounds(team, (round(*pair) for pair in enumerate(sets)), most)
+        return run_rounds(team, (begin(number, *pair) for number, pair in enumerate(sets)), most)
 
     def add_gradient(self, rows: Rows, objective: Objective, whole: BatchWeights) -> float:
         apply = partial(add_up, self.model.parameters, whole=whole)
-        sets, most = self._working_sets(rows, np.arange(rows.size), _PASS_ROWS)
-        steps = (GradientStep(self.model, own, objective, apply) for own in sets)
+        sets, most = self._working_sets(rows, np.arange(rows.size), _ROUND_ROWS)
+        steps = (GradientStep(self.model, *pair, objective, apply) for pair in sets)
         return run_rounds(self.team, steps, most)
 
     def margins(self, rows: Rows) -> Array:
         out = np.empty(rows.size, np.float32)
-        sets, most = self._working_sets(rows, np.arange(rows.size), _PASS_ROWS)
-        steps = (
-            ScoringStep(self.model, own, out[number * _PASS_ROWS :])
-            for number, own in enumerate(sets)
-        )
-        run_rounds(self.team, steps, most)
+        sets, most = self._working_sets(rows, np.arange(rows.size), _ROUND_ROWS)
+        run_rounds(self.team, (ScoringStep(self.model, *pair, out) for pair in sets), most)
         return out
 
-    def _train_in_step(
-        self, rows: Rows, order: Array, batch_size: int, objective: Objective, rule: Rule
-    ) -> float:
-        """One update from the joined batches of all workers, and then the next."""
-        apply = partial(push, self.model.parameters, rule=rule)
-        sets, most = self._working_sets(rows, order, batch_size)
-        steps = (GradientStep(self.model, own, objective, apply) for own in sets)
-        return sum(run_rounds(self.team, iter([step]), most) for step in steps)
+    def _full_round(self, size: int) -> int:
+        """So that so many rows make whole stretches."""
+        stretches = -(-size // (_ROUNDS_A_STRETCH * self._longest_round))
+        return -(-size // (_ROUNDS_A_STRETCH * stretches))
 
     def _working_sets(
         self, rows: Rows, order: Array, length: int
-    ) -> tuple[Iterator[WorkingSet], int]:
+    ) -> tuple[Iterator[tuple[WorkingSet, Buffers]], int]:
         """Of `length` rows each, as many as any worker has. Also a bound on their features."""
-        # A worker with no rows, or with all in memory, still serves those who number theirs.
-        is_kept = rows.keys.dtype != self.key
-        if not all(self.team.gather(is_kept)):
-            numbering = Numbering(
-                [no_rows() if is_kept else rows.take(order)], self.team, self.model.index
-            )
-        if is_kept:
-            numbering = self._kept
-        else:
-            (rows,), order = numbering.keyed, np.arange(len(order))
         parts, entries = batches_of(order, length), most_entries(rows.starts, order, length)
-        own = [len(parts), min(entries, len(numbering.ids))]
-        count, most = np.max(self.team.gather(own), axis=0).tolist()
+        has_ids = rows.keys.dtype == self.key
+        count, most, any_has_ids = np.max(self.team.gather([len(parts), entries, has_ids]), axis=0)
+        if any_has_ids:  # the others must answer for their features
+            own = [rows.take(order)] if has_ids else []
+            numbering = Numbering(own, self.team, self.model.index)
+        if has_ids:
+            sets = WorkingSets(numbering, rows := numbering.keyed[0])
+            parts = batches_of(np.arange(rows.size), length)
+        else:
+            kept = (sets for sets in self._kept if sets.keys is rows.keys)
+            sets = next(kept, None) or WorkingSets(self._numbering, rows)
         parts += [order[:0]] * (count - len(parts))
-        sets = (
-            numbering.working_set(rows, chosen, entries, next(self._buffers).rewound())
-            for chosen in parts
-        )
-        return sets, most
+        return ((sets.of(rows, part), next(self._buffers).rewound()) for part in parts), int(most)
 
 
 class _RouteToOwners(Route):

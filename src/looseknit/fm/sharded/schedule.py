@@ -11,6 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from looseknit.fm.kernels.compiling import Array
+from looseknit.fm.sharded.buffers import Buffers
 from looseknit.fm.sharded.team import FIRST_FREE_TAG, ClusterTeam, Transfer
 from looseknit.fm.sharded.working_set import WorkingSet
 
@@ -27,6 +28,7 @@ class Round(Protocol):
     """
 
     own: WorkingSet
+    buffers: Buffers
 
     def longest(self, features: int) -> int:
         """Of a message about so many."""
@@ -84,7 +86,7 @@ class _RoundInFlight:
     def __init__(self, team: ClusterTeam, round: Round, most_features: int) -> None:
         self._team, self.round, own = team, round, round.own
         self.weights = self._expect(_WEIGHTS, own.slots)
-        rooms = [own.buffers.empty(np.uint32, 1 + most_features) for _ in own.slots]
+        rooms = [round.buffers.empty(np.uint32, 1 + most_features) for _ in own.slots]
         self._requests = _Swap(team, _REQUESTS, rooms)
         self._requests.send([np.append(np.uint32(len(slots)), slots) for slots in own.slots])
 
@@ -94,7 +96,7 @@ class _RoundInFlight:
         self.weights.send(self.round.serve(requests))
 
     def _expect(self, tag: int, requests: list[Array]) -> _Swap:
-        sizes, buffers = map(self.round.longest, map(len, requests)), self.round.own.buffers
+        sizes, buffers = map(self.round.longest, map(len, requests)), self.round.buffers
         return _Swap(self._team, tag, [buffers.empty(np.float32, size) for size in sizes])
 
 

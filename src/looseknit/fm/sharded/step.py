@@ -11,6 +11,7 @@ from looseknit.fm.kernels.messages import add_packed, longest_message, pack, unp
 from looseknit.fm.kernels.updates import pull
 from looseknit.fm.model import Model
 from looseknit.fm.rows import Rows
+from looseknit.fm.sharded.buffers import Buffers
 from looseknit.fm.sharded.requests import united
 from looseknit.fm.sharded.working_set import WorkingSet
 
@@ -19,8 +20,8 @@ Apply = Callable[[Array, BatchWeights], None]
 
 
 class _Step:
-    def __init__(self, model: Model, own: WorkingSet) -> None:
-        self._model, self.own = model, own
+    def __init__(self, model: Model, own: WorkingSet, buffers: Buffers) -> None:
+        self._model, self.own, self.buffers = model, own, buffers
         self._places = [np.arange(span.start, span.stop, dtype=np.uint32) for span in own.spans]
         self._sums = aligned(1, model.width)
 
@@ -34,22 +35,18 @@ class _Step:
         return self._packed(self._served, self._asked.places)
 
     def receive(self, weights: list[Array]) -> None:
-        self._weights, self._factors = new_weights(self.own.size, self._model.width), 1
+        self._weights, self._factors = new_weights(len(self.own.keys), self._model.width), 1
         for message, places in zip(weights, self._places, strict=True):
             self._factors = unpack(
                 message[None], places, self._model.dim, self._weights, self._factors
             )
 
-    def _half(self, half: int) -> tuple[slice, Rows]:
-        rows = self.own.rows
-        first, last = (rows.size * end // 2 for end in (half, half + 1))
-        part, starts = slice(first, last), rows.starts[first : last + 1]
-        return part, rows._replace(
-            labels=rows.labels[part], weights=rows.weights[part], starts=starts
-        )
+    def _half(self, half: int) -> tuple[Array, Rows]:
+        chosen = np.array_split(self.own.chosen, 2)[half]
+        return chosen, self.own.rows.take(chosen)
 
     def _packed(self, weights: BatchWeights, places: list[Array]) -> list[Array]:
-        rooms = [self.own.buffers.empty(np.float32, 1, self.longest(len(own))) for own in places]
+        rooms = [self.buffers.empty(np.float32, 1, self.longest(len(own))) for own in places]
         return [
             room[0, : pack(weights, own, self._model.dim, room)]
             for own, room in zip(places, rooms, strict=True)
@@ -57,13 +54,14 @@ class _Step:
 
 
 class ScoringStep(_Step):
-    def __init__(self, model: Model, own: WorkingSet, out: Array) -> None:
-        super().__init__(model, own)
+    def __init__(self, model: Model, own: WorkingSet, buffers: Buffers, out: Array) -> None:
+        super().__init__(model, own, buffers)
         self._out = out
 
     def compute(self, half: int) -> float:
-        part, rows = self._half(half)
-        forward(rows, self._weights, self._sums, self._out[part])
+        chosen, rows = self._half(half)
+        forward(rows, self._weights, self._sums, margins := np.empty(rows.size, np.float32))
+        self._out[chosen] = margins
         return 0.0
 
     def reply(self) -> list[Array]:
@@ -74,8 +72,10 @@ class ScoringStep(_Step):
 
 
 class GradientStep(_Step):
-    def __init__(self, model: Model, own: WorkingSet, objective: Objective, apply: Apply) -> None:
-        super().__init__(model, own)
+    def __init__(
+        self, model: Model, own: WorkingSet, buffers: Buffers, objective: Objective, apply: Apply
+    ) -> None:
+        super().__init__(model, own, buffers)
         self._objective, self._apply = objective, apply
 
     def receive(self, weights: list[Array]) -> None:

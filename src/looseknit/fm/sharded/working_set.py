@@ -8,27 +8,31 @@ import numpy as np
 
 from looseknit.fm.index import Index
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.kernels.rounds import copy_and_mark, translate
+from looseknit.fm.kernels.working_sets import intersect, mark, translate
 from looseknit.fm.rows import Rows
-from looseknit.fm.sharded.buffers import Buffers
 from looseknit.fm.sharded.requests import ask
 from looseknit.fm.sharded.team import ClusterTeam
+
+_WORTH_KEEPING = 1024
+"""Rows of a working set."""
 
 
 class WorkingSet(NamedTuple):
     rows: Rows
-    """Its keys number the features from 0, owner by owner."""
-    size: int
+    chosen: Array
+    """Those of `rows` that it is for. Their keys number its features from 0, owner by owner."""
+    keys: Array
+    """Each feature's key in the `Numbering`. They ascend."""
     spans: list[slice]
     """For each owner, the numbers of its features."""
     slots: list[Array]
     """For each owner, where it holds them."""
-    again: Array
-    """The features that the working set before this one had too."""
-    before: Array
-    """Their numbers there."""
-    buffers: Buffers
-    """For all that its round needs."""
+
+    def shared_with(self, other: "WorkingSet") -> tuple[Array, Array]:
+        """The numbers here and there of the features that both have."""
+        here, there = np.empty((2, 1 + min(len(self.keys), len(other.keys))), np.uint32)
+        count = intersect(self.keys, other.keys, here, there)
+        return here[:count], there[:count]
 
 
 class Numbering:
@@ -40,43 +44,48 @@ class Numbering:
         self.keyed = [rows._replace(keys=index.add(rows.keys)) for rows in parts]
         size, (requests, places) = index.size - 1, ask(index.ids[1:], team.size)
         del index  # or its memory would add to the peak
-        new_keys = np.zeros(1 + size, np.uint32)
-        new_keys[1:][np.concatenate(places)] = np.arange(size, dtype=np.uint32)
+        self._table = np.zeros(1 + size, np.uint32)
+        self._table[1:][np.concatenate(places)] = np.arange(size, dtype=np.uint32)
         for rows in self.keyed:
-            translate(rows.keys, new_keys)
-        self._slots = np.concatenate(
-            team.exchange([owned.find(ids) for ids in team.exchange(requests)])
-        )
+            translate(rows, np.arange(rows.size), self._table, rows.keys)
+        found = [owned.find(ids) for ids in team.exchange(requests)]
+        self._slots = np.concatenate(team.exchange(found))
         self.ids, self._starts = np.concatenate(requests), np.cumsum([0, *map(len, requests)])
-        self._numbers, self._marks = new_keys[1:], np.zeros(size, bool)
-        """By key: its number in the last working set that had it, and whether the last had it."""
 
-    def working_set(
-        self, source: Rows, chosen: Array, entries: int, buffers: Buffers
-    ) -> WorkingSet:
-        """The chosen rows have at most so many entries."""
-        size, marks = len(chosen), np.zeros_like(self._marks)
-        labels, weights = buffers.empty(np.float32, 2, size)
-        values = buffers.empty(np.float32, entries if len(source.values) else 0)
-        rows = Rows(
-            labels,
-            weights,
-            buffers.empty(np.int64, size + 1),
-            buffers.empty(np.uint32, entries),
-            values,
-        )
-        rows.starts[0] = 0
-        copy_and_mark(source, chosen, rows, marks)
-        rows = rows._replace(keys=rows.keys[: rows.starts[-1]], values=values[: rows.starts[-1]])
+    def number(self, source: Rows, chosen: Array, out: Array) -> WorkingSet:
+        """`out` is in line with the source's keys, and takes the chosen rows' numbers."""
+        marks = np.zeros(len(self.ids), bool)
+        mark(source, chosen, marks)
         keys = np.flatnonzero(marks)
-        again = np.flatnonzero(self._marks.take(keys)).astype(np.uint32)
-        before = self._numbers.take(keys.take(again))
-        self._numbers[keys], self._marks = np.arange(len(keys), dtype=np.uint32), marks
-        translate(rows.keys, self._numbers)
-        spans = list(
-            itertools.starmap(slice, itertools.pairwise(keys.searchsorted(self._starts).tolist()))
-        )
-        slots = self._slots.take(keys)
-        return WorkingSet(
-            rows, len(keys), spans, [slots[span] for span in spans], again, before, buffers
-        )
+        self._table[keys] = np.arange(len(keys), dtype=np.uint32)
+        translate(source, chosen, self._table, out)
+        ends, slots = keys.searchsorted(self._starts).tolist(), self._slots.take(keys)
+        spans = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        rows = source._replace(keys=out)
+        return WorkingSet(rows, chosen, keys.astype(np.uint32), spans, [slots[s] for s in spans])
+
+
+class WorkingSets:
+    """Of one set of rows. Rows that come together again, in any order, keep their numbers."""
+
+    def __init__(self, numbering: Numbering, source: Rows) -> None:
+        self._numbering, self.keys = numbering, source.keys
+        self._numbers = np.empty_like(source.keys)
+        self._kept: dict[int, WorkingSet] = {}
+        """By the first of their rows."""
+        self._kept_under = np.full(source.size, -1, np.int64)
+        """By row."""
+
+    def of(self, source: Rows, chosen: Array) -> WorkingSet:
+        """The source may have new labels and weights. Sets in use at once must share no row."""
+        under = self._kept_under.take(chosen)
+        kept = self._kept.get(under[0]) if len(chosen) else None
+        if kept and len(kept.chosen) == len(chosen) and (under == under[0]).all():
+            return kept._replace(rows=source._replace(keys=self._numbers), chosen=chosen)
+        for first in np.unique(under[under >= 0]).tolist():
+            self._kept_under[self._kept.pop(first).chosen] = -1
+        own = self._numbering.number(source, chosen, self._numbers)
+        if len(chosen) >= _WORTH_KEEPING:
+            self._kept[int(chosen[0])] = own._replace(chosen=chosen.copy())
+            self._kept_under[chosen] = chosen[0]
+        return own

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from looseknit.fm.engine import Pace
 from looseknit.fm.kernels import updates
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.recipe import Recipe
@@ -44,9 +45,9 @@ class Sgd(Solver):
     def epoch(self, number: int, pause: Pause) -> Outcome:
         engine, recipe, tally = self._engine, self._recipe, self._problem.rows
         expected = tally.positive_rows + (tally.rows - tally.positive_rows) * recipe.keep_negatives
-        nothing = no_rows(engine.key), np.empty(0, np.int64), 1
-        for rows, order, batch_size in self._team.in_step(self._stretches(number), nothing):
-            loss = engine.train(rows, order, batch_size, self._objective, self._rule)
+        nothing = no_rows(engine.key), np.empty(0, np.int64), Pace(1, 1)
+        for rows, order, pace in self._team.in_step(self._stretches(number), nothing):
+            loss = engine.train(rows, order, pace, self._objective, self._rule)
             weight = rows.weights[order].sum(dtype=np.float64) if len(rows.weights) else len(order)
             self._sums += (len(order), weight, loss)
             done, _, loss = self._team.total(self._sums)
@@ -62,8 +63,8 @@ class Sgd(Solver):
     def restore(self, state: dict[str, Array]) -> None:
         self._sums = state["sums"].copy()
 
-    def _stretches(self, epoch: int) -> Iterator[tuple[Rows, Array, int]]:
-        """What is left of the epoch, each with its batch size."""
+    def _stretches(self, epoch: int) -> Iterator[tuple[Rows, Array, Pace]]:
+        """What is left of the epoch."""
         recipe, done, passed = self._recipe, int(self._sums[0]), 0
         random = np.random.default_rng([recipe.seed, epoch, self._team.rank])
         for rows in self._problem.data.windows("train", random if recipe.shuffle else None):
@@ -72,16 +73,16 @@ class Sgd(Solver):
                 drawn = random.random(rows.size) < recipe.keep_negatives
                 order = order[(rows.labels > 0) | drawn]
             if recipe.shuffle:
-                random.shuffle(order)
+                self._engine.shuffle(order, random)
             while done < passed + len(order):
-                batch_size, length = self._pace(epoch, done)
-                stretch = order[done - passed :][:length]
-                yield rows, stretch, batch_size
+                pace = self._pace(epoch, done, len(order))
+                stretch = order[done - passed :][: pace.stretch]
+                yield rows, stretch, pace
                 done += len(stretch)
             passed += len(order)
 
-    def _pace(self, epoch: int, done: int) -> tuple[int, int]:
-        """The size of a batch, and of a stretch.
+    def _pace(self, epoch: int, done: int, window: int) -> Pace:
+        """Batches start small.
 
         Frequent features all move at once. Until their rates have fallen, a large or stale batch
         overshoots, and the swings inflate AdaGrad's sums, which holds the factors back for good.
@@ -92,5 +93,5 @@ class Sgd(Solver):
             safe = recipe.batch_growth * math.sqrt(seen) / engine.batches_at_once
             if (size := max(int(safe), _SMALLEST_BATCH)) < recipe.batch_size:
                 steps = max(seen // (2 * workers * size), _FEWEST_STEPS)
-                return size, min(size * steps, engine.stretch(size, seen))
-        return recipe.batch_size, engine.stretch(recipe.batch_size, seen)
+                return Pace(size, min(size * steps, engine.stretch(size, window, seen)))
+        return Pace(recipe.batch_size, engine.stretch(recipe.batch_size, window, seen))
