@@ -16,7 +16,7 @@ from markdown_table import print_table
 from namespaces import slow_network
 from processes import LOOSEKNIT, Cost, measure, medians
 
-EPOCHS, TIMED_EPOCHS = 3, 6
+EPOCHS, TIMED_EPOCHS = 3, 8
 
 
 def train(data: Path, hosts: int, *options: object, mbit: int | None = None) -> tuple[Cost, int]:
@@ -43,14 +43,14 @@ def metrics(run: Path) -> list[dict]:
 
 
 def speed(folder: Path, rows: int) -> None:
-    """An epoch is the mean of all but the first, with validation and checkpoints."""
+    """An epoch, with its validation, is the median of all but the first."""
     data, val = generated(folder, rows)
     _, at_first = train(data, 2, *for_epochs(1, val))  # also fills the cache of compiled kernels
 
     def run(hosts: int, mbit: int | None) -> tuple[float, ...]:
         cost, sent = train(data, hosts, *for_epochs(TIMED_EPOCHS, val), mbit=mbit)
-        first, *later = (epoch["seconds"] for epoch in metrics(folder / "run"))
-        return cost.seconds, (later[-1] - first) / len(later), max(sent - at_first, 0) / len(later)
+        later = np.diff([epoch["seconds"] for epoch in metrics(folder / "run")])
+        return cost.seconds, np.median(later), max(sent - at_first, 0) / len(later)
 
     setups = {"one": (1, None), "two, loopback": (2, None), "two, 1 Gbit/s": (2, 1000)}
     results = medians({name: functools.partial(run, *setup) for name, setup in setups.items()})

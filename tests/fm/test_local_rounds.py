@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from support.sparse import (
     as_rows,
-    assert_same_model,
     clicks,
     metrics,
     model_bytes,
@@ -14,21 +14,24 @@ from support.sparse import (
 )
 from support.teams import on_team, team_command
 
+from looseknit.fm.engine import Pace
 from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.model import Model
 from looseknit.fm.recipe import Recipe
+from looseknit.fm.rows import no_rows
 from looseknit.fm.saving import Saver
-from looseknit.fm.sharded.buffers import Buffers
 from looseknit.fm.sharded.engine import ShardedEngine
 from looseknit.fm.sharded.local_training import TrainingRound
-from looseknit.fm.sharded.working_set import Numbering
+from looseknit.fm.sharded.working_set import Numbering, WorkingSets
 from looseknit.fm.solvers.sgd import rule_of
 
 ALL_EPOCHS = "--early-stopping=0"
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_working_set_has_its_rows_features_once_each_and_their_slots(seed):
+def test_a_working_set_has_its_rows_features_once_each_and_their_slots(seed, monkeypatch):
+    monkeypatch.setattr("looseknit.fm.sharded.working_set._WORTH_KEEPING", 5)
+
     def work(team):
         random, engine = (
             np.random.default_rng([seed, team.rank]),
@@ -37,28 +40,45 @@ def test_a_working_set_has_its_rows_features_once_each_and_their_slots(seed):
         X = random.normal(size=(80, 300)) * (random.random((80, 300)) < 0.04)
         source = engine.meet(as_rows(X, random.normal(size=80)))
         owned = [np.array(ids, np.uint64) for ids in team.gather(engine.model.index.ids.tolist())]
-        numbering, buffers, last = (
-            Numbering([source], team, engine.model.index),
-            Buffers(),
-            owned[0][:0],
-        )
-        for _ in range(20):
-            chosen = random.permutation(80)[: random.integers(30)]
-            own = numbering.working_set(
-                *numbering.keyed, chosen, len(source.keys), buffers.rewound()
-            )
+        numbering = Numbering([source], team, engine.model.index)
+        sets, last = WorkingSets(numbering, keyed := numbering.keyed[0]), None
+        groups = [
+            np.arange(first, first + size) for first in (0, 20, 30) for size in (0, 3, 20, 30)
+        ]
+        for group in random.integers(len(groups), size=60):  # the same rows, or some of them, recur
+            own = sets.of(keyed, chosen := random.permutation(groups[group]))
             ids = np.concatenate(
                 [there[slots] for there, slots in zip(owned, own.slots, strict=True)]
             )
-            right = source.take(chosen)
+            got, right = own.rows.take(own.chosen), source.take(chosen)
             assert sorted(ids) == sorted(set(right.keys))
-            assert own.rows._replace(keys=ids[own.rows.keys]).digest() == right.digest()
-            assert set(ids[own.again]) == set(ids) & set(last)
-            assert list(ids[own.again]) == list(last[own.before])
-            last = ids
+            assert list(ids[got.keys]) == list(right.keys)
+            if last:
+                here, there = own.shared_with(last[0])
+                assert list(ids[here]) == list(last[1][there])
+                assert set(ids[here]) == set(ids) & set(last[1])
+            last = own, ids
         team.gather(None)
 
     on_team(3, work)
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("size", [0, 1, 77, 60_000])
+def test_rows_are_dealt_evenly_and_an_epoch_has_each_once(size, shuffle):
+    def work(team):
+        engine, own = ShardedEngine(Model(0), 1, team, None), size * (team.rank == 0)
+        dealt = engine.meet(engine.deal(as_rows(np.ones((own, 1)), np.arange(own))))
+        rows, _ = engine.keep(dealt, no_rows())
+        order = engine.input_order(rows)
+        if shuffle:
+            order = engine.shuffled(rows, np.arange(rows.size), np.random.default_rng(0))
+        return rows.labels[order].tolist()
+
+    shares = on_team(3, work)
+    assert sorted(np.concatenate(shares)) == list(range(size))
+    assert np.ptp([len(share) for share in shares]) <= 1
+    assert all(share == sorted(share) for share in shares) == (size < 2 or not shuffle)
 
 
 @pytest.mark.parametrize(("size", "dim"), [(2, 16), (3, 5), (5, 20), (4, 0)])
@@ -75,7 +95,11 @@ def test_rows_that_share_no_feature_are_learned_as_by_one_worker(tmp_path, toget
         *["--v-threshold=0", "--v-init=0.3", "--v-lr=0.2"] * bool(dim),
     ]
     one, many = train(tmp_path / "one", *options), together(size, tmp_path / "many", *options)
-    assert_same_model(one, many, features=60)
+    one, many = (safetensors.numpy.load(model_bytes(run)) for run in (one, many))
+    for ids, weights in ("ids", "w"), ("V_ids", "V"):
+        got, right = (model[weights][np.argsort(model[ids])] for model in (many, one))
+        np.testing.assert_allclose(got, right, rtol=0.01, atol=0.003)  # they travel as bfloat16
+        assert len(right) == (60 if dim or weights == "w" else 0)
 
 
 def test_gradients_add_up_over_rounds_and_workers_until_they_outgrow_l1():
@@ -86,7 +110,7 @@ def test_gradients_add_up_over_rounds_and_workers_until_they_outgrow_l1():
         engine = ShardedEngine(Model(0), 1, team, None)
         rows = engine.meet(as_rows(np.ones((24, 1)), np.ones(24)))
         engine.model.settle(threshold=0)
-        engine.train(rows, np.arange(24), 1, Objective(False), rule)
+        engine.train(rows, np.arange(24), Pace(1, 24), Objective(False), rule)
         return engine.model.parameters.cells[1:].tolist()
 
     ((w, z, root, _),) = [cell for cells in on_team(3, work) for cell in cells]
@@ -120,9 +144,9 @@ def test_options_do_as_well_as_on_one_worker(tmp_path, together, options, thread
 def test_two_rounds_fit_in_the_delay(tmp_path, monkeypatch, together, delay, batches):
     sizes, begin = set(), TrainingRound.__init__
 
-    def watched(round, training, own, share):
-        sizes.add(own.rows.size)
-        begin(round, training, own, share)
+    def watched(round, training, own, *rest):
+        sizes.add(len(own.chosen))
+        begin(round, training, own, *rest)
 
     monkeypatch.setattr(TrainingRound, "__init__", watched)
     data = write_libsvm(tmp_path / "a.svm", *clicks(1200))

@@ -87,8 +87,14 @@ class Engine:
         """For distinct keys."""
         return Route(keys)
 
-    def shuffle(self, order: Array, random: np.random.Generator) -> None:
+    def input_order(self, rows: Rows) -> Array:
+        """The numbers of training rows, in the order that they were read."""
+        return np.arange(rows.size)
+
+    def shuffled(self, rows: Rows, order: Array, random: np.random.Generator) -> Array:
+        """For ascending numbers of training rows, which it may overwrite."""
         random.shuffle(order)
+        return order
 
     def stretch(self, batch_size: int, size: int, seen: int) -> int:
         """How many of `size` rows to train on at a time, once all workers have had `seen`."""

@@ -1,5 +1,6 @@
 """Sparse rows, as every part of the engine passes them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +79,24 @@ def room_for(rows: int, entries: int, key: type = np.uint64) -> Rows:
     """For a kernel to fill."""
     labels, weights, values = (np.empty(size, np.float32) for size in (rows, rows, entries))
     return Rows(labels, weights, np.zeros(rows + 1, np.int64), np.empty(entries, key), values)
+
+
+def joined(parts: Sequence[Rows]) -> Rows:
+    def or_ones(arrays: Sequence[Array], sizes: Sequence[Array]) -> Array:
+        if not any(map(len, arrays)):
+            return ALL_ONES
+        both = zip(arrays, sizes, strict=True)
+        return np.concatenate([a if len(a) else np.ones(len(like), np.float32) for a, like in both])
+
+    labels, weights, starts, keys, values = zip(*parts, strict=True)
+    ends = np.cumsum(np.concatenate([[0], *map(np.diff, starts)]))
+    return Rows(
+        np.concatenate(labels),
+        or_ones(weights, labels),
+        ends,
+        np.concatenate(keys),
+        or_ones(values, keys),
+    )
 
 
 def unless_ones(array: Array) -> Array:

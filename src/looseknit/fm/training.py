@@ -54,8 +54,9 @@ class Training:
         self._began = time.monotonic()
         dim, threads = dim_of(self.command.learning), self.resources.thread_count()
         with ExitStack() as stack:
+            delay = self.resources.max_delay if self.command.learning.solver == "sgd" else 0
             engine = stack.enter_context(
-                working(dim, threads, self.faults, self.session.advice, self.resources.max_delay)
+                working(dim, threads, self.faults, self.session.advice, delay)
             )
             self._require_agreement(engine)
             token = engine.team.gather(uuid.uuid4().hex)[0]

@@ -6,15 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from looseknit.fm.data.pile import Pile
 from looseknit.fm.engine import Engine, Pace, Route, batches_of
-from looseknit.fm.kernels.batches import most_entries
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.gradients import BatchWeights, Objective
 from looseknit.fm.kernels.messages import find_owners
 from looseknit.fm.kernels.updates import Parameters, Rule, add_up, push
 from looseknit.fm.model import LARGE_VALUE, Model
-from looseknit.fm.rows import Rows
+from looseknit.fm.rows import Rows, joined
 from looseknit.fm.sharded.buffers import Buffers
 from looseknit.fm.sharded.local_training import LocalTraining, TrainingRound
 from looseknit.fm.sharded.requests import ask, distinct, united
@@ -23,9 +21,10 @@ from looseknit.fm.sharded.step import GradientStep, ScoringStep
 from looseknit.fm.sharded.team import ClusterTeam
 from looseknit.fm.sharded.working_set import Numbering, WorkingSet, WorkingSets
 
-_ROUND_ROWS = 1 << 16
+_ROUND_ROWS = 100_000
 """The most for each thread. Longer rounds send less for each row, and take more memory."""
-_ROUNDS_A_STRETCH, _SHORT_ROUNDS_A_STRETCH = 8, 256
+_RUNS_A_ROUND = 2048
+_ROUNDS_A_STRETCH, _SHORT_ROUNDS_A_STRETCH = 6, 256
 """Between stretches nothing is under way, so a checkpoint can be taken."""
 
 _SIGHTING = np.dtype([("id", "u8"), ("times", "u4"), ("largest", "f4")])
@@ -62,10 +61,7 @@ class ShardedEngine(Engine):
         takers = shuffled(size)[shuffled(rows.size) % size]
         parts = [rows.take(np.flatnonzero(takers == peer)) for peer in range(size)]
         received = self.team.exchange([part.as_bytes() for part in parts])
-        pile = Pile(self.key, sum(map(len, received)))
-        for part in received:
-            pile.add(Rows.from_bytes(part))
-        return pile.finish()
+        return joined(list(map(Rows.from_bytes, received)))
 
     def meet(self, rows: Rows) -> Rows:
         ids, places = distinct(rows.keys)
@@ -81,9 +77,15 @@ class ShardedEngine(Engine):
         return rows
 
     def keep(self, train: Rows, held: Rows) -> tuple[Rows, Rows]:
+        """Dealt rows are stored in a random order, so that a round is one range of them."""
         self._numbering = Numbering([train, held], self.team, self.model.index)
-        self._kept = [WorkingSets(self._numbering, rows) for rows in self._numbering.keyed]
         train, held = self._numbering.keyed
+        if self.deals_rows:
+            mixed = self._dealer.permutation(train.size)
+            train, self._unmixed = train.take(mixed), np.argsort(mixed).astype(np.uint32)
+        self._numbering.keyed.clear()
+        self._kept = [WorkingSets(self._numbering, rows) for rows in (train, held)]
+        self._dealer = np.random.default_rng(self.team.rank)  # rows read again are dealt alike
         return train, held
 
     def ids_of(self, keys: Array) -> Array:
@@ -92,15 +94,19 @@ class ShardedEngine(Engine):
     def route(self, keys: Array) -> Route:
         return _RouteToOwners(self.ids_of(keys), self)
 
-    def shuffle(self, order: Array, random: np.random.Generator) -> None:
-        """Within rounds, which so have the same rows in each epoch, and need no new working sets."""
-        if self._delay is not None or not len(order):
-            return random.shuffle(order)
+    def input_order(self, rows: Rows) -> Array:
+        return self._unmixed.astype(np.int64) if self._is_mixed(rows) else np.arange(rows.size)
+
+    def shuffled(self, rows: Rows, order: Array, random: np.random.Generator) -> Array:
+        """Within rounds, which so keep their working sets, and in runs that are read in line."""
+        if not self._is_mixed(rows) or self._delay or not len(order):
+            return random.permutation(order)
         length = self._full_round(len(order))
-        count = -(-len(order) // length)  # each takes rows from all over the input
-        order[:] = np.concatenate([order[first::count] for first in range(count)])
         for part in batches_of(order, length):
-            random.shuffle(part)
+            run = 1 + len(part) // _RUNS_A_ROUND
+            runs = part[: len(part) - len(part) % run].reshape(-1, run)
+            runs[:] = runs[random.permutation(len(runs))]
+        return order
 
     def stretch(self, batch_size: int, size: int, seen: int) -> int:
         """The workers' rounds together have at most a quarter of the rows seen."""
@@ -149,6 +155,9 @@ class ShardedEngine(Engine):
         run_rounds(self.team, (ScoringStep(self.model, *pair, out) for pair in sets), most)
         return out
 
+    def _is_mixed(self, rows: Rows) -> bool:
+        return self.deals_rows and rows.keys.dtype != self.key
+
     def _full_round(self, size: int) -> int:
         """So that so many rows make whole stretches."""
         stretches = -(-size // (_ROUNDS_A_STRETCH * self._longest_round))
@@ -158,7 +167,8 @@ class ShardedEngine(Engine):
         self, rows: Rows, order: Array, length: int
     ) -> tuple[Iterator[tuple[WorkingSet, Buffers]], int]:
         """Of `length` rows each, as many as any worker has. Also a bound on their features."""
-        parts, entries = batches_of(order, length), most_entries(rows.starts, order, length)
+        parts = batches_of(order, length)
+        entries = min(length * int(np.diff(rows.starts).max(initial=0)), len(rows.keys))
         has_ids = rows.keys.dtype == self.key
         count, most, any_has_ids = np.max(self.team.gather([len(parts), entries, has_ids]), axis=0)
         if any_has_ids:  # the others must answer for their features

@@ -1,6 +1,8 @@
 """Several workers, joined by gloo. Every one of them is needed."""
 
 import json
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -90,7 +92,8 @@ def joined_team(faults: FaultSettings, advice: str) -> Iterator[ClusterTeam]:
     """Whatever a worker is waiting for fails as soon as any other is lost."""
     with join_group(torch.device("cpu"), Limits(faults.timeout, faults.patience)) as group:
         try:
-            process_group = new_process_group(group)
+            with _threads_wait_their_turn():
+                process_group = new_process_group(group)
             try:
                 yield ClusterTeam(process_group, group.limits.patience)
             except Stopped:
@@ -101,6 +104,19 @@ def joined_team(faults: FaultSettings, advice: str) -> Iterator[ClusterTeam]:
             if lost := explain(group, error):
                 raise WorkerLostError(f"{lost} {advice}".strip()) from None
             raise
+
+
+@contextmanager
+def _threads_wait_their_turn() -> Iterator[None]:
+    """Those started here. On busy cores, gloo's would preempt a sender and spin on its lock."""
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _as_bytes(number: int) -> Array:

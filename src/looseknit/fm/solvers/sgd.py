@@ -68,12 +68,12 @@ class Sgd(Solver):
         recipe, done, passed = self._recipe, int(self._sums[0]), 0
         random = np.random.default_rng([recipe.seed, epoch, self._team.rank])
         for rows in self._problem.data.windows("train", random if recipe.shuffle else None):
-            order = np.arange(rows.size)
+            order = np.arange(rows.size) if recipe.shuffle else self._engine.input_order(rows)
             if recipe.keep_negatives < 1:
                 drawn = random.random(rows.size) < recipe.keep_negatives
-                order = order[(rows.labels > 0) | drawn]
+                order = order[((rows.labels > 0) | drawn)[order]]
             if recipe.shuffle:
-                self._engine.shuffle(order, random)
+                order = self._engine.shuffled(rows, order, random)
             while done < passed + len(order):
                 pace = self._pace(epoch, done, len(order))
                 stretch = order[done - passed :][: pace.stretch]
