@@ -44,6 +44,10 @@ def test_a_leader_that_thaws_just_as_it_is_replaced_does_not_fork_the_log():
     assert not list(failures([7676]))
 
 
+def test_an_earlier_partition_does_not_lengthen_the_wait_for_a_frozen_leader():
+    assert not list(failures([8742]))
+
+
 def test_a_seed_gives_the_same_trace_every_time():
     plays = [Play(Schedule.drawn(12)) for _ in range(2)]
     first, second = (play.report(play.run()) for play in plays)

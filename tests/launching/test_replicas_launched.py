@@ -103,6 +103,12 @@ def test_train_gives_the_same_model_from_copies_and_from_shards(tmp_path):
         assert summary["loss"] == pytest.approx(summaries[0]["loss"], rel=1e-3)
 
 
+def test_convolutions_can_be_sharded(tmp_path):
+    options = ["--steps=2", "--device=cpu", "--workers=2", "--replica-size=2", "--shard"]
+    looseknit("train", "image", "digits", *options, "--out", tmp_path / "run")
+    assert any(t.ndim == 4 for t in load_file(tmp_path / "run/model.safetensors").values())
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

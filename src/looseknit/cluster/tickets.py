@@ -28,7 +28,7 @@ class Tickets(Iterator[int]):
             if not self._has_answer() and self._unanswered < _MOST_AHEAD:
                 self._ask()
             self._ask()
-            seconds = max(_LONGEST_WAIT, 2 * group.agent.node.detector.lag)
+            seconds = max(_LONGEST_WAIT, 2 * group.agent.round_trip_to_leader())
             group.wait(self._has_answer, seconds=seconds)
         elif not self._unanswered or self._leader != group.membership.leader:
             self._ask()

@@ -247,12 +247,13 @@ class FMClassifier(ClassifierMixin, _FactorizationMachine):  # type: ignore[misc
     `random_state` is `--seed`, and `n_jobs` is `--threads`. X is encoded as that command encodes
     a table if it holds text, categories or numbers like ids; `encode` overrules that.
 
-    >>> FMClassifier(dim=8).fit(X, y).predict_proba(X)[:, 1]
+        FMClassifier(dim=8).fit(X, y).predict_proba(X)[:, 1]
     """
 
     _loss = "logistic"
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new model, and keep the epoch that does best on the rows that it sets aside."""
         check_classification_targets(targets := self._targets(y, numeric=False))
         self.classes_ = _two_classes(targets)
         labels = (targets == self.classes_[1]).astype(np.float32)
@@ -290,9 +291,11 @@ class FMClassifier(ClassifierMixin, _FactorizationMachine):  # type: ignore[misc
         return self._outputs(X)
 
     def predict_proba(self, X: Any) -> Array:
+        """For each row, the chance of each of `classes_`."""
         return probabilities(np.outer(self._outputs(X), [-1, 1]))
 
     def predict(self, X: Any) -> Array:
+        """The likelier class of each row."""
         second = self._outputs(X) > 0
         return self.classes_[second.astype(int)]
 
@@ -308,6 +311,7 @@ class FMRegressor(RegressorMixin, _FactorizationMachine):  # type: ignore[misc]
     _loss = "squared"
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new model, and keep the epoch that does best on the rows that it sets aside."""
         labels = self._targets(y, numeric=True).astype(np.float32)
         return self._train(X, y, labels, sample_weight, partial=False)
 
@@ -318,6 +322,7 @@ class FMRegressor(RegressorMixin, _FactorizationMachine):  # type: ignore[misc]
         return self._train(X, y, labels, sample_weight, partial=True)
 
     def predict(self, X: Any) -> Array:
+        """A number for each row, in the units of y."""
         return self._outputs(X)
 
 

@@ -48,7 +48,7 @@ class InputSettings(Settings):
     """For every command that reads rows."""
 
     format: Format | None = None
-    """Default: by each file's name and first lines."""
+    """The kind of the files. Default: by each file's name and first lines."""
     max_bad_rows: int = Field(0, ge=0)
     """How many lines that cannot be read to pass over."""
     ffm_ids: Literal["global", "by-field"] | None = None
@@ -80,7 +80,7 @@ class LearningSettings(Settings):
     solver: Solver = "sgd"
     """FTRL with AdaGrad, L-BFGS, or block coordinate descent on a linear model."""
     loss: Loss | None = None
-    """Default: logistic if every label is 0, 1 or -1, else squared."""
+    """Logistic for clicks, squared for amounts. Default: logistic if every label is 0, 1 or -1."""
     dim: int | None = Field(None, ge=0, le=4096)
     """Factors a feature; 0 gives a linear model. Default: 16."""
     epochs: int | None = Field(None, ge=1)
@@ -108,9 +108,9 @@ class LearningSettings(Settings):
     keep_negatives: float | None = Field(None, gt=0, le=1)
     """Train each epoch on this share of the negative rows. Predictions stay calibrated."""
     intercept: bool | None = None
-    """Default: the model has one."""
+    """Whether the model has a constant term. Default: it has."""
     shuffle: bool | None = None
-    """Default: a new order each epoch."""
+    """Whether each epoch takes the rows in a new order. Default: it does."""
     val_share: float | None = Field(None, ge=0, le=0.5)
     """With no --val, the share of rows to set aside. Default: 0.1, up to 256 MB of the files."""
     early_stopping: int | None = Field(None, ge=0)
@@ -130,7 +130,7 @@ class LearningSettings(Settings):
 
 class ThreadSettings(Settings):
     threads: int | None = Field(None, ge=1, le=1024)
-    """For each worker. Default: its share of the cores. Only 1 gives the same model every time."""
+    """For each worker. Only 1 gives the same model every time. Default: its share of the cores."""
 
     def thread_count(self) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -145,7 +145,7 @@ class ResourceSettings(ThreadSettings):
     cache: str | None = None
     """A local folder for that data, which later runs reuse. Default: one that is removed after."""
     max_delay: int | None = Field(None, ge=0, le=64)
-    """How many of another's batches the weights may lag by. 0 is synchronous. Default: no limit."""
+    """How many of another's batches the weights may lack. 0 is synchronous. Default: no limit."""
 
     @field_validator("memory")
     @classmethod

@@ -82,6 +82,8 @@ def _shard(model: nn.Module, device: torch.device) -> None:
     """Each of a stack of layers is gathered by itself, so that a GPU never holds them all."""
     from torch.distributed.fsdp import fully_shard
 
+    for parameter in model.parameters():  # FSDP refuses channels-last ones
+        parameter.data = parameter.data.contiguous()
     mesh, owners = replica_mesh(device.type), Counter(map(id, _parameters_with_ties(model)))
     for stack in reversed([part for part in model.modules() if isinstance(part, nn.ModuleList)]):
         for layer in (layer for layer in stack if not isinstance(layer, nn.ModuleList)):

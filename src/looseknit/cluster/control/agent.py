@@ -110,6 +110,11 @@ class Agent:
         elif leader := membership.addresses.get(membership.leader):
             self.router.send(leader, Lane.CONTROL, _TICKETS, memoryview(request.encode()))
 
+    def round_trip_to_leader(self) -> float:
+        membership = self.node.membership
+        peer = self.router.peers.get(membership.addresses.get(membership.leader, ""))
+        return peer.channel.window.usual_round_trip if peer else 0.0
+
     def send_readings(self, address: str, message: bytes) -> None:
         if not self._is_blocked(address):
             self.router.send(address, Lane.CONTROL, _READINGS, memoryview(message))

@@ -21,6 +21,11 @@ class Window:
     def packet_size(self) -> int:
         return min(max(self.size // 4, _PACKET_SIZES[0]), _PACKET_SIZES[1])
 
+    @property
+    def usual_round_trip(self) -> float:
+        """Without what an outage has added."""
+        return min(self.round_trip, self._quickest + _QUEUING_SECONDS)
+
     def update(self, round_trip: float, acknowledged: int) -> None:
         self.round_trip = max(round_trip, 0.8 * self.round_trip + 0.2 * round_trip)
         self._quickest = min(self._quickest, round_trip)

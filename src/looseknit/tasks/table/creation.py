@@ -138,7 +138,12 @@ def announce(spec: TableSpec, names: Sequence[str]) -> None:
         share = spec.shares[classes.index(spec.positive)]
         is_rare = share < _RARE and spec.threshold == 0.5 and len(classes) == 2
         hint = f" To find more of them, try --threshold {share:.2g}." * is_rare
-        log.info("Positive: %s, in %.3g%% of the rows.%s", shown(spec.positive), 100 * share, hint)
+        log.info(
+            "Positive: %s, with an estimated share of %.3g%%.%s",
+            shown(spec.positive),
+            100 * share,
+            hint,
+        )
     titles = {"number": "Numbers", "date": "Dates", "category": "Categories", None: "Not used"}
     for kind, title in titles.items():
         members = [n for n in names if columns.kinds.get(n) == kind and n != columns.label]
