@@ -16,24 +16,25 @@ _REMEDY = "Raise it with `ulimit -n`."
 
 
 def make_room(*, peers: int = 0, served: int = 0, children: int = 0) -> None:
-    """For the workers that this process talks to, holds the store for, and starts.
-
-    The soft limit is low only for the sake of `select`, so it is raised well beyond their needs:
-    more may join.
-    """
+    """For the workers that this process talks to, holds the store for, and starts."""
     needed = len(os.listdir("/dev/fd")) + _SPARE  # noqa: PTH208
     needed += _OF_A_PEER * peers + _AT_THE_STORE * served + _OF_A_CHILD * children
+    if raise_limit(needed) < needed:
+        raise UsageError(
+            f"A job of {max(peers + 1, served, children)} workers needs {needed} open files in "
+            f"this process, and the limit is {_limit()}. {_REMEDY}"
+        )
+
+
+def raise_limit(needed: int) -> int:
+    """Returns the new one. It is low only for the sake of `select`, so it goes well beyond."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (needed, _AMPLE):  # macOS refuses some that its hard limit allows
         wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
         if wanted > _limit():
             with contextlib.suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    if _limit() < needed:
-        raise UsageError(
-            f"A job of {max(peers + 1, served, children)} workers needs {needed} open files in "
-            f"this process, and the limit is {_limit()}. {_REMEDY}"
-        )
+    return _limit()
 
 
 def shortage_behind(error: OSError) -> str:

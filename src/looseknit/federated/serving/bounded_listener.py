@@ -4,11 +4,11 @@ import contextlib
 import errno
 import logging
 import math
-import resource
 import socket
 import time
 from typing import Any
 
+from looseknit.cluster.descriptors import raise_limit
 from looseknit.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -24,13 +24,7 @@ _REMEDY = "Raise the hard limit of open files: ulimit -Hn, or systemd's LimitNOF
 
 def room_for_connections() -> int:
     """It raises the process's limit as far as it may. Each connection may spool an upload."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (hard, _MOST_DESCRIPTORS):
-        if 0 < soft < wanted:
-            with contextlib.suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-                soft = wanted
-    return max((soft if soft > 0 else _MOST_DESCRIPTORS) - _RESERVED, 0) // 2
+    return max(raise_limit(_MOST_DESCRIPTORS) - _RESERVED, 0) // 2
 
 
 class BoundedListener(socket.socket):

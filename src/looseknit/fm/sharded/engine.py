@@ -16,16 +16,11 @@ from looseknit.fm.rows import Rows, joined
 from looseknit.fm.sharded.buffers import Buffers
 from looseknit.fm.sharded.local_training import LocalTraining, TrainingRound
 from looseknit.fm.sharded.requests import ask, distinct, united
+from looseknit.fm.sharded.round_plan import ROUND_ROWS, RoundPlan
 from looseknit.fm.sharded.schedule import ROUNDS_IN_FLIGHT, run_rounds
 from looseknit.fm.sharded.step import GradientStep, ScoringStep
 from looseknit.fm.sharded.team import ClusterTeam
 from looseknit.fm.sharded.working_set import Numbering, WorkingSet, WorkingSets
-
-_ROUND_ROWS = 100_000
-"""The most for each thread. Longer rounds send less for each row, and take more memory."""
-_RUNS_A_ROUND = 2048
-_ROUNDS_A_STRETCH, _SHORT_ROUNDS_A_STRETCH = 6, 256
-"""Between stretches nothing is under way, so a checkpoint can be taken."""
 
 _SIGHTING = np.dtype([("id", "u8"), ("times", "u4"), ("largest", "f4")])
 
@@ -43,8 +38,8 @@ class ShardedEngine(Engine):
         super().__init__(model, threads, delay)
         self.team, self._delay = team, delay
         self._buffers = itertools.cycle([Buffers() for _ in range(ROUNDS_IN_FLIGHT)])
-        self.deals_rows, self._dealer = delay != 0, np.random.default_rng(team.rank)
-        self._longest_round = _ROUND_ROWS * min(team.gather(self._trainers))
+        self.deals_rows, self._random = delay != 0, np.random.default_rng(team.rank)
+        self._plan = RoundPlan(team.size, min(team.gather(self._trainers)), delay)
         # n for the rate, and its root because a worker's own squares lower that rate late.
         self.batches_at_once = team.size if delay == 0 else self._trainers * team.size**1.5
 
@@ -57,7 +52,7 @@ class ShardedEngine(Engine):
         """At random: in a round, a worker whose rows are all of a kind would fit only that kind."""
         if not self.deals_rows:
             return rows
-        shuffled, size = self._dealer.permutation, self.team.size
+        shuffled, size = self._random.permutation, self.team.size
         takers = shuffled(size)[shuffled(rows.size) % size]
         parts = [rows.take(np.flatnonzero(takers == peer)) for peer in range(size)]
         received = self.team.exchange([part.as_bytes() for part in parts])
@@ -81,11 +76,11 @@ class ShardedEngine(Engine):
         self._numbering = Numbering([train, held], self.team, self.model.index)
         train, held = self._numbering.keyed
         if self.deals_rows:
-            mixed = self._dealer.permutation(train.size)
+            mixed = self._random.permutation(train.size)
             train, self._unmixed = train.take(mixed), np.argsort(mixed).astype(np.uint32)
         self._numbering.keyed.clear()
         self._kept = [WorkingSets(self._numbering, rows) for rows in (train, held)]
-        self._dealer = np.random.default_rng(self.team.rank)  # rows read again are dealt alike
+        self._random = np.random.default_rng(self.team.rank)  # rows read again are dealt alike
         return train, held
 
     def ids_of(self, keys: Array) -> Array:
@@ -98,23 +93,13 @@ class ShardedEngine(Engine):
         return self._unmixed.astype(np.int64) if self._is_mixed(rows) else np.arange(rows.size)
 
     def shuffled(self, rows: Rows, order: Array, random: np.random.Generator) -> Array:
-        """Within rounds, which so keep their working sets, and in runs that are read in line."""
         if not self._is_mixed(rows) or self._delay or not len(order):
-            return random.permutation(order)
-        length = self._full_round(len(order))
-        for part in batches_of(order, length):
-            run = 1 + len(part) // _RUNS_A_ROUND
-            runs = part[: len(part) - len(part) % run].reshape(-1, run)
-            runs[:] = runs[random.permutation(len(runs))]
+            return super().shuffled(rows, order, random)
+        self._plan.shuffle_within_rounds(order, random)
         return order
 
     def stretch(self, batch_size: int, size: int, seen: int) -> int:
-        """The workers' rounds together have at most a quarter of the rows seen."""
-        length = max(min(seen // (4 * self.team.size), self._full_round(size)), batch_size)
-        if self._delay is None:
-            return _ROUNDS_A_STRETCH * length
-        batches = _ROUNDS_A_STRETCH * (length // batch_size)
-        return batch_size * min(batches, _SHORT_ROUNDS_A_STRETCH * (1 + self._delay))
+        return self._plan.stretch(batch_size, size, seen)
 
     def train(
         self, rows: Rows, order: Array, pace: Pace, objective: Objective, rule: Rule
@@ -126,9 +111,7 @@ class ShardedEngine(Engine):
             steps = (GradientStep(model, *pair, objective, apply) for pair in sets)
             return sum(run_rounds(team, iter([step]), most) for step in steps)
 
-        length = max(pace.stretch // _ROUNDS_A_STRETCH, batch_size)
-        if self._delay:  # a batch lacks the rest of its round, and the one before
-            length = min(length, (1 + self._delay) // 2 * batch_size)
+        length = self._plan.length(pace)
         reports = team.gather([len(order), length, len(model.parameters.scales)])
         sizes, lengths, scales = np.transpose(reports)
 
@@ -145,23 +128,18 @@ class ShardedEngine(Engine):
 
     def add_gradient(self, rows: Rows, objective: Objective, whole: BatchWeights) -> float:
         apply = partial(add_up, self.model.parameters, whole=whole)
-        sets, most = self._working_sets(rows, np.arange(rows.size), _ROUND_ROWS)
+        sets, most = self._working_sets(rows, np.arange(rows.size), ROUND_ROWS)
         steps = (GradientStep(self.model, *pair, objective, apply) for pair in sets)
         return run_rounds(self.team, steps, most)
 
     def margins(self, rows: Rows) -> Array:
         out = np.empty(rows.size, np.float32)
-        sets, most = self._working_sets(rows, np.arange(rows.size), _ROUND_ROWS)
+        sets, most = self._working_sets(rows, np.arange(rows.size), ROUND_ROWS)
         run_rounds(self.team, (ScoringStep(self.model, *pair, out) for pair in sets), most)
         return out
 
     def _is_mixed(self, rows: Rows) -> bool:
         return self.deals_rows and rows.keys.dtype != self.key
-
-    def _full_round(self, size: int) -> int:
-        """So that so many rows make whole stretches."""
-        stretches = -(-size // (_ROUNDS_A_STRETCH * self._longest_round))
-        return -(-size // (_ROUNDS_A_STRETCH * stretches))
 
     def _working_sets(
         self, rows: Rows, order: Array, length: int
