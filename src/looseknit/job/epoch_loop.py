@@ -45,8 +45,9 @@ class EpochLoop:
         own = self._worker.position.fraction
         # Workers that step or average together are at one place, and must get the same number.
         is_apart = self._worker.policy.keeps_own_pace and self._group.siblings.size == 1
-        if is_apart and not self._tracker.is_balanced and 0 < own < 1:
-            own = min(max(own - self._head_start(), self._progress), 1)
+        if is_apart and (epochs := self._epochs) and not self._tracker.is_balanced and 0 < own < 1:
+            mean = self._mean_epochs(epochs.start + own * len(epochs))
+            own = min(max((mean - epochs.start) / len(epochs), self._progress), 1)
         self._progress = own
         return own
 
@@ -55,7 +56,7 @@ class EpochLoop:
         if self._tracker.place is Place.IN_STEPS:
             raise UsageError(NESTED)
         self._tracker.skip_what_is_left()
-        self._counted = epochs.stop
+        self._counted, self._progress = epochs.stop, 0.0
         try:
             while self._begin_epoch(epochs):
                 yield worker.position.epoch - epochs.start
@@ -227,12 +228,13 @@ class EpochLoop:
     def _move(self, epochs: range, part: float) -> None:
         position = self._worker.position
         position.fraction = (position.epoch - epochs.start + part) / len(epochs)
-        self._group.own.progress = round(position.fraction, 6)
+        self._group.own.progress = round(position.epoch + part, 6)
 
-    def _head_start(self) -> float:
-        """How far this worker was ahead of the members' mean, at the last look."""
-        own = self._group.statuses.get(self._group.id)
-        if own is None:
-            return 0.0
-        others = (status.progress for status in self._group.others() if status.work)
-        return own.progress - statistics.fmean([own.progress, *others])
+    def _mean_epochs(self, own: float) -> float:
+        """How many the members have done on average, given how many this one has."""
+        others = [status.progress for status in self._group.others() if status.progress]
+        then = self._group.statuses.get(self._group.id)
+        # Their news is as old as this worker's own status, so they have gone about as far since.
+        since = own - then.progress if then and then.progress else 0.0
+        mean = statistics.fmean([own, *(epochs + since for epochs in others)])
+        return min(mean, max([own, *others]))  # a worker that took another's place made a jump

@@ -58,7 +58,7 @@ class StepLoop:
         counter = StepNumbers(numbers, first, every, counts)
         while worker.position is position and tracker.number < numbers.stop:
             position.fraction = (position.number - numbers.start) / len(numbers)
-            group.own.progress, barriers = round(position.fraction, 6), group.barriers
+            barriers = group.barriers
             worker.note(Occurrence.COUNTED_STEPS)
             if reseed:
                 worker.draw_apart()

@@ -16,6 +16,7 @@ class Status:
     steps: int = 0
     rounds: int = 0
     progress: float = 0.0
+    """In epochs, or 0 until its loop over them has begun."""
     epochs: int = 0
     """How many have had their data shared out."""
     ticket: Sequence[int] = ()

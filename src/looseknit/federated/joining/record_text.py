@@ -12,7 +12,7 @@ _OPENING = (
     "This site helped to train a shared model. Its rows stayed here. In each round it trained the "
     "model on them, and sent an update: the change that this made to the model. Times are in UTC. "
     "Words in quotation marks came from the site's operator or from the server. Scores were worked "
-    "out here without noise, so ε does not cover showing them to others."
+    "out here without noise, so no promise of privacy covers showing them to others."
 )
 _EPSILON = (
     "Epsilon (ε) bounds how much likelier any result becomes through one {unit} taking part: at "
