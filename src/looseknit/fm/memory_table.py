@@ -17,6 +17,7 @@ from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.reading.column_types import choose_columns
 from looseknit.fm.reading.parquet import ParquetWithLists
 from looseknit.fm.reading.schema import Columns
+from looseknit.fm.reading.spreading import spread
 from looseknit.fm.reading.tables import TableRows
 from looseknit.fm.rows import Rows
 from looseknit.fm.settings import ColumnSettings
@@ -64,6 +65,9 @@ class MemoryTable(ParquetWithLists):
             part = [column[first : first + _PART_ROWS] for column in self._columns]
             batch = pa.record_batch(part, self.first_row)
             yield TablePart(first, functools.partial(self._read, batch, first))
+
+    def spread_parts(self, header: bool, most: int) -> Iterator[TablePart]:
+        return iter(spread(list(self.parts(header)), most))
 
     def choose_columns(
         self,

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from looseknit.errors import UsageError, option, quoted
-from looseknit.files.cells import Table
 from looseknit.files.columns import listed, plain, position_of, shown
 from looseknit.files.header import has_header, names_of
 from looseknit.fm.reading.partitions import partitions_of
 from looseknit.fm.reading.roles import NAME_OF_A_THING, ColumnSample, Role
 from looseknit.fm.reading.sample import Sample
 from looseknit.fm.reading.schema import Columns
+from looseknit.fm.reading.spreading import SampledTable
 from looseknit.fm.reading.tables import NamedTable, as_labels, open_table
 from looseknit.fm.settings import ColumnSettings
 
@@ -28,10 +28,10 @@ _Told = dict[str, set[str]]
 
 
 def choose_columns(
-    table: Table,
+    table: SampledTable,
     given: ColumnSettings,
     others: Sequence[Path] = (),
-    open: Callable[[Path], Table] = lambda path: open_table(path, "csv"),
+    open: Callable[[Path], SampledTable] = lambda path: open_table(path, "csv"),
     earlier: Columns | None = None,
     begins_a_stream: bool = False,
 ) -> Columns:
@@ -102,7 +102,7 @@ def announce(columns: Columns) -> None:
             log.info("%s: %s.", role, ", ".join(names))
 
 
-def _find_label(table: Table, given: str | None) -> tuple[NamedTable, str]:
+def _find_label(table: SampledTable, given: str | None) -> tuple[NamedTable, str]:
     in_folders = partitions_of(table.path)
     usual = [name for name in map(plain, table.first_row) if name in _USUAL_LABELS]
     usual = usual or [name for name in in_folders if name in _USUAL_LABELS]
@@ -166,11 +166,12 @@ def _roles(
 ) -> dict[str, Role]:
     table = sample.first.table
     spelt = {plain(name): name for name in table.first_row if sample.first.header}
-    targets, *cells = sample.columns([label, *names])
+    drawn = sample.rows([label, *names])
+    targets, *cells = drawn.columns
     labels, columns = as_labels(targets, table.decimal_comma), dict(zip(names, cells, strict=True))
     roles: dict[str, Role] = {}
     for name, column in columns.items():
-        own = ColumnSample(table, spelt.get(name, name), column, labels)
+        own = ColumnSample(table, spelt.get(name, name), column, labels, drawn.positions)
         folders = sample.partitions.get(name, set())
         if name in told:
             roles[name] = own.as_told(told[name], separator)

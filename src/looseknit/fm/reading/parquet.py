@@ -1,15 +1,37 @@
 """Parquet, with its columns of lists."""
 
+import functools
+import math
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
+from looseknit.files.cells import TablePart
 from looseknit.files.parquet import Parquet
 from looseknit.fm.reading.list_columns import lists_as_text
+from looseknit.fm.reading.spreading import PASSED_PER_PART, spread
+
+_SAMPLED_ROWS = 8192
 
 
 class ParquetWithLists(Parquet):
+    def spread_parts(self, header: bool, most: int) -> Iterator[TablePart]:
+        """A group of rows can only be read from its start."""
+        with self._opened() as file:
+            sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
+            groups = spread([number for number, size in enumerate(sizes) if size], most)
+            for group in groups:
+                share, first = math.ceil(most / len(groups)), sum(sizes[:group])
+                count = min(math.ceil(sizes[group] / _SAMPLED_ROWS), PASSED_PER_PART * share)
+                wanted = spread(range(count), share)
+                batches = file.iter_batches(_SAMPLED_ROWS, [group], use_threads=False)
+                for number, batch in zip(range(wanted[-1] + 1), batches, strict=False):
+                    if number in wanted:
+                        yield TablePart(first, functools.partial(self._read, batch, first))
+                    first += batch.num_rows
+
     def _as_text(self, batch: Any, position: int) -> Any:
         with suppress(pa.ArrowException):  # the column is then refused by name
             if (text := lists_as_text(batch.column(position))) is not None:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from looseknit.errors import UsageError, option, quoted
 from looseknit.files import chunks
-from looseknit.files.cells import Table
 from looseknit.files.paths import is_compressed, size_of
 from looseknit.fm.reading import formats, rec
 from looseknit.fm.reading.blocks import Block, Job
@@ -18,6 +17,7 @@ from looseknit.fm.reading.fields import numbers_by_field
 from looseknit.fm.reading.lines import parse_lines
 from looseknit.fm.reading.partitions import partitions_of
 from looseknit.fm.reading.schema import Columns, Schema
+from looseknit.fm.reading.spreading import SampledTable
 from looseknit.fm.settings import ColumnSettings, Format, InputSettings
 from looseknit.fm.threads import in_order
 
@@ -82,7 +82,7 @@ def _columns(
     from looseknit.fm.reading.column_types import choose_columns
     from looseknit.fm.reading.tables import open_table
 
-    def open(path: Path) -> Table:
+    def open(path: Path) -> SampledTable:
         own = (format or formats.detect(path, found)) if size_of(path) else "csv"
         if own not in formats.TABLES:
             raise UsageError(f"{path} is {own}, and the model is for {found}.")

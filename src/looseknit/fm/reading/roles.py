@@ -47,13 +47,16 @@ class Role:
 
 
 class ColumnSample:
-    def __init__(self, table: Table, name: str, column: Any, labels: Array) -> None:
+    def __init__(
+        self, table: Table, name: str, column: Any, labels: Array, positions: Array
+    ) -> None:
         """`name` is as the header spells it."""
         filled = ~is_missing(column)
         self._where, self._name = f"{table.path}: column {quoted(name)}", name
         self._cells, self._labels = column.filter(filled), labels[filled]
         self._numbers = as_numbers(self._cells, table.decimal_comma)
         self._found = self._numbers[~np.isnan(self._numbers)]
+        self._positions = positions[filled][~np.isnan(self._numbers)]
 
     def as_told(self, roles: Collection[str], separator: str | None) -> Role:
         if "multi_valued" in roles:
@@ -122,7 +125,8 @@ class ColumnSample:
 
     def _counts_rows(self) -> bool:
         steps = np.diff(self._found)
-        rises = len(steps) >= 100 and np.mean(steps > 0) > 0.95 and np.median(steps) == 1
+        by_one = steps == np.diff(self._positions)
+        rises = len(steps) >= 100 and np.mean(steps > 0) > 0.95 and np.mean(by_one) > 0.5
         return bool(rises or _NAME_OF_A_COUNTER.match(self._name))
 
     def _refuse_formatted(self) -> None:

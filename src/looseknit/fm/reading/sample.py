@@ -1,31 +1,42 @@
 """Some rows of a table's files, to judge its columns by."""
 
-import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from looseknit.files.cells import Table
+from looseknit.files.cells import Cells
+from looseknit.files.paths import size_of
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.reading.cell_kernels import as_ids
 from looseknit.fm.reading.features import is_missing
 from looseknit.fm.reading.list_columns import holds_lists
 from looseknit.fm.reading.lists import MARK
 from looseknit.fm.reading.partitions import partitions_of
-from looseknit.fm.reading.spreading import spread
+from looseknit.fm.reading.spreading import SampledTable, spread
 from looseknit.fm.reading.tables import NamedTable
 
-_ROWS, _PARTS, _FILES = 50_000, 16, 16
+_ROWS, _PARTS, _FILES = 50_000, 64, 64
 _SEARCHED_ROWS, _SEARCHED_FILES = 500_000, 256
 _FEWEST_TO_BE_UNIQUE = 100
 
 
+class DrawnRows(NamedTuple):
+    positions: Array
+    """Those of one part of a file differ as the rows' numbers do."""
+    columns: list[Any]
+
+
 class Sample:
     def __init__(
-        self, first: NamedTable, label: str, others: Sequence[Path], open: Callable[[Path], Table]
+        self,
+        first: NamedTable,
+        label: str,
+        others: Sequence[Path],
+        open: Callable[[Path], SampledTable],
     ) -> None:
         self.first, self._label, self._open = first, label, open
         self._paths = [first.table.path, *others]
@@ -39,17 +50,20 @@ class Sample:
         """Each one's cells, over all the files."""
         self.names = [*self.own, *self.partitions]
 
-    def columns(self, names: Sequence[str]) -> list[Any]:
-        """The first rows of each of a few files."""
-        pieces, share = [[pa.array([], pa.string())] * len(names)], _ROWS // len(self._tables)
-        for named in self._tables:
-            room = share
-            for part in itertools.islice(named.table.parts(named.header), _PARTS):
-                cells = named.read(part, names)
-                pieces.append([column[:room] for column in cells.columns])
-                if (room := room - cells.size) <= 0:
-                    break
-        return list(map(_joined, zip(*pieces, strict=True)))
+    def rows(self, names: Sequence[str]) -> DrawnRows:
+        """From all over the files, which may be sorted. Every row that is read draws a lot, and
+        those with the lowest stay, in their order. The lots are the same on every worker."""
+        random, highest, lots = np.random.default_rng(0), 1.0, np.empty(0)
+        pieces = [DrawnRows(np.empty(0, np.int64), [pa.array([], pa.string())] * len(names))]
+        for position, cells in self._spread_cells(names):
+            own = random.random(cells.size)
+            own[list(cells.broken)] = 1
+            rows = np.flatnonzero(own < highest)
+            pieces.append(DrawnRows(position + rows, [one.take(rows) for one in cells.columns]))
+            if len(lots := np.append(lots, own[rows])) > _ROWS:
+                highest = np.partition(lots, _ROWS)[_ROWS]
+                pieces, lots = [_chosen(pieces, lots < highest)], lots[lots < highest]
+        return _chosen(pieces, lots < highest)
 
     def unique(self, columns: dict[str, Any]) -> list[str]:
         """Those whose cells hardly ever come again. It reads on, since in a large table even a
@@ -69,11 +83,24 @@ class Sample:
         hashes = zip(names, map(np.concatenate, zip(*found, strict=True)), strict=True)
         return [name for name, own in hashes if _is_unique(own, 0.05 if is_whole else 0.002)]
 
+    def _spread_cells(self, names: Sequence[str]) -> Iterator[tuple[int, Cells]]:
+        sizes = [size_of(one.table.path) for one in self._tables] if self._paths[1:] else [1]
+        for named, size in zip(self._tables, sizes, strict=True):
+            most = max(2, math.ceil(_PARTS * size / max(sum(sizes), 1)))
+            for part in named.table.spread_parts(named.header, most):
+                yield part.position, named.read(part, names)
+
     def _opened(self, most: int) -> Iterator[NamedTable]:
         yield (first := self.first)
         for table in map(self._open, spread(self._paths, most)[1:]):
             if table.first_row:
                 yield NamedTable.like(table, first.header, first.own, self._label)
+
+
+def _chosen(pieces: Sequence[DrawnRows], stays: Array) -> DrawnRows:
+    positions, columns = zip(*pieces, strict=True)
+    joined = map(_joined, zip(*columns, strict=True))
+    return DrawnRows(np.concatenate(positions)[stays], [one.filter(stays) for one in joined])
 
 
 def _joined(pieces: Sequence[Any]) -> Any:

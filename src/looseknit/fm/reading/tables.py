@@ -9,27 +9,28 @@ import numpy as np
 import pyarrow as pa
 
 from looseknit.errors import UsageError, quoted, suggestion
-from looseknit.files.cells import Cells, Table, TablePart
+from looseknit.files.cells import Cells, TablePart
 from looseknit.files.columns import positions_of, shown
-from looseknit.files.delimited import Delimited
 from looseknit.files.header import NO, YES, has_header, names_of
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.reading.blocks import Block, Job
 from looseknit.fm.reading.cell_kernels import as_numbers
+from looseknit.fm.reading.delimited import SampledDelimited
 from looseknit.fm.reading.features import Faults, Features, is_among, note
 from looseknit.fm.reading.list_columns import holds_lists
 from looseknit.fm.reading.lists import MARK
 from looseknit.fm.reading.partitions import partitions_of
 from looseknit.fm.reading.schema import Columns
+from looseknit.fm.reading.spreading import SampledTable
 from looseknit.fm.rows import ALL_ONES, Rows, unless_ones
 
 
-def open_table(path: Path, format: str, least: int = 2) -> Table:
+def open_table(path: Path, format: str, least: int = 2) -> SampledTable:
     if format == "parquet":
         from looseknit.fm.reading.parquet import ParquetWithLists
 
         return ParquetWithLists(path)
-    return Delimited(path, least)
+    return SampledDelimited(path, least)
 
 
 def as_labels(column: Any, decimal_comma: bool) -> Array:
@@ -42,13 +43,13 @@ def as_labels(column: Any, decimal_comma: bool) -> Array:
 class NamedTable:
     """A file's columns by name: its own, and then those in the names of its folders."""
 
-    def __init__(self, table: Table, header: bool, own: list[str]) -> None:
+    def __init__(self, table: SampledTable, header: bool, own: list[str]) -> None:
         self.table, self.header, self.own = table, header, own
         self.partitions = {n: c for n, c in partitions_of(table.path).items() if n not in own}
         self.names = [*own, *self.partitions]
 
     @staticmethod
-    def like(table: Table, header: bool, names: list[str], label: str) -> "NamedTable":
+    def like(table: SampledTable, header: bool, names: list[str], label: str) -> "NamedTable":
         """As the table with that header, those names and that label was read."""
         width = len(table.first_row)
         if header:
@@ -74,7 +75,7 @@ class NamedTable:
 class TableRows:
     def __init__(
         self,
-        table: Table,
+        table: SampledTable,
         columns: Columns,
         labelled: bool,
         keep: Sequence[str],
