@@ -155,9 +155,10 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
         self._columns = None
         if self.encode or categorical or numeric or (self.encode is None and needs_encoding(X)):
             table, name = MemoryTable(X), getattr(y, "name", None)
-            self._columns = table.choose_columns(labels, name, categorical, numeric, partial)
+            columns = table.choose_columns(labels, name, categorical, numeric, partial)
             validate_data(self, X, skip_check_array=True)
-            return table.rows(self._columns)
+            rows, self._columns = table.training_rows(columns)
+            return rows
         matrix = validate_data(self, X, accept_sparse="csr", dtype=np.float32)
         self._widths = {self.n_features_in_}
         return _as_rows(matrix)
@@ -171,7 +172,8 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
                         f"X has a column {quoted(name)} that the first call lacked. "
                         "Leave it out, or call fit to start anew."
                     )
-            return table.rows(self._columns)
+            rows, self._columns = table.training_rows(self._columns)
+            return rows
         matrix = check_array(X, accept_sparse="csr", dtype=np.float32, input_name="X")
         if matrix.shape[1] <= self.n_features_in_:
             return self._rows(X)

@@ -14,7 +14,9 @@ from looseknit.files.cells import TablePart
 from looseknit.files.columns import plain
 from looseknit.fm.data.pile import Pile
 from looseknit.fm.kernels.compiling import Array
+from looseknit.fm.reading.cell_kernels import ROUNDED
 from looseknit.fm.reading.column_types import choose_columns
+from looseknit.fm.reading.kinds import FoundKinds, add_kinds, with_kinds
 from looseknit.fm.reading.parquet import ParquetWithLists
 from looseknit.fm.reading.schema import Columns
 from looseknit.fm.reading.spreading import spread
@@ -56,6 +58,7 @@ class MemoryTable(ParquetWithLists):
         self.first_row, self._columns = list(named), list(map(_decoded, named.values()))
         self.has_names = _has_names(X)
         self._categories = [n for n, column in named.items() if pa.types.is_dictionary(column.type)]
+        self._given = list(named.values())
         if not self._columns or not len(self._columns[0]):
             raise UsageError("X has no rows, or no columns.")
         self.size = len(self._columns[0])
@@ -95,11 +98,25 @@ class MemoryTable(ParquetWithLists):
             guessed = chosen.numeric.keys() - {*amounts, *chosen.categorical}
             pairs = zip(names, self._columns, strict=True)
             ids = [n for n, column in pairs if n in guessed and pa.types.is_integer(column.type)]
-            chosen = chosen.model_copy(update={"categorical": chosen.categorical + ids})
+            kinds = chosen.kinds | {name: [] for name in ids}
+            chosen = chosen.model_copy(
+                update={"categorical": chosen.categorical + ids, "kinds": kinds}
+            )
         return chosen.model_copy(update={"header": self.has_names})
 
+    def training_rows(self, columns: Columns) -> tuple[Rows, Columns]:
+        """With labels of 0. The columns gain the kinds of these cells."""
+        rows, found = self._rows(columns, training=True)
+        given = zip(map(plain, self.first_row), self._given, strict=True)
+        add_kinds(found, {name: ROUNDED for name, column in given if _may_be_rounded(column)})
+        return rows, with_kinds(columns, found)
+
     def rows(self, columns: Columns) -> Rows:
-        """With labels of 0. Columns go by their names, or if X has none, by their order."""
+        """To score."""
+        return self._rows(columns, training=False)[0]
+
+    def _rows(self, columns: Columns, training: bool) -> tuple[Rows, FoundKinds]:
+        """Columns go by their names, or if X has none, by their order."""
         trained = [name for name in columns.names if name != columns.label]
         if not (self.has_names and columns.header):
             if len(self.first_row) != len(trained):
@@ -109,11 +126,13 @@ class MemoryTable(ParquetWithLists):
                 )
             self.first_row = trained
         pile, named = Pile(np.uint64, _SEGMENT_BYTES), columns.model_copy(update={"header": True})
-        for job in TableRows(self, named, labelled=False, keep=[]).jobs():
+        found: FoundKinds = {}
+        for job in TableRows(self, named, labelled=False, keep=[], training=training).jobs():
             if (block := job()).bad:
                 raise UsageError(block.describe(0))
             pile.add(block.rows)
-        return pile.finish()
+            add_kinds(found, block.kinds)
+        return pile.finish(), found
 
     def _name_of(self, column: str | int) -> str:
         if isinstance(column, str):
@@ -174,6 +193,16 @@ def _decoded(column: Any) -> Any:
         if _is_whole(numbers[~absent]):
             return pa.array(np.where(absent, 0, numbers).astype(np.int64), mask=absent)
     return column
+
+
+def _may_be_rounded(column: Any) -> bool:
+    """Whether it has floats too large to hold every integer."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary
+    if not pa.types.is_floating(column.type):
+        return False
+    numbers = column.to_numpy(zero_copy_only=False)
+    return bool((np.abs(np.spacing(numbers[np.isfinite(numbers)])) > 1).any())
 
 
 def _is_number(kind: Any) -> bool:

@@ -105,11 +105,11 @@ class Training:
             sources = replace(found, split=found.split._replace(share=share))
             with (
                 cache_folder(self.resources.cache, self.session.out, sources) as cache,
-                sources.loaded(cache, self.resources.budget()) as (data, facts),
+                sources.loaded(cache, self.resources.budget()) as (data, facts, schema),
             ):
                 course.consider(facts)
                 if share == found.split.share * course.sets_aside:
-                    yield data, facts, sources
+                    yield data, facts, replace(sources, schema=schema)
                     return
             del data
             engine.model.forget_sightings()

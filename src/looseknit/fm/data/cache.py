@@ -14,7 +14,7 @@ from looseknit.errors import InputLostError, UsageError
 from looseknit.files.paths import explained, replacing
 from looseknit.fm.rows import Rows
 
-_VERSION = 2
+_VERSION = 3
 
 
 class CachedChunk(NamedTuple):
@@ -28,6 +28,8 @@ class Cache:
         """`source` is all that the rows depend on, as JSON."""
         self.folder, self._source = folder, json.dumps([_VERSION, source])
         self.blocks: dict[str, list[CachedChunk]] = defaultdict(list)
+        self.kinds: dict[str, int] = {}
+        """Of the cells that the rows were read from."""
         self._files: dict[str, Any] = {}
 
     def reopen(self) -> Any:
@@ -40,6 +42,7 @@ class Cache:
                     self._files[part] = self._path(part).open("rb")
                     if self._path(part).stat().st_size != manifest["sizes"][part]:
                         raise ValueError
+                self.kinds.update(manifest["kinds"])
                 return manifest["facts"]
         self.close()
         return None
@@ -63,7 +66,7 @@ class Cache:
         blocks = {part: self.blocks[part] for part in sizes}
         manifest = {"source": self._source, "blocks": blocks, "sizes": sizes, "facts": facts}
         with replacing(self._manifest) as draft:
-            draft.write_text(json.dumps(manifest))
+            draft.write_text(json.dumps(manifest | {"kinds": self.kinds}))
 
     def read(self, part: str, block: CachedChunk) -> Rows:
         """Any number of threads may call it."""

@@ -27,6 +27,7 @@ from looseknit.fm.data.loading import (
     report_bad_rows,
 )
 from looseknit.fm.engine import Engine
+from looseknit.fm.reading.kinds import FoundKinds, with_kinds
 from looseknit.fm.reading.reader import Reader, choose_schema, extend_schema
 from looseknit.fm.reading.schema import Schema
 from looseknit.fm.recipe import DEFAULT_VAL_SHARE
@@ -72,11 +73,13 @@ class Sources:
         return Sources(command, [*train, *val], split, schema, engine, guesses_loss)
 
     @contextmanager
-    def loaded(self, folder: Path, budget: int) -> Iterator[tuple[Dataset, Facts]]:
-        """The facts are of all workers' rows. `folder` takes those that exceed the budget."""
+    def loaded(self, folder: Path, budget: int) -> Iterator[tuple[Dataset, Facts, Schema]]:
+        """The facts, and the schema's kinds of cells, are of all workers' rows. `folder` takes
+        those that exceed the budget."""
         engine, team, settings = self.engine, self.engine.team, self.command.input
         stamps = [stamp(path) for path in self.files]
-        source = [stamps, self.split, self.schema.model_dump(), settings.model_dump(), budget]
+        how = self.schema.model_dump(exclude={"columns": {"kinds", "integer_lengths"}})
+        source = [stamps, self.split, how, settings.model_dump(), budget]
         source.append(engine.deals_rows)
         with closing(Cache(folder, source)) as cache:
             data = Dataset(engine, cache, budget)
@@ -88,6 +91,7 @@ class Sources:
                 workers=team.size,
                 training=True,
             )
+            cache.kinds = reader.kinds  # whichever gives the rows fills them
             held = self.split.first_held_file  # each part is shared out by itself
             parts = reader.blocks(self.files[:held]), reader.blocks(self.files[held:], held)
             blocks = itertools.chain(*parts)
@@ -100,7 +104,14 @@ class Sources:
                 raise UsageError(f"No row of {', '.join(self.command.data)} has a feature.")
             if self.guesses_loss:
                 refuse_stray_labels(facts)
-            yield data, facts
+            yield data, facts, self._with_kinds(reader.kinds)
+
+    def _with_kinds(self, own: FoundKinds) -> Schema:
+        if not (columns := self.schema.columns):
+            return self.schema
+        for found in self.engine.team.gather(own):
+            columns = with_kinds(columns, found)
+        return self.schema.model_copy(update={"columns": columns})
 
 
 def _require_same_on_all(train: list[Path], val: list[Path], engine: Engine) -> None:

@@ -1,6 +1,6 @@
 """What every format's reader gives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from looseknit.fm.rows import Rows
@@ -18,6 +18,8 @@ class Block(NamedTuple):
     """Columns to carry through to predictions."""
     place: Callable[[int], str] = str
     """Says where a row is, for a message. It may be slow."""
+    kinds: Mapping[str, int] = {}
+    """In training, the kinds of cells that a table's columns had."""
 
 
 Job = Callable[[], Block]

@@ -10,8 +10,14 @@ from looseknit.fm.kernels.cityhash import city_hash, hash_of
 from looseknit.fm.kernels.compiling import Array, at, inlined, kernel
 from looseknit.fm.kernels.dates import seconds_in
 from looseknit.fm.kernels.numbers import MINUS, NEWLINE, POINT, SPACE, ZERO, digit_at, real_number
-from looseknit.fm.reading.schema import Digits
+from looseknit.fm.reading.schema import CellKind, Digits
 
+KINDS: tuple[CellKind, ...] = get_args(CellKind)
+_INTEGER, _FRACTION, _BOOLEAN, TEXT, PADDED, ROUNDED = (1 << n for n in range(len(KINDS)))
+LONGEST_INTEGER = 50
+"""Longer ones count as this long."""
+
+_NO_DIGITS = 1 << len(KINDS)
 _DIGITS = get_args(Digits)
 _COMMA = ord(",")
 _TRUTHS = np.array([list(b"true\n"), list(b"false")], np.uint8)
@@ -45,6 +51,13 @@ def as_ids(column: Any, name: str) -> tuple[Array, Array]:
     ids, filled = np.empty(len(column), np.uint64), np.empty(len(column), bool)
     _hash_cells(*_buffers(column, prefix), len(prefix), ids, filled)
     return ids, filled
+
+
+def as_kinds(column: Any) -> Array:
+    """For each cell, a bit for each of `KINDS` that it is, and above those, one for the length of
+    an integer that has no sign and is not padded."""
+    _read_kinds(*_buffers(column, b""), out := np.empty(len(column), np.int64))
+    return out
 
 
 def row_as_numbers(cells: Sequence[bytes]) -> Array:
@@ -94,6 +107,27 @@ def _read_numbers(offsets: Array, text: Array, scratch: Array, comma: bool, out:
 def _read_times(offsets: Array, text: Array, scratch: Array, digits: int, out: Array) -> None:
     for row in range(len(out)):
         out[row] = seconds_in(scratch, _copy_cell(offsets, text, row, scratch, 0), digits)
+
+
+@kernel
+def _read_kinds(offsets: Array, text: Array, scratch: Array, out: Array) -> None:
+    for row in range(len(out)):
+        end = _copy_cell(offsets, text, row, scratch, 0)
+        whole, sign = _whole_part(scratch, 0, end), np.int64(scratch[0] == MINUS)
+        stop = sign
+        while digit_at(scratch, stop) <= np.uint64(9):
+            stop += 1
+        if not sign < stop == whole:
+            value, read = real_number(scratch, 0)
+            if 0 < read == end:
+                out[row] = _FRACTION | ROUNDED * (abs(value) >= 2.0**53)
+            else:
+                out[row] = _BOOLEAN if _lower_truth(scratch, 0, end) else TEXT * (end > 0)
+        elif scratch[0] == ZERO and whole > 1:
+            out[row] = PADDED
+        else:
+            length = 0 if sign else _NO_DIGITS << min(whole, LONGEST_INTEGER)
+            out[row] = _INTEGER | length | ROUNDED * (end > whole >= 16)
 
 
 @kernel
@@ -150,12 +184,14 @@ def _whole_part(text: Array, start: int, end: int) -> int:
 
 
 @inlined
-def _lower_truth(text: Array, start: int, end: int) -> None:
-    """Each program writes true and false in its own case."""
-    if 4 <= end - start <= 5:
-        word = _TRUTHS[end - start - 4]
-        for i in range(end - start):
-            if text[at(start + i)] | SPACE != word[i]:
-                return
-        for i in range(end - start):
-            text[at(start + i)] = word[i]
+def _lower_truth(text: Array, start: int, end: int) -> bool:
+    """Each program writes true and false in its own case. Returns whether it is either."""
+    if not 4 <= end - start <= 5:
+        return False
+    word = _TRUTHS[end - start - 4]
+    for i in range(end - start):
+        if text[at(start + i)] | SPACE != word[i]:
+            return False
+    for i in range(end - start):
+        text[at(start + i)] = word[i]
+    return True

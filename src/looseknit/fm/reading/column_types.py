@@ -166,7 +166,7 @@ def _roles(
 ) -> dict[str, Role]:
     table = sample.first.table
     spelt = {plain(name): name for name in table.first_row if sample.first.header}
-    drawn = sample.rows([label, *names])
+    drawn, constant = sample.rows([label, *names])
     targets, *cells = drawn.columns
     labels, columns = as_labels(targets, table.decimal_comma), dict(zip(names, cells, strict=True))
     roles: dict[str, Role] = {}
@@ -180,13 +180,19 @@ def _roles(
         else:
             roles[name] = role = own.guessed()
             is_plain = not role.time and not role.left_out
-            if is_plain and _PART_OF_A_DATE.search(name) and any(map(str.isdecimal, folders)):
+            if (
+                is_plain
+                and name in constant
+                and not (begins_a_stream or NAME_OF_A_THING.search(name))
+            ):
+                roles[name] = Role(left_out="the same in every row")
+            elif is_plain and _PART_OF_A_DATE.search(name) and any(map(str.isdecimal, folders)):
                 roles[name] = Role(left_out="a part of the folders' dates")
     doubtful = {
         name: columns[name]
         for name, role in roles.items()
         if role.categorical and name not in told and not NAME_OF_A_THING.search(name)
-        if role.edges is None or "text" not in role.kinds
+        if role.edges is None or not role.has_text
     }
     for name in () if begins_a_stream else sample.unique(doubtful):
         edges = roles[name].edges
@@ -201,7 +207,7 @@ def _with_roles(columns: Columns, roles: dict[str, Role]) -> Columns:
         "numeric": columns.numeric | {n: role.edges for n, role in named if role.edges is not None},
         "multi_valued": columns.multi_valued | {n: r.separator for n, r in named if r.separator},
         "times": columns.times | {name: role.time for name, role in named if role.time},
-        "kinds": columns.kinds | {name: role.kinds for name, role in named if role.kinds},
+        "kinds": columns.kinds | {n: [] for n, r in named if r.categorical or r.separator},
         "left_out": {name: role.left_out for name, role in named if role.left_out},
     }
     return columns.model_copy(update=update)

@@ -70,13 +70,13 @@ class FrameReader:
         return pa.array([writer.cell(x).encode(errors="replace") for x in column], pa.string())
 
     def _may_cast(self, name: str, kind: Any) -> bool:
-        kinds, columns = self._writers[name].kinds, self._columns
+        writer, columns = self._writers[name], self._columns
         if pa.types.is_floating(kind):
             return name in columns.numeric and name not in columns.categorical
         if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
             return name in columns.times
         is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
-        return bool(is_text or (pa.types.is_integer(kind) and "integer" in kinds))
+        return bool(is_text or (pa.types.is_integer(kind) and writer.takes_any_integer))
 
 
 def _as_arrow(column: Any) -> Any:

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from looseknit.errors import UsageError, quoted
+from looseknit.fm.reading.cell_kernels import LONGEST_INTEGER
 from looseknit.fm.reading.lists import values_in
 from looseknit.fm.reading.schema import Columns
 
 _GAPS = ("NoneType", "NAType", "NaTType", "MaskedConstant")  # pandas' and NumPy's, by name
 _PLURALS = {"integer": "integers", "fraction": "fractions", "boolean": "booleans", "text": "text"}
+_PLURALS |= {"padded": "integers with zeros in front", "rounded": "very large floats"}
 
 
 class CellWriter:
@@ -25,20 +27,28 @@ class CellWriter:
         self._is_amount = name in columns.numeric or name in columns.times
         self.kinds: set[str] = set(columns.kinds.get(name, ()))
         self._held = " and ".join(_PLURALS[kind] for kind in columns.kinds.get(name, ()))
+        self._is_padded = "padded" in self.kinds
+        self._lengths = columns.integer_lengths.get(name, [])
         if self._is_amount:
             self.kinds |= {"integer", "fraction", *["time", "date"] * (name in columns.times)}
             self._held = "times" if name in columns.times else "numbers"
         elif not self.kinds:  # no cell was seen, or the run is from before kinds were stored
-            self.kinds, self._held = {*_PLURALS, "time", "date"}, "single values"
+            self.kinds, self._held = (
+                {"integer", "fraction", "boolean", "time", "date"},
+                "single values",
+            )
         elif "text" in self.kinds:
             self.kinds.add("date")
+        self.takes_any_integer = "integer" in self.kinds and not self._is_padded
 
     def cell(self, value: Any) -> str:
         if type(value) is str:
             return value
-        if type(value) is int and "integer" in self.kinds:
+        if type(value) is int and self.takes_any_integer:
             return str(value)
         text, kind = self._written(value)
+        if kind == "integer" and self._may_have_lost_zeros(text):
+            raise self._refusal(value, f"training had {_PLURALS['padded']} there. Give it as text")
         if kind and kind not in self.kinds:
             raise self._refusal(value, f"training had {self._held} there")
         return text
@@ -48,6 +58,11 @@ class CellWriter:
         if isinstance(value, list | tuple | set | frozenset) or getattr(value, "ndim", 0) == 1:
             return list(map(self.cell, value))
         return values_in(self.cell(value), self._separator)
+
+    def _may_have_lost_zeros(self, integer: str) -> bool:
+        """Beside 0123 and 4567, training would have had 83 as 0083."""
+        length = min(len(integer), LONGEST_INTEGER)
+        return self._is_padded and integer[0] != "-" and length not in self._lengths
 
     def _written(self, value: Any) -> tuple[str, str | None]:
         """With its kind, or None if any column takes it."""
@@ -85,13 +100,18 @@ class CellWriter:
         if self._is_amount and not (abs(value) < 1e15 and value == int(value)):
             return str(value), None
         if math.isinf(value):
+            if "text" in self.kinds and self.kinds & {"integer", "fraction"}:
+                return str(value), None
             raise self._refusal(value, "it is not finite")
         if value != int(value):
             return str(value), "fraction"
         exact = isinstance(value, decimal.Decimal) or abs(np.spacing(value)) <= 1
         if not exact and not self._is_amount:
-            raise self._refusal(value, "it is too large to hold an id exactly. Give int or str")
-        return str(int(value)), None if "fraction" in self.kinds else "integer"
+            if "rounded" not in self.kinds:
+                raise self._refusal(value, "it is too large to hold an id exactly. Give int or str")
+            return str(float(value) if "fraction" in self.kinds else int(value)), None
+        is_fraction = "fraction" in self.kinds and not self._is_padded
+        return str(int(value)), None if is_fraction else "integer"
 
     def _refusal(self, value: Any, cause: str) -> UsageError:
         given = f"{quoted(str(value))}, of type {type(value).__name__}"

@@ -14,6 +14,7 @@ from looseknit.files.paths import is_compressed, size_of
 from looseknit.fm.reading import formats, rec
 from looseknit.fm.reading.blocks import Block, Job
 from looseknit.fm.reading.fields import numbers_by_field
+from looseknit.fm.reading.kinds import add_kinds
 from looseknit.fm.reading.lines import parse_lines
 from looseknit.fm.reading.partitions import partitions_of
 from looseknit.fm.reading.schema import Columns, Schema
@@ -113,6 +114,8 @@ class Reader:
     training: bool = False
     bad: int = field(default=0, init=False)
     first_bad: str = field(default="", init=False)
+    kinds: dict[str, int] = field(default_factory=dict, init=False)
+    """Those of all the blocks so far."""
     _unknown: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
@@ -132,6 +135,7 @@ class Reader:
         for number, block in in_order(jobs, self.threads):
             if block.bad:
                 self._count_bad(block)
+            add_kinds(self.kinds, block.kinds)
             yield number, block
 
     def _count_bad(self, block: Block) -> None:

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,12 @@ import pyarrow.compute as pc
 
 from looseknit.errors import UsageError, quoted
 from looseknit.files.cells import Table
-from looseknit.files.header import MISSING
 from looseknit.files.spelling import folded
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.reading import list_columns, time_columns
-from looseknit.fm.reading.cell_kernels import as_numbers, as_seconds
-from looseknit.fm.reading.features import is_among, is_missing
-from looseknit.fm.reading.schema import CellKind, TimeColumn
+from looseknit.fm.reading.cell_kernels import PADDED, as_kinds, as_numbers, as_seconds
+from looseknit.fm.reading.features import is_missing
+from looseknit.fm.reading.schema import TimeColumn
 from looseknit.fm.reading.times import A_TIME, CYCLES, DAY
 
 log = logging.getLogger(__name__)
@@ -30,7 +29,6 @@ NAME_OF_A_THING = re.compile(rf"({_THINGS})[\W_]?id$|^({_THINGS})$", re.IGNORECA
 _NAME_OF_AN_ID = re.compile(rf"(?i:(^|[\W_]|{_THINGS})id$)|[a-z]I[dD]$")
 _NAME_OF_A_COUNTER = re.compile(r"^(unnamed: \d+|index|idx|row([\W_]?(no|num|number))?)$", re.I)
 _WRITTEN_FOR_PEOPLE = r"^\s*[-+(\x{2212}]?[$€£]?\s?\d[\d.,'\x{a0}\x{202f} ]*\s?[%€)]?\s*$"
-_INTEGER, _PADDED = r"^-?\d+(\.0)?$", r"^0\d+$"
 
 A_BARE_TIME = "a time that shows no effect on later rows"
 
@@ -41,7 +39,7 @@ class Role:
     edges: list[float] | None = None
     separator: str | None = None
     time: TimeColumn | None = None
-    kinds: list[CellKind] = field(default_factory=list)
+    has_text: bool = False
     left_out: str = ""
     """Why it gives nothing."""
 
@@ -102,12 +100,15 @@ class ColumnSample:
         if not as_category:
             return Role(edges=_edges(self._found))
         _warn_of_two_spellings(self._name, self._cells)
-        return Role(True, _edges(self._found) if as_number else None, kinds=_kinds(self._cells))
+        has_text = len(self._found) < len(self._cells) or bool(
+            (as_kinds(self._cells) == PADDED).any()
+        )
+        return Role(True, _edges(self._found) if as_number else None, has_text=has_text)
 
     def _list(self, separator: str) -> Role:
         values = list_columns.split(self._cells, separator)[0]
         _warn_of_two_spellings(self._name, values)
-        return Role(separator=separator, kinds=_kinds(values))
+        return Role(separator=separator)
 
     def _time(self) -> Role:
         digits = (time_columns.digits_of(self._cells) if len(self._found) else None) or "epoch"
@@ -139,22 +140,6 @@ class ColumnSample:
                 f"{self._where} has {quoted(unread[0].as_py())}. Write plain numbers with a "
                 "decimal point, or if it is text, give it as --categorical or --multi-valued."
             )
-
-
-def _kinds(cells: Any) -> list[CellKind]:
-    """Where integers have zeros in front, as postcodes do, only text can name them."""
-    cells = pc.unique(pc.utf8_trim_whitespace(cells))
-    cells = cells.filter(~is_among(cells, MISSING))
-    whole = pc.match_substring_regex(cells, _INTEGER).to_numpy(zero_copy_only=False)
-    number, truth = ~np.isnan(as_numbers(cells, False)), is_among(cells, ("true", "false"))
-    padded = bool(pc.any(pc.match_substring_regex(cells, _PADDED)).as_py())
-    found: dict[CellKind, Any] = {
-        "integer": whole.any() and not padded,
-        "fraction": (number & ~whole).any(),
-        "boolean": truth.any(),
-        "text": padded or (~number & ~truth).any(),
-    }
-    return [kind for kind, is_there in found.items() if is_there]
 
 
 def _warn_of_two_spellings(name: str, column: Any) -> None:

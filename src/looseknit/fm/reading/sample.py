@@ -50,20 +50,26 @@ class Sample:
         """Each one's cells, over all the files."""
         self.names = [*self.own, *self.partitions]
 
-    def rows(self, names: Sequence[str]) -> DrawnRows:
+    def rows(self, names: Sequence[str]) -> tuple[DrawnRows, set[str]]:
         """From all over the files, which may be sorted. Every row that is read draws a lot, and
-        those with the lowest stay, in their order. The lots are the same on every worker."""
+        those with the lowest stay, in their order. The lots are the same on every worker.
+
+        Also returns the columns that had the same cell in every row that was read."""
         random, highest, lots = np.random.default_rng(0), 1.0, np.empty(0)
         pieces = [DrawnRows(np.empty(0, np.int64), [pa.array([], pa.string())] * len(names))]
-        for position, cells in self._spread_cells(names):
+        values: dict[str, set[str]] = {name: set() for name in names}
+        for named, position, cells in self._spread_cells(names):
             own = random.random(cells.size)
             own[list(cells.broken)] = 1
+            for name, column in zip(names, cells.columns, strict=True):
+                if len(values[name]) < 2 and name in named.names:
+                    values[name].update(column.filter(own < 1).unique()[:2].to_pylist())
             rows = np.flatnonzero(own < highest)
             pieces.append(DrawnRows(position + rows, [one.take(rows) for one in cells.columns]))
             if len(lots := np.append(lots, own[rows])) > _ROWS:
                 highest = np.partition(lots, _ROWS)[_ROWS]
                 pieces, lots = [_chosen(pieces, lots < highest)], lots[lots < highest]
-        return _chosen(pieces, lots < highest)
+        return _chosen(pieces, lots < highest), {name for name in names if len(values[name]) == 1}
 
     def unique(self, columns: dict[str, Any]) -> list[str]:
         """Those whose cells hardly ever come again. It reads on, since in a large table even a
@@ -83,12 +89,12 @@ class Sample:
         hashes = zip(names, map(np.concatenate, zip(*found, strict=True)), strict=True)
         return [name for name, own in hashes if _is_unique(own, 0.05 if is_whole else 0.002)]
 
-    def _spread_cells(self, names: Sequence[str]) -> Iterator[tuple[int, Cells]]:
+    def _spread_cells(self, names: Sequence[str]) -> Iterator[tuple[NamedTable, int, Cells]]:
         sizes = [size_of(one.table.path) for one in self._tables] if self._paths[1:] else [1]
         for named, size in zip(self._tables, sizes, strict=True):
             most = max(2, math.ceil(_PARTS * size / max(sum(sizes), 1)))
             for part in named.table.spread_parts(named.header, most):
-                yield part.position, named.read(part, names)
+                yield named, part.position, named.read(part, names)
 
     def _opened(self, most: int) -> Iterator[NamedTable]:
         yield (first := self.first)

@@ -8,7 +8,8 @@ from looseknit.fm.settings import Format
 
 Digits = Literal["epoch", "yyyymmdd", "yymmddhh", "spreadsheet"]
 Cycle = Literal["hour", "weekday"]
-CellKind = Literal["integer", "fraction", "boolean", "text"]
+CellKind = Literal["integer", "fraction", "boolean", "text", "padded", "rounded"]
+"""Padded integers have zeros in front. Rounded ones are floats too large to hold every integer."""
 
 
 class TimeColumn(BaseModel):
@@ -37,7 +38,10 @@ class Columns(BaseModel):
     """The separator of each one's values."""
     times: dict[str, TimeColumn] = {}
     kinds: dict[str, list[CellKind]] = {}
-    """What the categories were, so that a value of another type can be refused."""
+    """What the categories were, in every row of this run and those that it continues, so that a
+    value of another type can be refused. A column that is not here takes any."""
+    integer_lengths: dict[str, list[int]] = {}
+    """How many digits those had that were not padded."""
     partitions: list[str] = []
     """Columns that are not among `names`, but in the names of folders."""
     added: list[str] = []
@@ -55,7 +59,7 @@ class Columns(BaseModel):
     def only(self, names: set[str]) -> "Columns":
         """With no other features."""
         update: dict[str, object] = {"categorical": [n for n in self.categorical if n in names]}
-        for role in ("numeric", "multi_valued", "times", "kinds"):
+        for role in ("numeric", "multi_valued", "times", "kinds", "integer_lengths"):
             update[role] = {name: how for name, how in getattr(self, role).items() if name in names}
         return self.model_copy(update=update)
 

@@ -1,7 +1,7 @@
 """A table's file as rows, with their labels and weights."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,11 @@ from looseknit.files.columns import positions_of, shown
 from looseknit.files.header import NO, YES, has_header, names_of
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.reading.blocks import Block, Job
-from looseknit.fm.reading.cell_kernels import as_numbers
+from looseknit.fm.reading.cell_kernels import TEXT, as_kinds, as_numbers
 from looseknit.fm.reading.delimited import SampledDelimited
-from looseknit.fm.reading.features import Faults, Features, is_among, note
-from looseknit.fm.reading.list_columns import holds_lists
+from looseknit.fm.reading.features import Faults, Features, is_among, is_missing, note
+from looseknit.fm.reading.kinds import FoundKinds
+from looseknit.fm.reading.list_columns import holds_lists, split
 from looseknit.fm.reading.lists import MARK
 from looseknit.fm.reading.partitions import partitions_of
 from looseknit.fm.reading.schema import Columns
@@ -82,6 +83,7 @@ class TableRows:
         training: bool = False,
     ) -> None:
         self._table, self._columns, self._features = table, columns, Features(columns)
+        self._training = training
         self._named = NamedTable.like(table, columns.header, columns.names, columns.label)
         self.names = names = self._named.names
         self._targets = [name for name in (columns.label, columns.weight) if name and labelled]
@@ -91,7 +93,7 @@ class TableRows:
         present = {*names, *(columns.added if training else ())}
         for name in self._needed:
             if name not in present:
-                may_go = training and name != columns.label
+                may_go = training and labelled and name != columns.label
                 raise UsageError(
                     f"{table.path} has no column {quoted(name)}, which training had. "
                     f"It has: {', '.join(map(shown, names[:50]))}."
@@ -121,7 +123,8 @@ class TableRows:
             return f"{place(bad[number])}: {faults[bad[number]]}."
 
         kept = list(map(_as_kept, cells.columns[len(self._needed) :]))
-        return Block(rows, part.position, len(bad), describe, kept, place)
+        kinds = _kinds_in(named, self._columns) if self._training else {}
+        return Block(rows, part.position, len(bad), describe, kept, place, kinds)
 
     def _targets_of(
         self, named: dict[str, Any], cells: Cells, faults: Faults
@@ -135,6 +138,18 @@ class TableRows:
                 weights = as_numbers(named[name], self._table.decimal_comma)
                 note(faults, ~(weights >= 0), named[name], name, "a number, 0 or more")
         return labels.astype(np.float32), weights.astype(np.float32)
+
+
+def _kinds_in(named: Mapping[str, Any], columns: Columns) -> FoundKinds:
+    found = {}
+    for name, known in columns.kinds.items():
+        separator = columns.multi_valued.get(name)
+        cells = split(named[name], separator)[0] if separator else named[name]
+        bits = as_kinds(cells)
+        if "text" not in known and (bits == TEXT).any():
+            bits = bits[~is_missing(cells)]
+        found[name] = int(np.bitwise_or.reduce(bits))
+    return found
 
 
 def _as_kept(column: Any) -> list[str]:
