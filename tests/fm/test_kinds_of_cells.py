@@ -72,3 +72,35 @@ def test_an_estimators_run_takes_the_kinds_of_every_call(tmp_path, cells):
     model.partial_fit(X := pd.DataFrame({"item": cells}), [5, 0]).save(tmp_path / "run")
     right = model.predict(X)
     np.testing.assert_allclose(looseknit.load(tmp_path / "run").score(X), right, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("trained", "given"),
+    [
+        (["0083", "4567"], [83, 4567]),
+        (["0083", "4567"], [83.0, None]),
+        (["0083", "4567"], [83, "4567"]),
+        (["0083", "4567"], pd.Categorical([83, 4567])),
+        ([f"{n:04d}" for n in range(980, 1020)] * 2, [983]),
+        ([["0083"], ["4567", "0083"]], [[83]]),
+        ([2**60 + 1, 2**60 + 2], [2.0**60]),
+        ([2**25 + 1, 2**25 + 2], np.float32([2**25])),
+        ([True, False], [1, 0]),
+        ([1, 0], [True, False]),
+        ([1, 2], [1.5]),
+        ([1, 2], pd.to_datetime(["2026-01-01"])),
+    ],
+)
+def test_an_estimator_refuses_the_ids_that_its_run_does(tmp_path, trained, given):
+    model = FMRegressor(encode=True, epochs=1)
+    model.fit(X := pd.DataFrame({"item": trained}), np.arange(len(X))).save(tmp_path / "run")
+    assert np.ptp(model.predict(X)) > 0
+    for score in (model.predict, looseknit.load(tmp_path / "run").score):
+        with pytest.raises(UsageError, match='Column "item" was given'):
+            score(pd.DataFrame({"item": given}))
+
+
+def test_an_estimator_takes_an_integer_that_cannot_have_lost_zeros():
+    model = FMRegressor(epochs=1).fit(pd.DataFrame({"item": ["0083", "4567"]}), [0, 1])
+    scores = [model.predict(pd.DataFrame({"item": [x]}))[0] for x in ("4567", 4567, 4567.0, "1")]
+    assert scores[0] == scores[1] == scores[2] != scores[3]

@@ -1,7 +1,8 @@
 """An estimator's X as a table, read as `train fm` would read the same cells from a file."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from looseknit.fm.reading.cell_kernels import ROUNDED
 from looseknit.fm.reading.column_types import choose_columns
 from looseknit.fm.reading.kinds import FoundKinds, add_kinds, with_kinds
 from looseknit.fm.reading.parquet import ParquetWithLists
+from looseknit.fm.reading.python_cells import CellWriter
 from looseknit.fm.reading.schema import Columns
 from looseknit.fm.reading.spreading import spread
 from looseknit.fm.reading.tables import TableRows
@@ -58,7 +60,7 @@ class MemoryTable(ParquetWithLists):
         self.first_row, self._columns = list(named), list(map(_decoded, named.values()))
         self.has_names = _has_names(X)
         self._categories = [n for n, column in named.items() if pa.types.is_dictionary(column.type)]
-        self._given = list(named.values())
+        self._given, self._X = list(named.values()), X
         if not self._columns or not len(self._columns[0]):
             raise UsageError("X has no rows, or no columns.")
         self.size = len(self._columns[0])
@@ -112,8 +114,15 @@ class MemoryTable(ParquetWithLists):
         return rows, with_kinds(columns, found)
 
     def rows(self, columns: Columns) -> Rows:
-        """To score."""
-        return self._rows(columns, training=False)[0]
+        """To score. An id of another type than in training is refused, as a saved run does."""
+        rows = self._rows(columns, training=False)[0]
+        names = map(plain, self.first_row)
+        for name, column, own in zip(names, self._given, _own_columns(self._X)[1], strict=True):
+            if name in columns.kinds:
+                writer = CellWriter(name, columns)
+                for value in _doubtful_values(column, own, writer):
+                    writer.cell(value)
+        return rows
 
     def _rows(self, columns: Columns, training: bool) -> tuple[Rows, FoundKinds]:
         """Columns go by their names, or if X has none, by their order."""
@@ -150,7 +159,7 @@ def _has_names(X: Any) -> bool:
     return _is_frame(X) and (not hasattr(X, "iloc") or all(isinstance(n, str) for n in X.columns))
 
 
-def _named_columns(X: Any) -> dict[str, Any]:
+def _own_columns(X: Any) -> tuple[list[str], list[Any]]:
     """Without names they are numbered from 1, as in a file with no header."""
     if scipy.sparse.issparse(X):
         raise UsageError("X is sparse, and the estimator takes a table. Give a frame or an array.")
@@ -167,6 +176,11 @@ def _named_columns(X: Any) -> dict[str, Any]:
         columns = list(cells.T)
     if not _has_names(X):
         names = [str(position + 1) for position in range(len(columns))]
+    return names, columns
+
+
+def _named_columns(X: Any) -> dict[str, Any]:
+    names, columns = _own_columns(X)
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise UsageError(f"X has two columns named {quoted(twice)}. Rename one.")
@@ -193,6 +207,25 @@ def _decoded(column: Any) -> Any:
         if _is_whole(numbers[~absent]):
             return pa.array(np.where(absent, 0, numbers).astype(np.int64), mask=absent)
     return column
+
+
+def _doubtful_values(column: Any, own: Any, writer: CellWriter) -> Iterable[Any]:
+    """Those that the writer might refuse. `own` is the column before Arrow took it."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        column = column.flatten()
+    if pa.types.is_string(kind := column.type) or pa.types.is_large_string(kind):
+        is_mixed = getattr(getattr(own, "dtype", None), "name", "") in ("object", "category")
+        return (cell for cell in own if isinstance(cell, Real | np.bool_)) if is_mixed else ()
+    if pa.types.is_integer(kind) and writer.takes_any_integer:
+        return ()
+    if pa.types.is_floating(kind):  # NumPy's scalars keep their precision
+        return list(np.unique(column.to_numpy(zero_copy_only=False)))
+    if pa.types.is_decimal(kind) and "fraction" in writer.kinds:
+        return ()
+    is_written_as_text = not _is_number(kind) and "text" in writer.kinds
+    return () if is_written_as_text else list(column.unique())
 
 
 def _may_be_rounded(column: Any) -> bool:
