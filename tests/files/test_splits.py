@@ -31,6 +31,9 @@ def parts_of(*data):
         ("a.txt contest.txt", "", "Test2.txt"),
         ("train/x/a.txt", "val/x/a.txt", "test/x/a.txt test/x/train_station.txt"),
         ("split=train/0.csv", "", "split=test/0.csv"),
+        ("arm=control/0.csv arm=test/0.csv env=dev/0.csv test=1/0.csv test_group=b/0.csv", "", ""),
+        ("split=train/arm=test/0.csv", "", "split=test/arm=control/0.csv"),
+        ("type=train/0.csv", "type=val/0.csv", "type=test/0.csv"),
         ("ab_test_train.csv", "", "ab_test_test.csv"),
         ("NewsTrainSet.csv", "", "NewsTestSet.csv held-out.csv testdata.csv"),
         ("a9a", "", "a9a.t.gz"),
@@ -105,3 +108,11 @@ def test_fm_validates_on_validation_files_and_never_reads_test_files(tmp_path, c
     assert len(predictions(tmp_path / "run", data)) == 20
     train(tmp_path / "twice", files[0], files[0], code=2)
     assert "train.svm is named twice" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "folders", ["subset=a subset=test", "dataSplit=a dataSplit=test", "is_test=0 is_test=1"]
+)
+def test_a_partition_whose_key_is_a_split_is_held_out(tmp_path, folders):
+    trained, held = (touch(tmp_path, f"{folder}/0.csv") for folder in folders.split())
+    assert parts_of(tmp_path) == parts_of(*sorted(tmp_path.iterdir())) == (trained, [], held)

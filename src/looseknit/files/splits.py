@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import itertools
 import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -22,6 +23,10 @@ _NAMES = {
 }
 _PART = re.compile("(?:" + "|".join(f"(?P<{p}>{n})" for p, n in _NAMES.items()) + ")(?:set|data)?")
 _WORD = re.compile(r"t10k|h[eo]ld[-_ ]out|[^\W\d_]+")
+_PARTITION = re.compile(r"(\w[\w .%-]*)=(.*)")
+_KEY_OF_A_SPLIT = re.compile(
+    r".*split(s|name|type)?|(data)?(subset|set|fold|part|partition|usage)(name|type)?"
+)
 _LIBSVM_TEST = re.compile(r"\.t(\.(gz|bz2|xz))?$")
 _NOTE = re.compile(
     r"(readme|licen[cs]e|citation|dataset_(infos?|dict))(\.|$)|(thumbs\.db|desktop\.ini)$|~\$", re.I
@@ -134,13 +139,17 @@ def _with_parts(
 ) -> list[tuple[Path, str | None]]:
     found = [(find(name), _folder_of(locate(name, directory))) for name in data]
     has_folders = len({folder for _, folder in found}) > 1
-    by_twin, named = functools.cache(_part_by_twin), []
+    by_twin, of_folder, named = functools.cache(_part_by_twin), functools.cache(_part_of_folder), []
     for name, (paths, folder) in zip(data, found, strict=True):
-        inside = [_least_seen(map(part_named, path.parts[len(folder.parts) :])) for path in paths]
+        inside = []
+        for path in paths:
+            depth = len(path.parts) - len(folder.parts)
+            between = map(of_folder, itertools.islice(path.parents, max(depth - 1, 0)))
+            inside.append(_least_seen([part_named(path.name), *between]) if depth > 0 else None)
         _refuse_strays(name, paths, inside)
         above = [by_twin(one) for one in (folder, *folder.parents)]
         # A lone ~/dev tells no files apart, and test/ may be only where the user tries things.
-        own = part_called(folder.name)
+        own = of_folder(folder) if _PARTITION.fullmatch(folder.name) else part_called(folder.name)
         if not has_folders and not (own == TEST and locate(name, directory) == folder):
             own = None
         named += [
@@ -165,17 +174,36 @@ def _least_seen(parts: Iterable[str | None]) -> str | None:
     return next((part for part in (TEST, VALIDATION, TRAIN) if part in found), None)
 
 
+def _part_of_folder(folder: Path) -> str | None:
+    """A partition, key=value, is a cell of its rows, as arm=test is, unless the key is a split."""
+    if not (partition := _PARTITION.fullmatch(folder.name)):
+        return part_named(folder.name)
+    key, value = partition.groups()
+    if flagged := part_called(re.sub(r"(?i)^is[_ -]?", "", key)):
+        is_flag = key.lower().startswith("is") or not value.isdecimal()
+        if is_flag and value.lower() in ("1", "true", "0", "false"):
+            other = TEST if flagged == TRAIN else TRAIN
+            return flagged if value.lower() in ("1", "true") else other
+    if not (part := part_named(value)) or _KEY_OF_A_SPLIT.fullmatch("".join(_words(key))):
+        return part
+    beside = (name.partition("=") for name in _folders_beside(folder))
+    return part if any(k == key and part_called(v) == TRAIN for k, _, v in beside) else None
+
+
 def _part_by_twin(folder: Path) -> str | None:
     """The name of a folder that holds the data counts if it has a twin, as seg_test seg_train."""
-    if (part := part_named(folder.name)) not in (VALIDATION, TEST):
+    if (part := _part_of_folder(folder)) not in (VALIDATION, TEST):
         return None
-    try:
-        beside = [entry.name for entry in list_folder(folder.parent) if entry.is_dir]
-    except UsageError:
-        return None
-    rest = _other_words(folder.name)
+    rest, beside = _other_words(folder.name), _folders_beside(folder)
     has_twin = any(_other_words(name) == rest and part_named(name) == TRAIN for name in beside)
     return part if has_twin else None
+
+
+def _folders_beside(folder: Path) -> list[str]:
+    try:
+        return [entry.name for entry in list_folder(folder.parent) if entry.is_dir]
+    except UsageError:
+        return []
 
 
 def _refuse_strays(name: str, paths: list[Path], parts: list[str | None]) -> None:
