@@ -100,7 +100,7 @@ class MemoryTable(ParquetWithLists):
             guessed = chosen.numeric.keys() - {*amounts, *chosen.categorical}
             pairs = zip(names, self._columns, strict=True)
             ids = [n for n, column in pairs if n in guessed and pa.types.is_integer(column.type)]
-            kinds = chosen.kinds | {name: [] for name in ids}
+            kinds: dict[str, Any] = chosen.kinds | {name: [] for name in ids}
             chosen = chosen.model_copy(
                 update={"categorical": chosen.categorical + ids, "kinds": kinds}
             )
