@@ -281,9 +281,9 @@ def test_partitions_of_files_with_no_header_and_of_the_label(tmp_path):
         folder = tmp_path / f"click={click}/year=2026/day=0{day}/hour={hour}"
         folder.mkdir(parents=True)
         files.append(folder / "part-0.csv")
-        files[-1].write_text("3,1\n")
+        files[-1].write_text(f"{3 + click},{day}\n")
     rows = [(label, set(ids)) for label, _, ids in listed(read_rows(*files))]
-    assert rows == [(0, hashes("1=3", "2=1", "hour=5")), (1, hashes("1=3", "2=1", "hour=6"))]
+    assert rows == [(0, hashes("1=3", "2=1", "hour=5")), (1, hashes("1=4", "2=2", "hour=6"))]
 
 
 def write_ffm(path, ids):

@@ -49,3 +49,11 @@ def test_a_sorted_table_has_bins_all_over_its_range(tmp_path, name):
     assert max(columns.numeric["late"]) > 0.8 and not columns.categorical
     assert columns.left_out == {"n": "the rows' numbers"}
     assert chosen(frame, tmp_path / name) == columns
+
+
+def test_one_number_does_not_settle_a_columns_role(tmp_path):
+    frame = pd.DataFrame({"click": np.arange(SIZE) % 2, "city": "Oslo", "price": 0, "rare": 0})
+    frame.loc[0, "rare"] = 1
+    columns = chosen(frame, tmp_path / "a.csv")
+    assert columns.left_out == {"price": "the same in every row"}
+    assert columns.categorical == ["city", "rare"]

@@ -225,7 +225,7 @@ def _doubtful_values(column: Any, own: Any, writer: CellWriter) -> Iterable[Any]
     if pa.types.is_decimal(kind) and "fraction" in writer.kinds:
         return ()
     is_written_as_text = not _is_number(kind) and "text" in writer.kinds
-    return () if is_written_as_text else list(column.unique())
+    return () if is_written_as_text else column.unique().to_pylist()
 
 
 def _may_be_rounded(column: Any) -> bool:

@@ -55,7 +55,9 @@ def choose_columns(
     kept = start.only(set(start.features) - ignored)
     settled = {"", label, start.weight, *ignored, *kept.features}
     unsettled = sorted(set(sample.names) - settled)
-    roles = _roles(sample, label, unsettled, told, given.value_separator, begins_a_stream)
+    roles = _roles(
+        sample, label, unsettled, told, given.value_separator, begins_a_stream, bool(earlier)
+    )
     columns = _with_roles(kept, roles)
     if not columns.features:
         reasons = [f"{quoted(name)} is {why}." for name, why in columns.left_out.items()]
@@ -163,6 +165,7 @@ def _roles(
     told: _Told,
     separator: str | None,
     begins_a_stream: bool,
+    is_update: bool,
 ) -> dict[str, Role]:
     table = sample.first.table
     spelt = {plain(name): name for name in table.first_row if sample.first.header}
@@ -180,11 +183,9 @@ def _roles(
         else:
             roles[name] = role = own.guessed()
             is_plain = not role.time and not role.left_out
-            if (
-                is_plain
-                and name in constant
-                and not (begins_a_stream or NAME_OF_A_THING.search(name))
-            ):
+            # One number, or none, does not show whether a column has codes or amounts.
+            is_unclear = name in constant and (is_update or not role.has_text)
+            if is_plain and is_unclear and not (begins_a_stream or NAME_OF_A_THING.search(name)):
                 roles[name] = Role(left_out="the same in every row")
             elif is_plain and _PART_OF_A_DATE.search(name) and any(map(str.isdecimal, folders)):
                 roles[name] = Role(left_out="a part of the folders' dates")
