@@ -1,7 +1,8 @@
 """An estimator's X as a table, read as `train fm` would read the same cells from a file."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,13 @@ from looseknit.files.cells import TablePart
 from looseknit.files.columns import plain
 from looseknit.fm.data.pile import Pile
 from looseknit.fm.kernels.compiling import Array
+from looseknit.fm.reading.cell_kernels import ROUNDED
 from looseknit.fm.reading.column_types import choose_columns
+from looseknit.fm.reading.kinds import FoundKinds, add_kinds, with_kinds
 from looseknit.fm.reading.parquet import ParquetWithLists
+from looseknit.fm.reading.python_cells import CellWriter
 from looseknit.fm.reading.schema import Columns
+from looseknit.fm.reading.spreading import spread
 from looseknit.fm.reading.tables import TableRows
 from looseknit.fm.rows import Rows
 from looseknit.fm.settings import ColumnSettings
@@ -55,6 +60,7 @@ class MemoryTable(ParquetWithLists):
         self.first_row, self._columns = list(named), list(map(_decoded, named.values()))
         self.has_names = _has_names(X)
         self._categories = [n for n, column in named.items() if pa.types.is_dictionary(column.type)]
+        self._given, self._X = list(named.values()), X
         if not self._columns or not len(self._columns[0]):
             raise UsageError("X has no rows, or no columns.")
         self.size = len(self._columns[0])
@@ -64,6 +70,9 @@ class MemoryTable(ParquetWithLists):
             part = [column[first : first + _PART_ROWS] for column in self._columns]
             batch = pa.record_batch(part, self.first_row)
             yield TablePart(first, functools.partial(self._read, batch, first))
+
+    def spread_parts(self, header: bool, most: int) -> Iterator[TablePart]:
+        return iter(spread(list(self.parts(header)), most))
 
     def choose_columns(
         self,
@@ -91,11 +100,32 @@ class MemoryTable(ParquetWithLists):
             guessed = chosen.numeric.keys() - {*amounts, *chosen.categorical}
             pairs = zip(names, self._columns, strict=True)
             ids = [n for n, column in pairs if n in guessed and pa.types.is_integer(column.type)]
-            chosen = chosen.model_copy(update={"categorical": chosen.categorical + ids})
+            kinds: dict[str, Any] = chosen.kinds | {name: [] for name in ids}
+            chosen = chosen.model_copy(
+                update={"categorical": chosen.categorical + ids, "kinds": kinds}
+            )
         return chosen.model_copy(update={"header": self.has_names})
 
+    def training_rows(self, columns: Columns) -> tuple[Rows, Columns]:
+        """With labels of 0. The columns gain the kinds of these cells."""
+        rows, found = self._rows(columns, training=True)
+        given = zip(map(plain, self.first_row), self._given, strict=True)
+        add_kinds(found, {name: ROUNDED for name, column in given if _may_be_rounded(column)})
+        return rows, with_kinds(columns, found)
+
     def rows(self, columns: Columns) -> Rows:
-        """With labels of 0. Columns go by their names, or if X has none, by their order."""
+        """To score. An id of another type than in training is refused, as a saved run does."""
+        rows = self._rows(columns, training=False)[0]
+        names = map(plain, self.first_row)
+        for name, column, own in zip(names, self._given, _own_columns(self._X)[1], strict=True):
+            if name in columns.kinds:
+                writer = CellWriter(name, columns)
+                for value in _doubtful_values(column, own, writer):
+                    writer.cell(value)
+        return rows
+
+    def _rows(self, columns: Columns, training: bool) -> tuple[Rows, FoundKinds]:
+        """Columns go by their names, or if X has none, by their order."""
         trained = [name for name in columns.names if name != columns.label]
         if not (self.has_names and columns.header):
             if len(self.first_row) != len(trained):
@@ -105,11 +135,13 @@ class MemoryTable(ParquetWithLists):
                 )
             self.first_row = trained
         pile, named = Pile(np.uint64, _SEGMENT_BYTES), columns.model_copy(update={"header": True})
-        for job in TableRows(self, named, labelled=False, keep=[]).jobs():
+        found: FoundKinds = {}
+        for job in TableRows(self, named, labelled=False, keep=[], training=training).jobs():
             if (block := job()).bad:
                 raise UsageError(block.describe(0))
             pile.add(block.rows)
-        return pile.finish()
+            add_kinds(found, block.kinds)
+        return pile.finish(), found
 
     def _name_of(self, column: str | int) -> str:
         if isinstance(column, str):
@@ -127,7 +159,7 @@ def _has_names(X: Any) -> bool:
     return _is_frame(X) and (not hasattr(X, "iloc") or all(isinstance(n, str) for n in X.columns))
 
 
-def _named_columns(X: Any) -> dict[str, Any]:
+def _own_columns(X: Any) -> tuple[list[str], list[Any]]:
     """Without names they are numbered from 1, as in a file with no header."""
     if scipy.sparse.issparse(X):
         raise UsageError("X is sparse, and the estimator takes a table. Give a frame or an array.")
@@ -144,6 +176,11 @@ def _named_columns(X: Any) -> dict[str, Any]:
         columns = list(cells.T)
     if not _has_names(X):
         names = [str(position + 1) for position in range(len(columns))]
+    return names, columns
+
+
+def _named_columns(X: Any) -> dict[str, Any]:
+    names, columns = _own_columns(X)
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise UsageError(f"X has two columns named {quoted(twice)}. Rename one.")
@@ -170,6 +207,35 @@ def _decoded(column: Any) -> Any:
         if _is_whole(numbers[~absent]):
             return pa.array(np.where(absent, 0, numbers).astype(np.int64), mask=absent)
     return column
+
+
+def _doubtful_values(column: Any, own: Any, writer: CellWriter) -> Iterable[Any]:
+    """Those that the writer might refuse. `own` is the column before Arrow took it."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        column = column.flatten()
+    if pa.types.is_string(kind := column.type) or pa.types.is_large_string(kind):
+        is_mixed = getattr(getattr(own, "dtype", None), "name", "") in ("object", "category")
+        return (cell for cell in own if isinstance(cell, Real | np.bool_)) if is_mixed else ()
+    if pa.types.is_integer(kind) and writer.takes_any_integer:
+        return ()
+    if pa.types.is_floating(kind):  # NumPy's scalars keep their precision
+        return list(np.unique(column.to_numpy(zero_copy_only=False)))
+    if pa.types.is_decimal(kind) and "fraction" in writer.kinds:
+        return ()
+    is_written_as_text = not _is_number(kind) and "text" in writer.kinds
+    return () if is_written_as_text else column.unique().to_pylist()
+
+
+def _may_be_rounded(column: Any) -> bool:
+    """Whether it has floats too large to hold every integer."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary
+    if not pa.types.is_floating(column.type):
+        return False
+    numbers = column.to_numpy(zero_copy_only=False)
+    return bool((np.abs(np.spacing(numbers[np.isfinite(numbers)])) > 1).any())
 
 
 def _is_number(kind: Any) -> bool:

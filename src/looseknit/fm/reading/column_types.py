@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from looseknit.errors import UsageError, option, quoted
-from looseknit.files.cells import Table
 from looseknit.files.columns import listed, plain, position_of, shown
 from looseknit.files.header import has_header, names_of
 from looseknit.fm.reading.partitions import partitions_of
 from looseknit.fm.reading.roles import NAME_OF_A_THING, ColumnSample, Role
 from looseknit.fm.reading.sample import Sample
 from looseknit.fm.reading.schema import Columns
+from looseknit.fm.reading.spreading import SampledTable
 from looseknit.fm.reading.tables import NamedTable, as_labels, open_table
 from looseknit.fm.settings import ColumnSettings
 
@@ -28,10 +28,10 @@ _Told = dict[str, set[str]]
 
 
 def choose_columns(
-    table: Table,
+    table: SampledTable,
     given: ColumnSettings,
     others: Sequence[Path] = (),
-    open: Callable[[Path], Table] = lambda path: open_table(path, "csv"),
+    open: Callable[[Path], SampledTable] = lambda path: open_table(path, "csv"),
     earlier: Columns | None = None,
     begins_a_stream: bool = False,
 ) -> Columns:
@@ -55,7 +55,9 @@ def choose_columns(
     kept = start.only(set(start.features) - ignored)
     settled = {"", label, start.weight, *ignored, *kept.features}
     unsettled = sorted(set(sample.names) - settled)
-    roles = _roles(sample, label, unsettled, told, given.value_separator, begins_a_stream)
+    roles = _roles(
+        sample, label, unsettled, told, given.value_separator, begins_a_stream, bool(earlier)
+    )
     columns = _with_roles(kept, roles)
     if not columns.features:
         reasons = [f"{quoted(name)} is {why}." for name, why in columns.left_out.items()]
@@ -102,7 +104,7 @@ def announce(columns: Columns) -> None:
             log.info("%s: %s.", role, ", ".join(names))
 
 
-def _find_label(table: Table, given: str | None) -> tuple[NamedTable, str]:
+def _find_label(table: SampledTable, given: str | None) -> tuple[NamedTable, str]:
     in_folders = partitions_of(table.path)
     usual = [name for name in map(plain, table.first_row) if name in _USUAL_LABELS]
     usual = usual or [name for name in in_folders if name in _USUAL_LABELS]
@@ -163,14 +165,16 @@ def _roles(
     told: _Told,
     separator: str | None,
     begins_a_stream: bool,
+    is_update: bool,
 ) -> dict[str, Role]:
     table = sample.first.table
     spelt = {plain(name): name for name in table.first_row if sample.first.header}
-    targets, *cells = sample.columns([label, *names])
+    drawn, constant = sample.rows([label, *names])
+    targets, *cells = drawn.columns
     labels, columns = as_labels(targets, table.decimal_comma), dict(zip(names, cells, strict=True))
     roles: dict[str, Role] = {}
     for name, column in columns.items():
-        own = ColumnSample(table, spelt.get(name, name), column, labels)
+        own = ColumnSample(table, spelt.get(name, name), column, labels, drawn.positions)
         folders = sample.partitions.get(name, set())
         if name in told:
             roles[name] = own.as_told(told[name], separator)
@@ -179,13 +183,17 @@ def _roles(
         else:
             roles[name] = role = own.guessed()
             is_plain = not role.time and not role.left_out
-            if is_plain and _PART_OF_A_DATE.search(name) and any(map(str.isdecimal, folders)):
+            # One number, or none, does not show whether a column has codes or amounts.
+            is_unclear = name in constant and (is_update or not role.has_text)
+            if is_plain and is_unclear and not (begins_a_stream or NAME_OF_A_THING.search(name)):
+                roles[name] = Role(left_out="the same in every row")
+            elif is_plain and _PART_OF_A_DATE.search(name) and any(map(str.isdecimal, folders)):
                 roles[name] = Role(left_out="a part of the folders' dates")
     doubtful = {
         name: columns[name]
         for name, role in roles.items()
         if role.categorical and name not in told and not NAME_OF_A_THING.search(name)
-        if role.edges is None or "text" not in role.kinds
+        if role.edges is None or not role.has_text
     }
     for name in () if begins_a_stream else sample.unique(doubtful):
         edges = roles[name].edges
@@ -200,7 +208,7 @@ def _with_roles(columns: Columns, roles: dict[str, Role]) -> Columns:
         "numeric": columns.numeric | {n: role.edges for n, role in named if role.edges is not None},
         "multi_valued": columns.multi_valued | {n: r.separator for n, r in named if r.separator},
         "times": columns.times | {name: role.time for name, role in named if role.time},
-        "kinds": columns.kinds | {name: role.kinds for name, role in named if role.kinds},
+        "kinds": columns.kinds | {n: [] for n, r in named if r.categorical or r.separator},
         "left_out": {name: role.left_out for name, role in named if role.left_out},
     }
     return columns.model_copy(update=update)

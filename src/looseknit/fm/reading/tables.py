@@ -1,7 +1,7 @@
 """A table's file as rows, with their labels and weights."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +9,29 @@ import numpy as np
 import pyarrow as pa
 
 from looseknit.errors import UsageError, quoted, suggestion
-from looseknit.files.cells import Cells, Table, TablePart
+from looseknit.files.cells import Cells, TablePart
 from looseknit.files.columns import positions_of, shown
-from looseknit.files.delimited import Delimited
 from looseknit.files.header import NO, YES, has_header, names_of
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.reading.blocks import Block, Job
-from looseknit.fm.reading.cell_kernels import as_numbers
-from looseknit.fm.reading.features import Faults, Features, is_among, note
-from looseknit.fm.reading.list_columns import holds_lists
+from looseknit.fm.reading.cell_kernels import TEXT, as_kinds, as_numbers
+from looseknit.fm.reading.delimited import SampledDelimited
+from looseknit.fm.reading.features import Faults, Features, is_among, is_missing, note
+from looseknit.fm.reading.kinds import FoundKinds
+from looseknit.fm.reading.list_columns import holds_lists, split
 from looseknit.fm.reading.lists import MARK
 from looseknit.fm.reading.partitions import partitions_of
 from looseknit.fm.reading.schema import Columns
+from looseknit.fm.reading.spreading import SampledTable
 from looseknit.fm.rows import ALL_ONES, Rows, unless_ones
 
 
-def open_table(path: Path, format: str, least: int = 2) -> Table:
+def open_table(path: Path, format: str, least: int = 2) -> SampledTable:
     if format == "parquet":
         from looseknit.fm.reading.parquet import ParquetWithLists
 
         return ParquetWithLists(path)
-    return Delimited(path, least)
+    return SampledDelimited(path, least)
 
 
 def as_labels(column: Any, decimal_comma: bool) -> Array:
@@ -42,13 +44,13 @@ def as_labels(column: Any, decimal_comma: bool) -> Array:
 class NamedTable:
     """A file's columns by name: its own, and then those in the names of its folders."""
 
-    def __init__(self, table: Table, header: bool, own: list[str]) -> None:
+    def __init__(self, table: SampledTable, header: bool, own: list[str]) -> None:
         self.table, self.header, self.own = table, header, own
         self.partitions = {n: c for n, c in partitions_of(table.path).items() if n not in own}
         self.names = [*own, *self.partitions]
 
     @staticmethod
-    def like(table: Table, header: bool, names: list[str], label: str) -> "NamedTable":
+    def like(table: SampledTable, header: bool, names: list[str], label: str) -> "NamedTable":
         """As the table with that header, those names and that label was read."""
         width = len(table.first_row)
         if header:
@@ -74,13 +76,14 @@ class NamedTable:
 class TableRows:
     def __init__(
         self,
-        table: Table,
+        table: SampledTable,
         columns: Columns,
         labelled: bool,
         keep: Sequence[str],
         training: bool = False,
     ) -> None:
         self._table, self._columns, self._features = table, columns, Features(columns)
+        self._training = training
         self._named = NamedTable.like(table, columns.header, columns.names, columns.label)
         self.names = names = self._named.names
         self._targets = [name for name in (columns.label, columns.weight) if name and labelled]
@@ -90,7 +93,7 @@ class TableRows:
         present = {*names, *(columns.added if training else ())}
         for name in self._needed:
             if name not in present:
-                may_go = training and name != columns.label
+                may_go = training and labelled and name != columns.label
                 raise UsageError(
                     f"{table.path} has no column {quoted(name)}, which training had. "
                     f"It has: {', '.join(map(shown, names[:50]))}."
@@ -120,7 +123,8 @@ class TableRows:
             return f"{place(bad[number])}: {faults[bad[number]]}."
 
         kept = list(map(_as_kept, cells.columns[len(self._needed) :]))
-        return Block(rows, part.position, len(bad), describe, kept, place)
+        kinds = _kinds_in(named, self._columns) if self._training else {}
+        return Block(rows, part.position, len(bad), describe, kept, place, kinds)
 
     def _targets_of(
         self, named: dict[str, Any], cells: Cells, faults: Faults
@@ -134,6 +138,18 @@ class TableRows:
                 weights = as_numbers(named[name], self._table.decimal_comma)
                 note(faults, ~(weights >= 0), named[name], name, "a number, 0 or more")
         return labels.astype(np.float32), weights.astype(np.float32)
+
+
+def _kinds_in(named: Mapping[str, Any], columns: Columns) -> FoundKinds:
+    found = {}
+    for name, known in columns.kinds.items():
+        separator = columns.multi_valued.get(name)
+        cells = split(named[name], separator)[0] if separator else named[name]
+        bits = as_kinds(cells)
+        if "text" not in known and (bits == TEXT).any():
+            bits = bits[~is_missing(cells)]
+        found[name] = int(np.bitwise_or.reduce(bits))
+    return found
 
 
 def _as_kept(column: Any) -> list[str]:
