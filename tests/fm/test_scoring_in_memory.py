@@ -197,3 +197,12 @@ def test_a_run_with_lists_and_times_predicts_as_it_did():
     np.testing.assert_allclose(
         scores, np.loadtxt(folder / "predictions.csv", skiprows=1), atol=1e-5
     )
+
+
+def test_long_ids_that_a_gap_made_floats_are_the_same_ids_everywhere(tmp_path):
+    users = np.random.default_rng(0).integers(8, size=2000)
+    frame = pd.DataFrame({"user_id": np.where(users, users + 1e10, np.nan), "rating": users + 0.5})
+    frame.to_parquet(data := tmp_path / "a.parquet")
+    model = looseknit.load(train(tmp_path / "run", data))
+    for id in (10**10 + 7, 1e10 + 7, "10000000007"):
+        assert model.score({"user_id": id}) == pytest.approx(7.5, abs=0.5)

@@ -50,6 +50,7 @@ def choose_columns(
         weight=next((name for name in told if "weight" in told[name]), None),
         categorical=[],
         numeric={},
+        whole_floats=True,
     )
     ignored = _ignored(start) - told.keys() | {name for name in told if "ignore" in told[name]}
     kept = start.only(set(start.features) - ignored)

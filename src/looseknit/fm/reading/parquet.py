@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from looseknit.files.cells import TablePart
 from looseknit.files.parquet import Parquet
@@ -17,6 +19,9 @@ _SAMPLED_ROWS = 8192
 
 
 class ParquetWithLists(Parquet):
+    whole_floats = True
+    """As in `Columns`."""
+
     def spread_parts(self, header: bool, most: int) -> Iterator[TablePart]:
         """A group of rows can only be read from its start."""
         with self._opened() as file:
@@ -36,4 +41,11 @@ class ParquetWithLists(Parquet):
         with suppress(pa.ArrowException):  # the column is then refused by name
             if (text := lists_as_text(batch.column(position))) is not None:
                 return text
-        return super()._as_text(batch, position)
+        column, text = batch.column(position), super()._as_text(batch, position)
+        if self.whole_floats and column.type == pa.float64():
+            numbers = column.to_numpy(zero_copy_only=False)
+            whole = (abs(numbers) >= 1e10) & (abs(numbers) < 2**53) & (np.floor(numbers) == numbers)
+            if whole.any():  # ids with a gap become floats, which Arrow writes with exponents
+                digits = pa.array(np.where(whole, numbers, 0).astype(np.int64)).cast(pa.string())
+                return pc.if_else(whole, digits, text)
+        return text

@@ -42,6 +42,8 @@ class Columns(BaseModel):
     value of another type can be refused. A column that is not here takes any."""
     integer_lengths: dict[str, list[int]] = {}
     """How many digits those had that were not padded."""
+    whole_floats: bool = False
+    """Whether a typed 1e10 is the id 10000000000. In format 1 it was the text 1e+10."""
     partitions: list[str] = []
     """Columns that are not among `names`, but in the names of folders."""
     added: list[str] = []

@@ -84,6 +84,8 @@ class TableRows:
     ) -> None:
         self._table, self._columns, self._features = table, columns, Features(columns)
         self._training = training
+        if hasattr(table, "whole_floats"):
+            table.whole_floats = columns.whole_floats
         self._named = NamedTable.like(table, columns.header, columns.names, columns.label)
         self.names = names = self._named.names
         self._targets = [name for name in (columns.label, columns.weight) if name and labelled]
