@@ -87,6 +87,39 @@ def test_a_day_of_one_class_does_no_harm(tmp_path, month, solver, loss, label):
     assert model_bytes(new) != model_bytes(old)
 
 
+SPOILT = {
+    "one click": ("logistic", lambda y: np.arange(len(y)) == 0),
+    "a tenth of the clicks": ("logistic", lambda y: y * (np.arange(len(y)) % 10 == 0)),
+    "nearly all clicks": ("logistic", lambda y: y | (np.arange(len(y)) % 20 > 0)),
+    "swapped": ("logistic", lambda y: 1 - y),
+    "of other rows": ("logistic", lambda y: y[::-1]),
+    "cents": ("squared", lambda y: y * 100),
+    "thousands": ("squared", lambda y: y / 1000),
+    "shifted": ("squared", lambda y: y + 8),
+    "late amounts": ("squared", lambda y: y * (np.arange(len(y)) % 50 == 0)),
+}
+
+
+@pytest.mark.parametrize("solver", ["sgd", "lbfgs"])
+@pytest.mark.parametrize("fault", SPOILT)
+def test_a_day_of_implausible_labels_does_no_harm(tmp_path, month, solver, fault, capsys):
+    loss, spoil = SPOILT[fault]
+    X, y = draw(1000, 1, loss)
+    new = update(tmp_path / "new", old := month(solver, loss), (X, 1 * spoil(y)))
+    assert error(new, loss) < 1.01 * error(old, loss)
+    assert "rows count as" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("loss", ["logistic", "squared"])
+def test_a_drift_of_tens_of_percent_is_learnt_in_full(tmp_path, month, loss, capsys):
+    X, y = draw(1000, 1, loss)
+    y = y * (np.arange(1000) % 5 > 1) if loss == "logistic" else y * 1.4
+    new = update(tmp_path / "new", old := month("sgd", loss), (X, y))
+    assert "rows count as" not in capsys.readouterr().err
+    before, after = (margins(X, *dense_model(run, NEW + 1)).mean() for run in (old, new))
+    assert after < before - 0.1
+
+
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_a_chain_of_days_gains_and_learns_an_id_that_comes_once_a_day(tmp_path, month, solver):
     run = month(solver)
@@ -116,7 +149,8 @@ def test_a_batch_solver_ends_near_its_optimum_for_all_rows(tmp_path, monkeypatch
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_the_start_is_kept_if_validation_prefers_it(tmp_path, month, solver, capsys):
     (X, y), val = draw(1000, 1), write_libsvm(tmp_path / "val.svm", *draw(4000, 0))
-    spoilt = update(tmp_path / "spoilt", month(solver), (X, 1 - y), "--val", val)
+    late = y * (np.arange(1000) % 5 > 1)
+    spoilt = update(tmp_path / "spoilt", month(solver), (X, late), "--val", val)
     assert "No epoch improved" in capsys.readouterr().err
     assert model_bytes(spoilt) == model_bytes(month(solver))
     command("evaluate", spoilt, val, "--json")

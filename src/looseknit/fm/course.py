@@ -5,8 +5,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from looseknit.errors import UsageError
 from looseknit.fm.command import Command
 from looseknit.fm.data.dataset import Dataset
@@ -14,9 +12,8 @@ from looseknit.fm.data.loading import Facts
 from looseknit.fm.data.tally import RowTally
 from looseknit.fm.engine import Engine
 from looseknit.fm.lineage import Lineage, in_weights_of, pose, tally_with
+from looseknit.fm.plausibility import surprise_of
 from looseknit.fm.recipe import Recipe, choose_recipe
-from looseknit.fm.rows import no_rows
-from looseknit.fm.scores import outputs_of, probabilities
 from looseknit.fm.solvers.anchor import anchor_of
 from looseknit.fm.solvers.base import Problem
 from looseknit.fm.start import Start
@@ -24,8 +21,6 @@ from looseknit.fm.start import Start
 log = logging.getLogger(__name__)
 
 _MOST_PASSES = 5
-_ERROR_BY_CHANCE = 4.0
-"""Rows of one class are no great surprise while the model expects no more of the other."""
 
 
 class Course:
@@ -70,7 +65,7 @@ class Course:
                 problem = replace(problem, anchor=anchor)
             if are_new:
                 log.info("Updating a model that has learnt from %s rows.", f"{before.rows.rows:,}")
-                problem = _discounted_if_one_class(problem)
+                problem = _discounted_if_implausible(problem, before.rows.rows)
         lineage = replace(lineage, recipe=problem.recipe, sets_aside=self.sets_aside)
         return problem, replace(lineage, val_share=self.command.learning.val_share)
 
@@ -128,25 +123,15 @@ class Course:
             start.solver = None
 
 
-def _discounted_if_one_class(problem: Problem) -> Problem:
-    """Such rows were most likely picked by their label, or lost it. At their full weight they would
-    pull every prediction towards it."""
-    engine, tally, objective = problem.engine, problem.rows, problem.objective
-    if 0 < tally.positive_rows < tally.rows if objective.logistic else tally.variance:
-        return problem
-    error = 0.0
-    for rows in engine.team.in_step(problem.data.windows("train"), no_rows(engine.key)):
-        outputs = outputs_of(engine.margins(rows), objective)
-        if objective.logistic:
-            errors = probabilities(outputs) - (rows.labels > 0)
-        else:
-            errors = (outputs - rows.labels) / objective.scale
-        error += float(np.sum(np.abs(errors) * (rows.weights if len(rows.weights) else 1)))
-    if (excess := float(engine.team.total(error)) / _ERROR_BY_CHANCE) <= 1:
+def _discounted_if_implausible(problem: Problem, earlier_rows: int) -> Problem:
+    """At their full weight, such rows would pull every prediction towards their labels."""
+    excess, reason = surprise_of(problem, earlier_rows)
+    if excess <= 1:
         return problem
     log.warning(
-        "All %s rows have the same label, which the model finds unlikely, so they count as %.0f.",
-        *(f"{tally.rows:,}", max(tally.rows / excess, 1)),
+        "The labels %s, so these %s rows count as %.0f. Check for labels that are late, "
+        "picked or in other units. If the change is real, train anew on recent rows.",
+        *(reason, f"{problem.rows.rows:,}", max(problem.rows.rows / excess, 1)),
     )
     recipe = replace(problem.recipe, weight_unit=(problem.recipe.weight_unit or 1) * excess)
     return replace(problem.with_weights_over(excess), recipe=recipe)
