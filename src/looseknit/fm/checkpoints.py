@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.files.paths import explained, read_whole, remove_folder, replacing
+from looseknit.fm.centres import Centre, Centres
 from looseknit.fm.data.loading import Facts
 from looseknit.fm.engine import Engine
 from looseknit.fm.fit import FitHistory
@@ -41,6 +42,7 @@ class Manifest(BaseModel):
     lineage: Lineage
     history: FitHistory
     facts: Facts
+    centres: dict[int, Centre] = {}
     files: list[dict[Kind, list[str]]]
     """For each worker. A name ends in the file's CRC-32."""
 
@@ -68,6 +70,7 @@ class Saved:
         return kind in self.manifest.files[0]
 
     def parameters(self, kind: Kind) -> Parameters:
+        self._engine.model.centres = Centres(self.manifest.centres)
         writers = [self.manifest.files[self._team.rank]] if self._same_team else self.manifest.files
         pieces = (self._read(name) for files in writers for name in files[kind])
         return self._engine.model.restored(only(piece, self._engine.owns) for piece in pieces)
@@ -127,6 +130,7 @@ class Shelf:
             lineage=lineage,
             history=history,
             facts=facts,
+            centres=model.centres.by_id,
             files=self._team.gather(own),
         )
         with self._together(name):

@@ -209,7 +209,7 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
     def _outputs(self, X: Any) -> Array:
         check_is_fitted(self)
         engine = Engine(self._fitted.model, effective_n_jobs(self.n_jobs))
-        margins = engine.margins(engine.with_keys(self._rows(X)))
+        margins = engine.margins(engine.with_keys(engine.model.centres.applied(self._rows(X))))
         return outputs_of(margins, self._fitted.lineage.objective)
 
     def _folded(self) -> Folded:

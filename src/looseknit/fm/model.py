@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from looseknit.fm.index import Index
+from looseknit.fm.centres import Centres
+from looseknit.fm.index import UNKNOWN, Index
 from looseknit.fm.kernels.compiling import Array, at, kernel
 from looseknit.fm.kernels.lanes import aligned, padded
 from looseknit.fm.kernels.updates import CELL, WAITING, Draw, Parameters, give_factors
@@ -24,6 +25,9 @@ _MOST_SEEN = np.iinfo(np.uint32).max
 
 class Model:
     """Features are first `meet`-ed, and can be trained once they are `settle`-d."""
+
+    centres = Centres({})
+    """The parameters are for rows that these have been applied to."""
 
     def __init__(self, dim: int) -> None:
         self.dim, self.width, self.index = dim, padded(dim), Index()
@@ -63,17 +67,32 @@ class Model:
         if count:
             self.counts += np.minimum(_exactly(self._sightings, size), _MOST_SEEN - self.counts)
         scales = self.parameters.scales
-        if len(scales) or (scale and self._largest[known:].any()):
+        centres, centred = self.centres, self.index.find(self.centres.ids)
+        if len(scales) or centres or (scale and self._largest[known:].any()):
             new = np.maximum(_exactly(self._largest, size)[known:], 1) if scale else 1
             scales = _exactly(scales, size, fill=1)
             scales[known:] /= new
+            scales[centred] = np.where(centred == UNKNOWN, 1, 1 / centres.spreads)
         self.forget_sightings()
         cells = _exactly(self.parameters.cells, size)
         frequent = (self.counts > threshold) & (self.dim > 0)
+        frequent[centred[centres.too_far_for_factors]] = False
         np.copyto(cells["row"], frequent * np.int32(WAITING), where=cells["row"] <= 0)
         self.parameters = _with_room(
             self.parameters._replace(cells=cells, ids=self.index.ids, scales=scales)
         )
+
+    def widen(self, centres: Centres, l1: float) -> None:
+        """Take other spreads, before `settle`. The weights change so that predictions do not."""
+        cells, slots = self.parameters.cells, self.index.find(centres.ids)
+        ratios, self.centres = centres.spreads / self.centres.spreads, centres
+        changed = (slots != UNKNOWN) & (ratios != 1)
+        slots, ratios = slots[changed], ratios[changed]
+        within_l1 = np.clip(cells["z"][slots], -l1, l1)
+        cells["z"][slots] = within_l1 + (cells["z"][slots] - within_l1) * ratios
+        cells["w"][slots] *= ratios
+        rows = cells["row"][slots]
+        self.parameters.factors[rows[rows > 0], : self.width] *= ratios[rows > 0, None]
 
     def give_factors(self, draw: Draw, even_at_zero: bool) -> None:
         cells = self.parameters.cells

@@ -14,6 +14,7 @@ import safetensors
 from looseknit.errors import UsageError
 from looseknit.files.paths import explained, local_copy
 from looseknit.fm.engine import Engine
+from looseknit.fm.index import UNKNOWN
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.gradients import Objective
 from looseknit.fm.model import Model, Piece, only
@@ -25,21 +26,33 @@ _KINDS = {"ids": "U64", "V_ids": "U64", "w": "F32", "V": "F32", "intercept": "F3
 
 
 class Folded:
-    """A model's weights with the objective's offset and all scales multiplied in."""
+    """A model's weights with the objective's offset, all scales and any centres folded in."""
 
-    def __init__(self, model: Model, objective: Objective) -> None:
+    def __init__(self, model: Model, objective: Objective, team: Team | None = None) -> None:
+        """Every worker of the team calls it at once."""
         self._dim, self._parameters, self._scale = model.dim, model.parameters, objective.scale
         own = float(model.parameters.intercept["w"][0])
         self.intercept = objective.offset + objective.scale * own
-        self.linear = self._by_id(model.parameters.cells["w"] != 0)
-        self.factored = self._by_id(model.parameters.cells["row"] > 0)
+        self._centres, self._mean_factors = model.centres, np.zeros(model.dim)
+        if model.centres:
+            self._fold_centres(model, team or Team())
+        factored = model.parameters.cells["row"] > 0
+        shifted = factored & self._mean_factors.any()
+        self.linear = self._by_id((model.parameters.cells["w"] != 0) | shifted)
+        self.factored = self._by_id(factored)
         """These two are slots, in order of id."""
 
     def ids(self, slots: Array) -> Array:
         return self._parameters.ids[slots]
 
     def w(self, slots: Array) -> Array:
-        return self._parameters.cells["w"][slots] * self._scales(slots, self._scale)
+        w = self._centred_w(slots)
+        if self._mean_factors.any():
+            holders = np.flatnonzero(self._parameters.cells["row"][slots] > 0)
+            V = self.V(slots[holders]).astype(np.float64)
+            means = self._centres.means_of(self.ids(slots[holders]))
+            w[holders] -= V @ self._mean_factors - means * (V * V).sum(axis=1)
+        return w
 
     def V(self, slots: Array) -> Array:
         factors = self._parameters.factors[self._parameters.cells["row"][slots], : self._dim]
@@ -50,6 +63,21 @@ class Folded:
         yield {"intercept": np.array([self.intercept], np.float32)}
         yield {"ids": self.ids(self.linear), "w": self.w(self.linear)}
         yield {"V_ids": self.ids(self.factored), "V": self.V(self.factored)}
+
+    def _fold_centres(self, model: Model, team: Team) -> None:
+        """With m the means and s = sum(m_i v_i), the pairs of x - m are those of x, less
+        x_i v_i . (s - m_i v_i) for each feature, plus those of m."""
+        slots = model.index.find(model.centres.ids)
+        means, slots = model.centres.means[slots != UNKNOWN], slots[slots != UNKNOWN]
+        holders = model.parameters.cells["row"][slots] > 0
+        terms = means[holders, None] * self.V(slots[holders]).astype(np.float64)
+        own = means.astype(np.float64) @ self._centred_w(slots) + (terms * terms).sum() / 2
+        sums = team.total([own, *terms.sum(axis=0)])
+        self._mean_factors = sums[1:]
+        self.intercept += float(sums[1:] @ sums[1:] / 2 - sums[0])
+
+    def _centred_w(self, slots: Array) -> Array:
+        return self._parameters.cells["w"][slots] * self._scales(slots, self._scale)
 
     def _scales(self, slots: Array, common: float) -> Array:
         scales = self._parameters.scales
@@ -65,7 +93,7 @@ def model_bytes(model: Model, objective: Objective, team: Team) -> Iterator[byte
 
     The safetensors library can only write tensors that one process holds whole.
     """
-    folded = Folded(model, objective)
+    folded = Folded(model, objective, team)
     linear, factored = zip(*team.gather([len(folded.linear), len(folded.factored)]), strict=True)
     n, m = sum(linear), sum(factored)
     yield _header({"ids": [n], "V_ids": [m], "w": [n], "V": [m, model.dim], "intercept": [1]})
@@ -78,7 +106,7 @@ def model_bytes(model: Model, objective: Objective, team: Team) -> Iterator[byte
 
     yield from tensor(folded.ids, folded.linear, linear, _PIECE_NUMBERS)
     yield from tensor(folded.ids, folded.factored, factored, _PIECE_NUMBERS)
-    yield from tensor(folded.w, folded.linear, linear, _PIECE_NUMBERS)
+    yield from tensor(folded.w, folded.linear, linear, _PIECE_NUMBERS // max(model.dim, 1))
     yield from tensor(folded.V, folded.factored, factored, _PIECE_NUMBERS // max(model.dim, 1))
     yield np.float32(folded.intercept).tobytes()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from looseknit.errors import LooseknitError, UsageError
 from looseknit.files.paths import AccessError
+from looseknit.fm.centres import Centres
 from looseknit.fm.checkpoints import Saved, Shelf
 from looseknit.fm.command import read_run
 from looseknit.fm.data.loading import Facts
@@ -90,7 +91,8 @@ def load_last_checkpoint(folder: RunFolder, engine: Engine) -> None:
         raise folder.nothing_saved()
     saved, model = tried[-1], engine.model
     lineage, epoch = saved.manifest.lineage, saved.manifest.history.epoch
-    model.parameters = model.restored(Folded(model, lineage.objective).pieces())
+    model.parameters = model.restored(Folded(model, lineage.objective, engine.team).pieces())
+    model.centres = Centres({})
     if engine.team.rank == 0:
         log.warning(
             "%s has no finished model. This is its checkpoint %s, %s%s.",

@@ -8,9 +8,11 @@ from typing import Literal
 
 import numpy as np
 
+from looseknit.fm.centres import slices_of
 from looseknit.fm.data.cache import Cache
 from looseknit.fm.data.pile import Pile
 from looseknit.fm.engine import Engine, batches_of
+from looseknit.fm.index import UNKNOWN
 from looseknit.fm.rows import Rows, no_rows
 from looseknit.fm.threads import in_order
 
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 
 Part = Literal["train", "held"]
 
+_NO_FEATURE = 0x9E3779B97F4A7C15
 _BLOCK_BYTES = 1 << 19
 # The rest of the budget is for orders, scores, and blocks on their way.
 _SHARE_IN_MEMORY, _SHARE_OF_A_WINDOW = 0.5, 0.15
@@ -39,7 +42,7 @@ class Dataset:
 
     def add(self, train: Rows, held: Rows) -> None:
         """Every worker calls it equally often."""
-        train = self._engine.deal(train)
+        train, held = map(self._engine.model.centres.completed, (self._engine.deal(train), held))
         keyed = self._engine.meet(train)
         if self.on_disk:
             self._write("train", train)
@@ -62,6 +65,20 @@ class Dataset:
         self._weight_unit *= unit
         if not self.on_disk:
             self._whole["train"] = _with_weights_over(unit, self._whole["train"])
+
+    def uncentred(self) -> Iterator[Rows]:
+        """All rows, a few at a time and with ids, between `finish` and `centre`."""
+        for part in ("train", "held"):
+            if self.on_disk:
+                yield from self.cached(part)
+            else:
+                yield from map(self._with_ids, slices_of(self._whole[part]))
+
+    def centre(self) -> None:
+        """Once, after `finish`. Rows from disk are centred as they are read."""
+        if (centres := self._engine.model.centres) and not self.on_disk:
+            for rows in self.uncentred():
+                centres.subtract(rows)
 
     def windows(self, part: Part, random: np.random.Generator | None = None) -> Iterator[Rows]:
         """As many rows at a time as fit. From disk, `random` chooses which blocks go together."""
@@ -94,10 +111,20 @@ class Dataset:
         def read(number: int) -> Rows:
             unit = self._weight_unit if part == "train" else 1
             rows = _with_weights_over(unit, cache.read(part, blocks[number]))
-            return self._engine.with_keys(rows) if keyed else rows
+            centres = self._engine.model.centres
+            return (
+                self._engine.with_keys(centres.applied(rows)) if keyed else centres.completed(rows)
+            )
 
         order = random.permutation(len(blocks)) if random else range(len(blocks))
         return in_order((functools.partial(read, number) for number in order), self._engine.threads)
+
+    def _with_ids(self, rows: Rows) -> Rows:
+        """It shares their values."""
+        ids = self._engine.ids_of(rows.keys)
+        if self._engine.key == np.uint32:  # the slot of unknown features must not pass for id 0
+            ids[rows.keys == UNKNOWN] = _NO_FEATURE
+        return rows._replace(keys=ids)
 
     def _spill(self) -> None:
         assert self._cache
