@@ -128,7 +128,9 @@ def test_early_stopping_keeps_the_best_epoch(tmp_path, data):
 
 
 @pytest.mark.parametrize(
-    "options", [[], ["--keep-negatives=0.5"], ["--solver=lbfgs"], ["--solver=bcd"]], ids=str
+    "options",
+    [[], ["--keep-negatives=0.5"], ["--solver=lbfgs", "--v-l2=100"], ["--solver=bcd"]],
+    ids=str,
 )
 @pytest.mark.parametrize("stopping", [[], ["--val-share=0"], ALL_EPOCHS], ids=str)
 def test_three_epochs_are_two_and_then_one(tmp_path, data, options, stopping):
@@ -302,3 +304,13 @@ def test_data_that_the_model_cannot_know_is_refused(tmp_path, data, capsys):
     said = capsys.readouterr().err
     assert "knows none of this data's features" in said
     assert "is criteo, and the model is for libsvm" in said
+
+
+def test_lbfgs_learns_the_pairs_of_narrow_rows_with_defaults(tmp_path):
+    random = np.random.default_rng(0)
+    user, advert = random.integers(100, size=20_000), random.integers(40, size=20_000)
+    click = 2 * (user % 2 == advert % 2) - 2.25 + random.logistic(size=20_000) > 0
+    rows, data = np.column_stack([user, advert, click]), tmp_path / "clicks.csv"
+    np.savetxt(data, rows, "%d", ",", header="user_id,advert_id,click", comments="")
+    run = train(tmp_path / "run", data, "--solver=lbfgs", "--checkpoint-epochs=999")
+    assert summary(run)["auc"] > 0.68  # a linear model's is 0.5

@@ -117,12 +117,14 @@ def choose_objective(recipe: Recipe, rows: RowTally) -> Objective:
 def _defaults(solver: Solver, loss: Loss, rows: RowTally, workers: int) -> dict[str, Any]:
     """Chosen on validation rows of clicks, census data and ratings."""
     logistic, v_threshold = loss == "logistic", min(max(rows.rows // 10_000, 10), 100)
+    width = max(rows.entries / rows.rows, 1)
     if solver == "bcd":
         return dict(epochs=100, early_stopping=5, lr=0.9, l1=2.0, least_change=1e-6)
     if solver == "lbfgs":
-        penalties = dict(l2=10.0, v_l2=100.0 if logistic else 15.0, v_threshold=v_threshold)
+        # Narrow rows have few pairs to overfit, and a strong penalty holds their factors at 0.
+        v_l2 = float(min(max(round(3 * width), 10), 100)) if logistic else 15.0
+        penalties = dict(l2=10.0, v_l2=v_l2, v_threshold=v_threshold)
         return dict(epochs=100, early_stopping=10, least_change=1e-6, min_epochs=10, **penalties)
-    width = max(rows.entries / rows.rows, 1)
     return dict(
         epochs=30,
         early_stopping=2,
