@@ -5,11 +5,13 @@ from unittest.mock import ANY
 import pytest
 import torch
 import torch.distributed as dist
+from support.virtual import VirtualTeam
 from support.workers import STRATEGIES, outcomes, run_workers
 from torch import nn
 
 import looseknit
 from looseknit import UsageError
+from looseknit.cluster.control.heartbeat import Heartbeat
 from looseknit.strategies import SGP
 
 
@@ -106,6 +108,26 @@ def test_means_and_sums_keep_their_form():
         assert torch.equal(tensor, torch.ones(2))
         assert weighted == {"a": 5 / 3, 7: {"b": 5 / 3}}
         assert total == {"all": 3, "one": 5}
+
+
+def mean_of_many(rank):
+    with distribute() as job:
+        return job.mean(torch.arange(100_000) / (1.0 + rank))[-1].item()
+
+
+def test_a_large_mean_is_not_sent_again_for_each_heartbeat_that_it_crosses(monkeypatch):
+    sizes, encode = [], Heartbeat.encode
+
+    def measured(beat):
+        sizes.append(len(data := encode(beat)))
+        return data
+
+    monkeypatch.setattr(Heartbeat, "encode", measured)
+    with VirtualTeam(2) as team:
+        team.hosts.network.latency = 0.1
+        means = [worker.result() for worker in team.start_all(mean_of_many)]
+    assert means == [0.75 * 99_999] * 2
+    assert sum(size > 100_000 for size in sizes) == 2  # one worker's values, and then both's
 
 
 def follow_progress(rank, strategy):
