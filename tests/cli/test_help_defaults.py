@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from rich.console import Console, ConsoleDimensions
 from support.federation import TASK, write_rows
 from support.language import write_rhymes, write_tiny_model
 from support.pictures import colour_folders
@@ -37,7 +38,8 @@ DATA = {
 
 @functools.cache
 def printed_defaults(*words):
-    with mock.patch.dict("os.environ", COLUMNS="600"), redirect_stdout(io.StringIO()) as out:
+    wide = mock.patch.object(Console, "size", ConsoleDimensions(600, 50))  # also of earlier ones
+    with wide, redirect_stdout(io.StringIO()) as out:
         command(*words, "--help")
     found = re.findall(r"^│[ *]+--([\w-]+).*\[default: (.*)\]", out.getvalue(), re.MULTILINE)
     assert "Default" not in out.getvalue()

@@ -151,7 +151,7 @@ def test_a_site_that_restarts_never_spends_more_than_its_budget_whatever_it_is_a
 def test_a_record_outlasts_a_torn_line_and_nobodys_text_passes_for_its_own(tmp_path):
     forged = 'x"\nOutcome\x1b[2J\u202e' + " Outcome" * 30
     told = plan(run=forged, task={"name": forged})
-    Record(tmp_path, told).note_joining("https://me:secret@hub", "a", {forged: "SHA-256 00"})
+    Record(tmp_path, told).note_joining("https://me:secret@hub", "a", {forged: "SHA-256 00"}, False)
     (tmp_path / "sent.jsonl").write_text('{"time": "20')
     Record(tmp_path, told).note_sending(1, Payload({"phase": "update"}), Payload(), b"abc")
     Record(tmp_path, told).note("failed", why=forged)

@@ -41,8 +41,8 @@ _OF_FM = dict(
     l1="0.1 for sgd; 2 for bcd",
     l2="10 for lbfgs; else 0",
     v_lr="0.4 over the features in a row, from 0.005 to 0.1",
-    v_l2="0.02 for logistic sgd; 0.075 for squared sgd; 100 for logistic lbfgs; "
-    "15 for squared lbfgs",
+    v_l2="0.02 for logistic sgd; 0.075 for squared sgd; 15 for squared lbfgs; "
+    "10 to 100, by the features in a row for logistic lbfgs",
     v_init="0.01",
     v_threshold="10 to 100, by the number of rows",
     min_count="1",

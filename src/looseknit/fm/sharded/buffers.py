@@ -9,14 +9,14 @@ from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.lanes import aligned
 
 
-class Buffers:
+class RoundBuffers:
     """Each round asks for arrays in the same order, and gets the memory that the last one got."""
 
     def __init__(self) -> None:
         self._memory: dict[int, Array] = {}
         self._taken = 0
 
-    def rewound(self) -> "Buffers":
+    def rewound(self) -> "RoundBuffers":
         self._taken = 0
         return self
 

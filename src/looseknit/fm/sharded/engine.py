@@ -13,7 +13,7 @@ from looseknit.fm.kernels.messages import find_owners
 from looseknit.fm.kernels.updates import Parameters, Rule, add_up, push
 from looseknit.fm.model import LARGE_VALUE, Model
 from looseknit.fm.rows import Rows, joined
-from looseknit.fm.sharded.buffers import Buffers
+from looseknit.fm.sharded.buffers import RoundBuffers
 from looseknit.fm.sharded.local_training import LocalTraining, TrainingRound
 from looseknit.fm.sharded.requests import ask, distinct, united
 from looseknit.fm.sharded.round_plan import ROUND_ROWS, RoundPlan
@@ -37,7 +37,7 @@ class ShardedEngine(Engine):
     def __init__(self, model: Model, threads: int, team: ClusterTeam, delay: int | None) -> None:
         super().__init__(model, threads, delay)
         self.team, self._delay = team, delay
-        self._buffers = itertools.cycle([Buffers() for _ in range(ROUNDS_IN_FLIGHT)])
+        self._buffers = itertools.cycle([RoundBuffers() for _ in range(ROUNDS_IN_FLIGHT)])
         self.deals_rows, self._random = delay != 0, np.random.default_rng(team.rank)
         self._plan = RoundPlan(team.size, min(team.gather(self._trainers)), delay)
         # n for the rate, and its root because a worker's own squares lower that rate late.
@@ -118,7 +118,7 @@ class ShardedEngine(Engine):
         def descend(copy: Parameters, rows: Rows, order: Array, rule: Rule) -> float:
             return self.descend(copy, rows, order, batch_size, objective, rule)
 
-        def begin(number: int, own: WorkingSet, buffers: Buffers) -> TrainingRound:
+        def begin(number: int, own: WorkingSet, buffers: RoundBuffers) -> TrainingRound:
             everyone = np.clip(sizes - number * lengths, 0, lengths).sum()
             return TrainingRound(training, own, buffers, len(own.chosen) / everyone or 1.0)
 
@@ -143,7 +143,7 @@ class ShardedEngine(Engine):
 
     def _working_sets(
         self, rows: Rows, order: Array, length: int
-    ) -> tuple[Iterator[tuple[WorkingSet, Buffers]], int]:
+    ) -> tuple[Iterator[tuple[WorkingSet, RoundBuffers]], int]:
         """Of `length` rows each, as many as any worker has. Also a bound on their features."""
         parts = batches_of(order, length)
         entries = min(length * int(np.diff(rows.starts).max(initial=0)), len(rows.keys))

@@ -10,7 +10,7 @@ from looseknit.fm.kernels.rounds import merge, subtract, write_states
 from looseknit.fm.kernels.updates import CELL, Parameters, Rule
 from looseknit.fm.model import Model
 from looseknit.fm.rows import ALL_ONES, Rows
-from looseknit.fm.sharded.buffers import Buffers
+from looseknit.fm.sharded.buffers import RoundBuffers
 from looseknit.fm.sharded.state_messages import decode, encode, room_needed
 from looseknit.fm.sharded.working_set import WorkingSet
 
@@ -39,7 +39,7 @@ class LocalTraining:
 
 class TrainingRound:
     def __init__(
-        self, training: LocalTraining, own: WorkingSet, buffers: Buffers, share: float
+        self, training: LocalTraining, own: WorkingSet, buffers: RoundBuffers, share: float
     ) -> None:
         """This worker has that `share` of the round's rows."""
         self._training, self._model = training, training.model

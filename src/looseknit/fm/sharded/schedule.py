@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.sharded.buffers import Buffers
+from looseknit.fm.sharded.buffers import RoundBuffers
 from looseknit.fm.sharded.team import FIRST_FREE_TAG, ClusterTeam, Transfer
 from looseknit.fm.sharded.working_set import WorkingSet
 
@@ -21,14 +21,14 @@ ROUNDS_IN_FLIGHT = 3
 """One is asked for, one is computed, and one is merged."""
 
 
-class Round(Protocol):
+class WorkerRound(Protocol):
     """A worker's part, with its own rows and as an owner. A list has an array for each worker.
 
     Messages are float32, and one that has arrived may run on beyond its end.
     """
 
     own: WorkingSet
-    buffers: Buffers
+    buffers: RoundBuffers
 
     def longest(self, features: int) -> int:
         """Of a message about so many."""
@@ -45,7 +45,7 @@ class Round(Protocol):
     def merge(self, replies: list[Array]) -> None: ...
 
 
-def run_rounds(team: ClusterTeam, rounds: Iterator[Round], most_features: int) -> float:
+def run_rounds(team: ClusterTeam, rounds: Iterator[WorkerRound], most_features: int) -> float:
     """Every worker has equally many. Returns the sum of what `compute` gave."""
     merging, total = None, 0.0
     if following := _ask(team, rounds, most_features):
@@ -83,7 +83,7 @@ class _Swap:
 
 
 class _RoundInFlight:
-    def __init__(self, team: ClusterTeam, round: Round, most_features: int) -> None:
+    def __init__(self, team: ClusterTeam, round: WorkerRound, most_features: int) -> None:
         self._team, self.round, own = team, round, round.own
         self.weights = self._expect(_WEIGHTS, own.slots)
         rooms = [round.buffers.empty(np.uint32, 1 + most_features) for _ in own.slots]
@@ -100,6 +100,8 @@ class _RoundInFlight:
         return _Swap(self._team, tag, [buffers.empty(np.float32, size) for size in sizes])
 
 
-def _ask(team: ClusterTeam, rounds: Iterator[Round], most_features: int) -> _RoundInFlight | None:
+def _ask(
+    team: ClusterTeam, rounds: Iterator[WorkerRound], most_features: int
+) -> _RoundInFlight | None:
     round = next(rounds, None)
     return _RoundInFlight(team, round, most_features) if round else None

@@ -11,7 +11,7 @@ from looseknit.fm.kernels.messages import add_packed, longest_message, pack, unp
 from looseknit.fm.kernels.updates import pull
 from looseknit.fm.model import Model
 from looseknit.fm.rows import Rows
-from looseknit.fm.sharded.buffers import Buffers
+from looseknit.fm.sharded.buffers import RoundBuffers
 from looseknit.fm.sharded.requests import united
 from looseknit.fm.sharded.working_set import WorkingSet
 
@@ -19,8 +19,8 @@ Apply = Callable[[Array, BatchWeights], None]
 """Takes slots, and their gradient summed over all workers' rows."""
 
 
-class _Step:
-    def __init__(self, model: Model, own: WorkingSet, buffers: Buffers) -> None:
+class _StepWithWeights:
+    def __init__(self, model: Model, own: WorkingSet, buffers: RoundBuffers) -> None:
         self._model, self.own, self.buffers = model, own, buffers
         self._places = [np.arange(span.start, span.stop, dtype=np.uint32) for span in own.spans]
         self._sums = aligned(1, model.width)
@@ -53,8 +53,8 @@ class _Step:
         ]
 
 
-class ScoringStep(_Step):
-    def __init__(self, model: Model, own: WorkingSet, buffers: Buffers, out: Array) -> None:
+class ScoringStep(_StepWithWeights):
+    def __init__(self, model: Model, own: WorkingSet, buffers: RoundBuffers, out: Array) -> None:
         super().__init__(model, own, buffers)
         self._out = out
 
@@ -71,9 +71,14 @@ class ScoringStep(_Step):
         pass
 
 
-class GradientStep(_Step):
+class GradientStep(_StepWithWeights):
     def __init__(
-        self, model: Model, own: WorkingSet, buffers: Buffers, objective: Objective, apply: Apply
+        self,
+        model: Model,
+        own: WorkingSet,
+        buffers: RoundBuffers,
+        objective: Objective,
+        apply: Apply,
     ) -> None:
         super().__init__(model, own, buffers)
         self._objective, self._apply = objective, apply
