@@ -41,6 +41,11 @@ class Model:
         """Of a checkpoint."""
         return 24 * self.index.size + 8 * (1 + self.dim) * int(self.parameters.used[0])
 
+    @property
+    def features_met(self) -> int:
+        """Since the last `settle`."""
+        return int(np.count_nonzero(self._sightings))
+
     def blank(self) -> Parameters:
         intercept, cells, used = np.zeros(1, CELL), np.zeros(1, CELL), np.ones(1, np.int32)
         factors = aligned(1, 2 * self.width)

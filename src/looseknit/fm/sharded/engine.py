@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,7 +17,7 @@ from looseknit.fm.rows import Rows, joined
 from looseknit.fm.sharded.buffers import RoundBuffers
 from looseknit.fm.sharded.local_training import LocalTraining, TrainingRound
 from looseknit.fm.sharded.requests import ask, distinct, united
-from looseknit.fm.sharded.round_plan import ROUND_ROWS, RoundPlan
+from looseknit.fm.sharded.round_plan import RoundPlan
 from looseknit.fm.sharded.schedule import ROUNDS_IN_FLIGHT, run_rounds
 from looseknit.fm.sharded.step import GradientStep, ScoringStep
 from looseknit.fm.sharded.team import ClusterTeam
@@ -36,7 +37,7 @@ class ShardedEngine(Engine):
 
     def __init__(self, model: Model, threads: int, team: ClusterTeam, delay: int | None) -> None:
         super().__init__(model, threads, delay)
-        self.team, self._delay = team, delay
+        self.team, self._delay, self._rows_met = team, delay, 0
         self._buffers = itertools.cycle([RoundBuffers() for _ in range(ROUNDS_IN_FLIGHT)])
         self.deals_rows, self._random = delay != 0, np.random.default_rng(team.rank)
         self._plan = RoundPlan(team.size, min(team.gather(self._trainers)), delay)
@@ -59,7 +60,7 @@ class ShardedEngine(Engine):
         return joined(list(map(Rows.from_bytes, received)))
 
     def meet(self, rows: Rows) -> Rows:
-        ids, places = distinct(rows.keys)
+        (ids, places), self._rows_met = distinct(rows.keys), self._rows_met + rows.size
         seen = np.zeros(len(ids), _SIGHTING)
         seen["id"], seen["times"] = ids, np.bincount(places, minlength=len(ids))
         large = np.flatnonzero(np.abs(rows.values) > LARGE_VALUE)
@@ -73,13 +74,15 @@ class ShardedEngine(Engine):
 
     def keep(self, train: Rows, held: Rows) -> tuple[Rows, Rows]:
         """Dealt rows are stored in a random order, so that a round is one range of them."""
+        features, rows = self.team.total([self.model.features_met, self._rows_met])
+        self._plan, self._rows_met = replace(self._plan, features_a_row=features / max(rows, 1)), 0
         self._numbering = Numbering([train, held], self.team, self.model.index)
         train, held = self._numbering.keyed
         if self.deals_rows:
             mixed = self._random.permutation(train.size)
             train, self._unmixed = train.take(mixed), np.argsort(mixed).astype(np.uint32)
         self._numbering.keyed.clear()
-        self._kept = [WorkingSets(self._numbering, rows) for rows in (train, held)]
+        self._kept = [WorkingSets(self._numbering, part) for part in (train, held)]
         self._random = np.random.default_rng(self.team.rank)  # rows read again are dealt alike
         return train, held
 
@@ -128,13 +131,13 @@ class ShardedEngine(Engine):
 
     def add_gradient(self, rows: Rows, objective: Objective, whole: BatchWeights) -> float:
         apply = partial(add_up, self.model.parameters, whole=whole)
-        sets, most = self._working_sets(rows, np.arange(rows.size), ROUND_ROWS)
+        sets, most = self._working_sets(rows, np.arange(rows.size), self._plan.longest)
         steps = (GradientStep(self.model, *pair, objective, apply) for pair in sets)
         return run_rounds(self.team, steps, most)
 
     def margins(self, rows: Rows) -> Array:
         out = np.empty(rows.size, np.float32)
-        sets, most = self._working_sets(rows, np.arange(rows.size), ROUND_ROWS)
+        sets, most = self._working_sets(rows, np.arange(rows.size), self._plan.longest)
         run_rounds(self.team, (ScoringStep(self.model, *pair, out) for pair in sets), most)
         return out
 

@@ -7,7 +7,7 @@ import numpy as np
 from looseknit.fm.engine import Pace, batches_of
 from looseknit.fm.kernels.compiling import Array
 
-ROUND_ROWS = 100_000
+_ROUND_ROWS, _ROUND_FEATURES = 100_000, 150_000
 """The most for each thread. Longer rounds send less for each row, and take more memory."""
 
 _ROUNDS_A_STRETCH, _SHORT_ROUNDS_A_STRETCH = 6, 256
@@ -21,6 +21,13 @@ class RoundPlan:
     threads: int
     """Of the worker with the fewest."""
     delay: int | None
+    features_a_row: float = 0.0
+    """The distinct features of all rows, over their number. Rare ones fill a working set."""
+
+    @property
+    def longest(self) -> int:
+        rows = min(_ROUND_ROWS, _ROUND_FEATURES / max(self.features_a_row, 1))
+        return self.threads * max(int(rows), 1)
 
     def stretch(self, batch_size: int, size: int, seen: int) -> int:
         """The workers' rounds together have at most a quarter of the rows seen."""
@@ -44,5 +51,5 @@ class RoundPlan:
 
     def _full_round(self, size: int) -> int:
         """So that so many rows make whole stretches."""
-        stretches = -(-size // (_ROUNDS_A_STRETCH * ROUND_ROWS * self.threads))
+        stretches = -(-size // (_ROUNDS_A_STRETCH * self.longest))
         return -(-size // (_ROUNDS_A_STRETCH * stretches))

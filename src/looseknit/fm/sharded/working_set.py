@@ -54,7 +54,7 @@ class Numbering:
 
     def number(self, source: Rows, chosen: Array, out: Array) -> WorkingSet:
         """`out` is in line with the source's keys, and takes the chosen rows' numbers."""
-        marks = np.zeros(len(self.ids), bool)
+        marks = np.zeros(len(self._slots), bool)
         mark(source, chosen, marks)
         keys = np.flatnonzero(marks)
         self._table[keys] = np.arange(len(keys), dtype=np.uint32)
