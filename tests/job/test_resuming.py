@@ -81,6 +81,7 @@ class Script:
                 torch.rand(1)
                 for count, (indices, x, y) in enumerate(loader):
                     if self.fault and len(seen) == self.fault[0] and rank in self.fault[2]:
+                        self.await_the_others_to_be_struck(rank)
                         time.sleep(0.3)  # for the checkpoint that is being written
                         os.kill(os.getpid(), self.fault[1])
                     seen.append((epoch, indices.tolist()))
@@ -95,6 +96,14 @@ class Script:
                     job.mean(loss)
         state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
         return dict(state=state, first=first, seen=seen, scale=scaler.get_scale(), step=job.step)
+
+    def await_the_others_to_be_struck(self, rank):
+        """One that lagged would see a death, and rightly save a checkpoint of fewer workers."""
+        marks = {n: Path(f"{self.run}-{self.fault[0]}-struck{n}") for n in self.fault[2]}
+        marks[rank].touch()
+        deadline = time.monotonic() + 5
+        while not all(map(Path.exists, marks.values())) and time.monotonic() < deadline:
+            time.sleep(0.01)
 
 
 def kill(size, script, batch):
