@@ -26,7 +26,7 @@ from looseknit.fm.reading.lines import parse_lines
 from looseknit.fm.reading.python_cells import CellWriter
 from looseknit.fm.reading.schema import Columns, Schema
 from looseknit.fm.reading.times import A_TIME, TimeFeatures
-from looseknit.fm.rows import ALL_ONES, Rows
+from looseknit.fm.rows import ALL_ONES, Rows, joined, no_rows
 
 
 def row_reader(schema: Schema) -> Callable[[Any], Rows]:
@@ -35,12 +35,8 @@ def row_reader(schema: Schema) -> Callable[[Any], Rows]:
 
 def lines_as_rows(schema: Schema, rows: Iterable[Any]) -> Rows:
     """For the formats with a row a line. Labels are not kept."""
-    read = [_line(schema, row) for row in rows]
-    starts = np.cumsum([0, *(len(one.keys) for one in read)])
-    keys = np.concatenate([np.empty(0, np.uint64), *(one.keys for one in read)])
-    values = [one.values if len(one.values) else np.ones(len(one.keys), np.float32) for one in read]
-    labels = np.zeros(len(read), np.float32)
-    return Rows(labels, ALL_ONES, starts, keys, np.concatenate([ALL_ONES, *values]))
+    whole = joined([no_rows(), *(_line(schema, row) for row in rows)])
+    return whole._replace(labels=np.zeros_like(whole.labels), weights=ALL_ONES)
 
 
 def _line(schema: Schema, row: Any) -> Rows:
