@@ -100,8 +100,9 @@ def _choose_vocabulary(settings: LmSettings, public: Sequence[Path]) -> str:
     corpus = CorpusFiles(public, settings.text)
 
     def write(file: IO[bytes]) -> None:
-        log.info("Learning a vocabulary from %s.", corpus.source)
         file.write(learn_vocabulary(corpus.passages(), size).encode())
 
+    # Not in `write`: any worker may be the one that learns it, and only the first is heard.
+    log.info("The vocabulary is learned from %s.", corpus.source)
     key = ("vocabulary", tokenizers.__version__, corpus.text, size)
     return cached("lm", corpus.files, key, write).read_text(encoding="utf-8")
