@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+from collections import Counter
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 
 import looseknit
 from looseknit import WorkerLostError
+from looseknit.cluster.control.barrier import Release
 from looseknit.cluster.control.memory import MemoryCoordinator
 
 
@@ -107,6 +109,21 @@ def test_only_one_side_of_a_lasting_partition_writes_the_model(tmp_path, size, s
         assert torch.equal(load_file(file)["0"], model) if rank in writers else not file.exists()
         assert list(file.parent.glob("checkpoints/*/worker*"))
     assert all(isinstance(e, WorkerLostError) and "no majority" in str(e) for e in errors)
+
+
+def add_up(rank):
+    model = nn.Linear(1, 1)
+    with looseknit.distribute(model, torch.optim.SGD(model.parameters())) as job:
+        return [job.sum(rank + number) for number in range(5)]
+
+
+def test_a_barriers_values_are_sent_once_though_heartbeats_cross_them(monkeypatch):
+    sent, encode = Counter(), Release.encode
+    monkeypatch.setattr(Release, "encode", lambda r: sent.update([r.number]) or encode(r))
+    with VirtualTeam(2) as team:
+        team.hosts.network.extra_delay = 1.0
+        assert [worker.result() for worker in team.start_all(add_up)] == [[1, 3, 5, 7, 9]] * 2
+    assert set(sent.values()) == {1}
 
 
 def test_workers_that_are_lost_one_by_one_leave_the_last_with_a_quorum():

@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 _HEARTBEATS, _TICKETS, _READINGS = range(3)
 """Keys that no link has."""
 _LONGEST_PERIOD = 1.25  # any longer might pass for a freeze
-_LARGE_BACKLOG = 1 << 16
 _ISOLATED = (
     "Worker %d cannot reach enough of the others to carry the job on. It trains with those that it "
     "reaches, and will take the others' state if they come back."
@@ -71,7 +70,6 @@ class Agent:
         self.on_tick: Callable[[], None] = lambda: None
         self._transport, self._runtime, self._limits = transport, runtime, limits
         self._counter, self._has_led, self._is_isolated = TicketCounter(), False, False
-        self._released: dict[str, Release] = {}
         self._resignation = Resignation(node, limits)
         self._requests, self._stopped, self._online_at = 0, False, runtime.monotonic()
 
@@ -187,8 +185,7 @@ class Agent:
             return
         node, led, now = self.node, self.node.leads, self._runtime.monotonic()
         for address, beat in node.advance(now):
-            self._drop_release_under_way(address, beat)
-            if beat.entries or beat.release or beat.arrival or not self._is_blocked(address):
+            if beat.is_update or beat.arrival or not self._is_blocked(address):
                 self.router.send(address, Lane.CONTROL, _HEARTBEATS, memoryview(beat.encode()))
         barrier, before = node.barrier, self.known
         self.known = Known(
@@ -201,20 +198,6 @@ class Agent:
             self.on_change(before, self.known)
         self.bulletin.serve(node, self._has_led or node.leads, self._is_isolated, self._advance)
         self.notify()
-
-    def _drop_release_under_way(self, address: str, beat: Heartbeat) -> None:
-        """Each heartbeat that crosses a large one says that its sender still lacks it."""
-        if not beat.release:
-            return
-        peer, is_repeat = (
-            self.router.peers.get(address),
-            self._released.get(address) is beat.release,
-        )
-        self._released[address] = beat.release
-        # New entries of the log are judged by the release that comes with them.
-        if peer and is_repeat and not beat.entries:
-            backlog = peer.channel.outgoing[Lane.CONTROL].backlog
-            beat.release = None if backlog > _LARGE_BACKLOG else beat.release
 
     def _is_briefly_offline(self, now: float) -> bool:
         """If the hub is down, nobody is to be left out for it. If not, the others will act."""

@@ -27,6 +27,8 @@ class Heartbeat:
     """Barriers."""
     follows: int
     """The member that it reports to, which is itself if it leads or would."""
+    updates_heard: int = 0
+    """How many of the other's heartbeats have brought it entries or a release."""
     is_reply: bool = False
     is_urgent: bool = False
     statuses: Mapping[int, Status] = field(default_factory=dict)
@@ -41,6 +43,15 @@ class Heartbeat:
     @property
     def is_from_leader(self) -> bool:
         return self.unheard is not None
+
+    @property
+    def is_update(self) -> bool:
+        return bool(self.entries or self.release)
+
+    @property
+    def standpoint(self) -> tuple[Head, int, int]:
+        """What decides which updates its sender lacks, and will take."""
+        return self.head, self.passed, self.follows
 
     def encode(self) -> bytes:
         plain: dict[str, Any] = vars(self) | {
@@ -58,9 +69,9 @@ class Heartbeat:
         head, precedence, *plain, statuses, unheard, entries, release, arrival, proposals = (
             json.loads(zlib.decompressobj(_WINDOW_BITS, _WORDS).decompress(data, _LONGEST))
         )
-        passed, follows, is_reply, is_urgent = plain
+        passed, follows, updates_heard, is_reply, is_urgent = plain
         return cls(
-            *(Head(*head), tuple(precedence), passed, follows, is_reply, is_urgent),
+            *(Head(*head), tuple(precedence), passed, follows, updates_heard, is_reply, is_urgent),
             statuses={worker: Status(**fields) for worker, fields in statuses},
             unheard=unheard,
             entries=list(map(LogEntry.decode, entries)),

@@ -23,6 +23,8 @@ class _Progress:
     precedence: Precedence
     passed: int = 0
     said: Heartbeat | None = None
+    updates_sent: int = 0
+    updates_heard: int = 0
 
 
 class Replication:
@@ -43,8 +45,14 @@ class Replication:
         return self._progress[address].said if address in self._progress else None
 
     def note_progress(self, sender: str, beat: Heartbeat) -> None:
-        said = replace(beat, entries=(), release=None, arrival=None)
-        self._progress[sender] = _Progress(beat.head, beat.precedence, beat.passed, said)
+        progress = self._progress.setdefault(sender, _Progress(beat.head, beat.precedence))
+        before, progress.said = progress.said, replace(beat, entries=(), release=None, arrival=None)
+        progress.updates_heard += beat.is_update
+        # Every heartbeat that crosses a large update lacks it, and would have it sent again.
+        is_under_way = beat.updates_heard < progress.updates_sent
+        if not (is_under_way and before and before.standpoint == beat.standpoint):
+            progress.head, progress.precedence = beat.head, beat.precedence
+            progress.passed = beat.passed
 
     def learn(self, beat: Heartbeat) -> None:
         """Take what is new in its log, and its release."""
@@ -71,11 +79,12 @@ class Replication:
         """With what that process lacks, which then counts as sent."""
         head, precedence = self.log.head, self.log.membership.precedence
         progress = self._progress.setdefault(address, _Progress(Head(0, ""), precedence))
-        beat = Heartbeat(head, precedence, self.barrier.passed, follows)
+        beat = Heartbeat(head, precedence, self.barrier.passed, follows, progress.updates_heard)
         if entries := self._entries_for(progress):
             beat.entries, progress.head, progress.precedence = entries, head, precedence
         if self._lacks_release(address):
             beat.release, progress.passed = self.barrier.last, self.barrier.passed
+        progress.updates_sent += beat.is_update
         return beat
 
     def _catch_up(self, news: Sequence[LogEntry], beat: Heartbeat) -> None:

@@ -36,12 +36,6 @@ class OutStream:
     def has_unsent(self) -> bool:
         return bool(self._unsent or self._queued)
 
-    @property
-    def backlog(self) -> int:
-        """Bytes that the other end has yet to acknowledge."""
-        waiting = self._unacknowledged, self._unsent, (message for _, message in self._queued)
-        return sum(len(piece) for pieces in waiting for piece in pieces)
-
     def write(self, key: int, message: memoryview) -> None:
         self._queued.append((key, message))
 
