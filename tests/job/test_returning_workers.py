@@ -148,7 +148,7 @@ def test_fast_workers_get_more_batches_and_progress_follows_all(tmp_path, strate
         assert step["progress"] == pytest.approx(done / len(steps), abs=0.15)
 
 
-def follow_progress(rank, run, lengths, stop_at=None):
+def follow_progress(rank, run, lengths, pace, stop_at=None):
     model, seen = nn.Linear(1, 1), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with looseknit.distribute(model, optimizer, run=run) as job:
@@ -159,18 +159,19 @@ def follow_progress(rank, run, lengths, stop_at=None):
                     if epoch == stop_at:
                         job.mean(0)
                         raise RuntimeError("cut short")
-                    sleep(0.04 + 0.001 * rank)
+                    sleep(pace * (1 + rank / 40))
                     optimizer.step()
                     if number:
                         seen.append((job.progress, (epoch + number / 20) / count))
     return seen
 
 
-def test_progress_goes_on_after_a_resume_and_begins_again_in_a_second_loop(tmp_path):
+@pytest.mark.parametrize("pace", [0.04, 0.002], ids=["many heartbeats", "less than one"])
+def test_progress_goes_on_after_a_resume_and_begins_again_in_a_second_loop(tmp_path, pace):
     with VirtualTeam(2) as team:
-        for worker in team.start_all(follow_progress, tmp_path, [8, 4], 6):
+        for worker in team.start_all(follow_progress, tmp_path, [8, 4], pace, 6):
             assert isinstance(worker.outcome(), Exception)
-    for seen in run_virtual(2, follow_progress, tmp_path, [8, 4]):
+    for seen in run_virtual(2, follow_progress, tmp_path, [8, 4], pace):
         told, right = zip(*seen, strict=True)
         assert 0.5 < right[0] < 0.8
         assert told == pytest.approx(right, abs=0.04)

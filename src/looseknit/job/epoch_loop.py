@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from looseknit.cluster.control.status import Status
 from looseknit.errors import UsageError
 from looseknit.job.barriers import Barriers
 from looseknit.job.data import sharding
@@ -39,7 +40,7 @@ class EpochLoop:
         """Those of the `job.epochs` that the loop is in."""
         self._pass: Pass | None = None
         """This epoch's, once its training loader has begun."""
-        self._progress = 0.0
+        self._progress = self._began_at = 0.0
 
     def progress(self) -> float:
         own = self._worker.position.fraction
@@ -229,12 +230,12 @@ class EpochLoop:
         position = self._worker.position
         position.fraction = (position.epoch - epochs.start + part) / len(epochs)
         self._group.own.progress = round(position.epoch + part, 6)
+        self._began_at = self._began_at or self._group.own.progress
 
     def _mean_epochs(self, own: float) -> float:
         """How many the members have done on average, given how many this one has."""
         others = [status.progress for status in self._group.others() if status.progress]
-        then = self._group.statuses.get(self._group.id)
+        then = self._group.statuses.get(self._group.id, Status()).progress or self._began_at
         # Their news is as old as this worker's own status, so they have gone about as far since.
-        since = own - then.progress if then and then.progress else 0.0
-        mean = statistics.fmean([own, *(epochs + since for epochs in others)])
+        mean = statistics.fmean([own, *(epochs + own - then for epochs in others)])
         return min(mean, max([own, *others]))  # a worker that took another's place made a jump
