@@ -87,7 +87,7 @@ with looseknit.distribute(model, optimizer, run="run", checkpoint_seconds=0.2) a
         if iter_num % eval_interval == 0:
             losses = estimate_loss()
             print(f"step {iter_num}: train {losses['train']:.4f}, val loss {losses['val']:.4f}")
-            if losses["val"] < best_val_loss:
+            if losses["val"] < best_val_loss and job.is_leader:
                 best_val_loss = losses["val"]
                 checkpoint = {"model": model.state_dict(), "iter": iter_num, "loss": best_val_loss}
                 torch.save(checkpoint, out_dir / "ckpt.pt")
