@@ -1,4 +1,4 @@
-"""Features whose values lie far from 0."""
+"""Features whose values lie far from 0, or are tiny."""
 
 import numpy as np
 import pytest
@@ -52,8 +52,32 @@ def test_the_saved_model_has_their_pairs(tmp_path, together, workers, memory):
     assert error(run, pairs=0.1) == pytest.approx(summary(run)["rmse"], rel=0.01)
 
 
+def with_zeros(size, seed):
+    """A pressure that is now and then 0, and so absent, and a tiny amount that often is."""
+    random = np.random.default_rng(seed)
+    X = random.normal([100, 0], [8, 0.01], (size, 2)) * (random.random((size, 2)) > [0.005, 0.15])
+    return X, X @ [1 / 8, 100] + random.normal(0, NOISE, size)
+
+
+@pytest.mark.parametrize(
+    ("workers", "memory"), [(1, "1GB"), (1, "100KB"), (2, "1GB"), (2, "100KB")]
+)
+def test_some_rows_may_lack_them(tmp_path, together, workers, memory):
+    (X, y), (X_test, y_test) = with_zeros(4000, 0), with_zeros(500, 9)
+    order = np.argsort(X[:, 0])  # the first rows lack one
+    data = write_libsvm(tmp_path / "a.svm", X[order], y[order])
+    val = write_libsvm(tmp_path / "val.svm", X_test, y_test)
+    run, options = tmp_path / "run", [data, "--val", val, "--memory", memory, "--epochs=8"]
+    train(run, *options) if workers == 1 else together(workers, run, *options)
+    saved = rmse(predictions(run, val), y_test)
+    assert saved < 1.2 * rmse(Ridge(1e-9).fit(X, y).predict(X_test), y_test)
+    assert saved == pytest.approx(summary(run)["rmse"], rel=0.01)
+
+
 def test_a_run_that_is_cut_short_predicts_and_resumes_exactly(tmp_path, monkeypatch):
-    options = [write_libsvm(tmp_path / "a.svm", *draw(2000, 0)), "--epochs=4"]
+    X, y = draw(2000, 0)
+    X = np.column_stack([X, with_zeros(2000, 1)[0]])
+    options = [write_libsvm(tmp_path / "a.svm", X, y), "--epochs=4"]
     whole = train(tmp_path / "whole", *options)
 
     def save_and_die(saver, epoch=None):

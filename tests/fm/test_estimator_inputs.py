@@ -8,9 +8,12 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 import scipy.sparse
-from sklearn.linear_model import Ridge
+from sklearn import datasets
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import root_mean_squared_error
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.model_selection import KFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from support.sparse import clicks, command, predictions, summary, train, write_libsvm
 
 import looseknit
@@ -76,6 +79,52 @@ def test_ids_are_not_taken_for_magnitudes(form):
     peer = Ridge().fit(hot.fit_transform(ids), y).predict(hot.transform(later))
     ours = FMRegressor().fit(form(ids), y).predict(form(later))
     assert root_mean_squared_error(truth, ours) < 1.2 * root_mean_squared_error(truth, peer)
+
+
+def small_tables():
+    X, y = datasets.load_diabetes(scaled=False, return_X_y=True)
+    wine, iris = datasets.load_wine().data, datasets.load_iris().data
+    yield pytest.param(X, y, id="some whole numbers")
+    yield pytest.param(pa.table(dict(zip("abcdefghij", X.T, strict=True))), y, id="a frame")
+    yield pytest.param(datasets.load_diabetes().data, y, id="small values")
+    yield pytest.param(wine[:, 1:], wine[:, 0], id="wine")
+    yield pytest.param(np.round(10 * iris[:, :3]).astype(int), iris[:, 3], id="only whole numbers")
+
+
+@pytest.mark.parametrize(("X", "y"), list(small_tables()))
+def test_a_small_table_of_amounts_is_learnt_as_well_as_by_ridge(X, y):
+    folds = KFold(3, shuffle=True, random_state=0)
+    ridge = cross_val_score(make_pipeline(StandardScaler(), Ridge()), np.asarray(X), y, cv=folds)
+    ours = cross_val_score(FMRegressor(), X, y, cv=folds)
+    assert ours.mean() > ridge.mean() - 0.03
+
+
+def test_whole_amounts_classify_as_well_as_by_logistic_regression():
+    X, y = datasets.load_digits(return_X_y=True)
+    peer, ours = make_pipeline(StandardScaler(), LogisticRegression()), FMClassifier()
+    theirs, own = (
+        m.fit(X[:900:3], y[:900:3] % 2).score(X[1::3], y[1::3] % 2) for m in (peer, ours)
+    )
+    assert own > theirs - 0.02
+    assert ours.coef_.shape == (64,)
+
+
+def test_ids_that_act_only_in_pairs_are_encoded():
+    ids = np.random.default_rng(0).integers(20, size=(3000, 2))
+    y = ids.sum(axis=1) % 2
+    assert FMClassifier().fit(ids[:2500], y[:2500]).score(ids[2500:], y[2500:]) > 0.95
+
+
+def test_a_column_that_counts_the_rows_is_an_amount():
+    X = np.arange(200).reshape(-1, 1)
+    assert FMRegressor().fit(X, 3 * X[:, 0]).coef_ == pytest.approx([3], rel=0.1)
+
+
+def test_a_frame_of_amounts_may_have_gaps():
+    x = np.random.default_rng(0).normal(2008, 10, 1000)
+    gaps = np.arange(1000) % 10 == 0
+    X, y = pa.table({"x": np.where(gaps, np.nan, x)}), np.where(gaps, 2008, x)
+    assert FMRegressor().fit(X, y).score(X, y) > 0.9
 
 
 def test_an_id_is_the_same_among_floats_and_missing_values():

@@ -1,6 +1,7 @@
-"""Features whose values lie far from 0, as years do. Training sees them less their mean.
+"""Features whose values are far from 0, as years are, or tiny. Training sees them standardised.
 
-Only a feature that every row has is centred, so that sparse rows stay sparse.
+Only a feature that most rows have is centred, so that sparse rows stay sparse. A row that lacks it
+has the value 0, as it has for the saved model.
 """
 
 from collections.abc import Iterable, Iterator
@@ -9,11 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.rows import Rows
+from looseknit.fm.rows import Rows, joined
 from looseknit.fm.team import Team
+
+LEAST_SHARE = 0.75
+"""Of the training rows, that must have a feature for it to be centred."""
+LARGE_VALUE = 10.0
+"""A feature with values beyond this is centred, or else trained as if the largest were 1."""
 
 _FAR = 2.0
 """A feature is centred if its mean is more than so many standard deviations from 0."""
+_SMALL_DEVIATION = 0.2
+"""So is one that varies less, whose weight would take too many steps to grow."""
 _TOO_FAR_FOR_FACTORS = 300.0
 """In the data's own units, the pairs' terms would cancel beyond the digits of float32."""
 _MOST_SPREADS = 10.0
@@ -26,6 +34,21 @@ class Centre(NamedTuple):
     mean: float
     spread: float
     """Training divides by it."""
+
+
+class Moments(NamedTuple):
+    """Of a feature's values in all rows."""
+
+    rows: int
+    mean: float
+    deviation: float
+    low: float
+    high: float
+    is_flag: bool
+    """Whether the rows that have it all have the same value."""
+
+    def reach(self, centre: float) -> float:
+        return max(self.high - centre, centre - self.low)
 
 
 class Centres:
@@ -48,56 +71,66 @@ class Centres:
         places = np.minimum(self.ids.searchsorted(ids), len(self.ids) - 1)
         return np.where(self.ids[places] == ids, self.means[places], 0)
 
-    def completed(self, rows: Rows) -> Rows:
-        """With an entry of 0 wherever a row lacks a centred feature, for `subtract` to change."""
+    def applied(self, rows: Rows) -> Rows:
+        """As training sees them, with an entry for every centred feature."""
         if not self or not rows.size:
             return rows
-        lacks = np.concatenate([_first_entries(part, self.ids) < 0 for part in slices_of(rows)])
-        if len(rows.values) and not lacks.any():
-            return rows
-        row, feature = np.nonzero(lacks)
+        return joined([self._subtracted(part) for part in slices_of(rows)])
+
+    def _subtracted(self, rows: Rows) -> Rows:
+        values, entries = rows.all_values().copy(), _first_entries(rows, self.ids)
+        has = entries >= 0
+        values[entries[has]] -= np.broadcast_to(self.means, has.shape)[has]
+        row, feature = np.nonzero(~has)
         ends = rows.starts[row + 1]
-        values = rows.values if len(rows.values) else np.ones(len(rows.keys), np.float32)
         return rows._replace(
-            starts=rows.starts + np.append(0, np.cumsum(lacks.sum(axis=1))),
+            starts=rows.starts + np.append(0, np.cumsum((~has).sum(axis=1))),
             keys=np.insert(rows.keys, ends, self.ids[feature]),
-            values=np.insert(values, ends, 0),
+            values=np.insert(values, ends, -self.means[feature]),
         )
 
-    def subtract(self, rows: Rows) -> None:
-        """From the values of completed rows, in place."""
-        for part in slices_of(rows):
-            part.values[_first_entries(part, self.ids)] -= self.means
 
-    def applied(self, rows: Rows) -> Rows:
-        """As training sees them."""
-        if self:
-            rows = self.completed(rows)
-            self.subtract(rows := rows._replace(values=rows.values.copy()))
-        return rows
-
-
-def choose_centres(parts: Iterable[Rows], team: Team) -> Centres:
-    """Every worker calls it at once, with `slices_of` its rows. Their keys are ids."""
+def choose_centres(moments: dict[int, Moments]) -> Centres:
     return Centres(
         {
-            id: _centre(seen.mean, max(seen.deviation, seen.reach(seen.mean) / _MOST_SPREADS))
-            for id, seen in _in_every_row(parts, team).items()
-            if seen.rows >= _FEWEST_ROWS
-            and seen.low < seen.high
-            and abs(seen.mean) > _FAR * seen.deviation
+            id: _centre(own.mean, max(own.deviation, own.reach(own.mean) / _MOST_SPREADS))
+            for id, own in moments.items()
+            if own.rows >= _FEWEST_ROWS and not own.is_flag and _is_far_from_standard(own)
         }
     )
 
 
-def widen_centres(known: Centres, parts: Iterable[Rows], team: Team) -> Centres:
+def widen_centres(known: Centres, moments: dict[int, Moments]) -> Centres:
     """Values that have moved far, as a time does, would make each step of training overshoot."""
     by_id = dict(known.by_id)
-    for id, seen in _in_every_row(parts, team).items():
+    for id, old in known.by_id.items():
         # With room for rounding, so that the same rows never widen anything twice.
-        if (old := by_id.get(id)) and seen.reach(old.mean) > 1.1 * _MOST_SPREADS * old.spread:
-            by_id[id] = _centre(old.mean, seen.reach(old.mean))
+        if (reach := moments[id].reach(old.mean)) > 1.1 * _MOST_SPREADS * old.spread:
+            by_id[id] = _centre(old.mean, reach)
     return Centres(by_id)
+
+
+def moments_of(ids: Array, parts: Iterable[Rows], team: Team) -> dict[int, Moments]:
+    """Every worker calls it at once, with the same ascending ids and `slices_of` its rows."""
+    if not len(ids):
+        return {}
+    size, sums = 0, np.zeros((3, len(ids)))
+    least = np.full((2, len(ids)), np.finfo(np.float64).max)  # of the values and their negatives
+    for rows in parts:
+        entries = _first_entries(rows, ids)
+        has, x = entries >= 0, np.append(rows.all_values(), 0.0)[entries]
+        size, sums = size + rows.size, sums + np.sum([has, x, x * x], axis=1)
+        least = np.minimum(least, np.where(has, [x, -x], np.inf).min(axis=1))
+    sizes, all_sums, all_least = zip(
+        *team.gather([size, sums.tolist(), least.tolist()]), strict=True
+    )
+    shares, means, squares = np.sum(all_sums, axis=0) / max(size := sum(sizes), 1)
+    lows, highs = np.min(all_least, axis=0) * [[1], [-1]]
+    are_flags = lows >= highs
+    lows, highs = np.where(shares < 1, [np.minimum(lows, 0), np.maximum(highs, 0)], [lows, highs])
+    columns = ids, means, np.sqrt(np.maximum(squares - means**2, 0)), lows, highs, are_flags
+    by_feature = zip(*(column.tolist() for column in columns), strict=True)
+    return {id: Moments(size, *own) for id, *own in by_feature}
 
 
 def slices_of(rows: Rows) -> Iterator[Rows]:
@@ -112,51 +145,14 @@ def slices_of(rows: Rows) -> Iterator[Rows]:
         )
 
 
-class _Seen(NamedTuple):
-    rows: int
-    mean: float
-    deviation: float
-    low: float
-    high: float
-
-    def reach(self, centre: float) -> float:
-        return max(self.high - centre, centre - self.low)
+def _is_far_from_standard(own: Moments) -> bool:
+    is_offset = abs(own.mean) > _FAR * own.deviation
+    return is_offset or own.deviation < _SMALL_DEVIATION or own.reach(0) > LARGE_VALUE
 
 
 def _centre(mean: float, spread: float) -> Centre:
     spread = max(spread, 1e-5 * abs(mean), 1e-20)  # or float32's rounding would be magnified
     return Centre(float(np.float32(mean)), float(np.float32(spread)))
-
-
-def _in_every_row(parts: Iterable[Rows], team: Team) -> dict[int, _Seen]:
-    surveys = [survey for survey in team.gather(_survey(parts)) if survey[0]]
-    size, seen = sum(survey[0] for survey in surveys), {}
-    tables = [dict(zip(ids, sums, strict=True)) for _, ids, sums in surveys]
-    for id in sorted(set.intersection(*map(set, tables)) if tables else ()):
-        totals, squares, lows, highs = zip(*(table[id] for table in tables), strict=True)
-        mean = sum(totals) / size
-        deviation = max(sum(squares) / size - mean**2, 0) ** 0.5
-        seen[id] = _Seen(size, mean, deviation, min(lows), max(highs))
-    return seen
-
-
-def _survey(parts: Iterable[Rows]) -> tuple[int, list[int], list[list[float]]]:
-    """The rows, the ids that all have, and each one's sum, sum of squares, least and greatest."""
-    size, ids, sums = 0, np.empty(0, np.uint64), np.empty((0, 4))
-    for rows in parts:
-        if not size and len(rows.values):
-            ids = np.unique(rows.keys[: rows.starts[1]])
-            sums = np.tile([0, 0, np.inf, -np.inf], (len(ids), 1))
-        size += rows.size
-        if not len(ids) or not len(rows.values):
-            return size, [], []
-        entries = _first_entries(rows, ids)
-        in_all = (entries >= 0).all(axis=0)
-        ids, sums, x = ids[in_all], sums[in_all], rows.values[entries[:, in_all]].astype(np.float64)
-        sums[:, :2] += np.column_stack([x.sum(axis=0), (x * x).sum(axis=0)])
-        sums[:, 2] = np.minimum(sums[:, 2], x.min(axis=0))
-        sums[:, 3] = np.maximum(sums[:, 3], x.max(axis=0))
-    return size, ids.tolist(), sums.tolist()
 
 
 def _first_entries(rows: Rows, ids: Array) -> Array:

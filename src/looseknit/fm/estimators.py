@@ -22,21 +22,22 @@ from sklearn.utils.validation import (
 
 from looseknit.errors import UsageError, quoted
 from looseknit.files.columns import plain
-from looseknit.fm.engine import Engine
 from looseknit.fm.fit import Figures
-from looseknit.fm.fitted import Fitted
+from looseknit.fm.fitted import Fitted, cross_validated_loss
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.memory_table import MemoryTable, needs_encoding
 from looseknit.fm.model_file import Folded
 from looseknit.fm.reading.schema import Columns, Schema
 from looseknit.fm.recipe import dim_of
 from looseknit.fm.rows import ALL_ONES, Rows, unless_ones
-from looseknit.fm.scores import outputs_of, probabilities
+from looseknit.fm.scores import probabilities
 from looseknit.fm.settings import LearningSettings, Loss, Solver
 from looseknit.runs.folder import RunFolder
 from looseknit.settings import complaint
 
 _NOT_OF_LEARNING = {"encode", "categorical", "numeric", "random_state", "n_jobs"}
+_MOST_ROWS_TO_COMPARE = 20_000
+"""More fill so many bins that amounts lose little by being encoded."""
 
 
 class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
@@ -134,17 +135,28 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
             raise UsageError("Every sample weight is zero.")
         if not before:
             self.__dict__.pop("_fitted", None)
-        rows = self._more_rows(X) if before else self._first_rows(X, y, labels, partial)
-        if rows.size != len(labels):
-            raise UsageError(f"X has {rows.size:,} rows, and y has {len(labels):,}.")
+        rows = (
+            self._more_rows(X)
+            if before
+            else self._first_rows(X, y, labels, weights, settings, partial)
+        )
+        rows = _labelled(rows, labels)
         self.__dict__.pop("_fitted", None)  # if training diverges, there must be none
-        rows, threads = rows._replace(labels=labels), effective_n_jobs(self.n_jobs)
+        threads = effective_n_jobs(self.n_jobs)
         self._fitted = Fitted.train(rows, weights, settings, threads, partial, before)
         history, self.history_ = self._fitted.history, self._fitted.epochs
         self.n_iter_ = history.earlier + history.epoch
         return self
 
-    def _first_rows(self, X: Any, y: Any, labels: Array, partial: bool) -> Rows:
+    def _first_rows(
+        self,
+        X: Any,
+        y: Any,
+        labels: Array,
+        weights: Array,
+        settings: LearningSettings,
+        partial: bool,
+    ) -> Rows:
         """These decide, for good, whether X is a table or a matrix."""
         categorical, numeric = (
             [] if given is None else [given] if isinstance(given, str) else list(given)
@@ -152,8 +164,14 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
         )
         if self.encode is False and (categorical or numeric):
             raise UsageError("categorical and numeric have no effect with encode=False.")
+        encode = True if categorical or numeric else self.encode
+        if encode is None:
+            encode = needs_encoding(X)
+        if encode is None:  # the first rows of a stream do not show what its ids will teach
+            is_small = not partial and len(labels) <= _MOST_ROWS_TO_COMPARE
+            encode = not is_small or _is_better_encoded(X, labels, weights, settings)
         self._columns = None
-        if self.encode or categorical or numeric or (self.encode is None and needs_encoding(X)):
+        if encode:
             table, name = MemoryTable(X), getattr(y, "name", None)
             columns = table.choose_columns(labels, name, categorical, numeric, partial)
             validate_data(self, X, skip_check_array=True)
@@ -174,7 +192,7 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
                     )
             rows, self._columns = table.training_rows(self._columns)
             return rows
-        matrix = check_array(X, accept_sparse="csr", dtype=np.float32, input_name="X")
+        matrix = _checked(X)
         if matrix.shape[1] <= self.n_features_in_:
             return self._rows(X)
         known = list(getattr(self, "feature_names_in_", ()))
@@ -189,7 +207,7 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
         if self._columns:
             return MemoryTable(X).rows(self._columns)
         if getattr(X, "shape", ())[1:2] in [(n,) for n in self._widths - {self.n_features_in_}]:
-            return _as_rows(check_array(X, accept_sparse="csr", dtype=np.float32, input_name="X"))
+            return _as_rows(_checked(X))
         return _as_rows(validate_data(self, X, accept_sparse="csr", dtype=np.float32, reset=False))
 
     def _targets(self, y: Any, numeric: bool) -> Array:
@@ -210,9 +228,7 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
 
     def _outputs(self, X: Any) -> Array:
         check_is_fitted(self)
-        engine = Engine(self._fitted.model, effective_n_jobs(self.n_jobs))
-        margins = engine.margins(engine.with_keys(engine.model.centres.applied(self._rows(X))))
-        return outputs_of(margins, self._fitted.lineage.objective)
+        return self._fitted.outputs(self._rows(X), effective_n_jobs(self.n_jobs))
 
     def _folded(self) -> Folded:
         check_is_fitted(self)
@@ -247,7 +263,7 @@ class FMClassifier(ClassifierMixin, _FactorizationMachine):  # type: ignore[misc
 
     The parameters are the options of `looseknit train fm`, and None is an option's default.
     `random_state` is `--seed`, and `n_jobs` is `--threads`. X is encoded as that command encodes
-    a table if it holds text, categories or numbers like ids; `encode` overrules that.
+    a table if it holds text, categories or numbers that act as ids; `encode` overrules that.
 
         FMClassifier(dim=8).fit(X, y).predict_proba(X)[:, 1]
     """
@@ -347,6 +363,28 @@ def _two_classes(y: Any) -> Array:
     if len(classes) < 2:
         raise UsageError("The data has one class, and a classifier needs two.")
     return classes
+
+
+def _is_better_encoded(X: Any, labels: Array, weights: Array, settings: LearningSettings) -> bool:
+    """Ids and amounts can look alike. Only the labels tell them apart."""
+    plain_rows, table = _labelled(_as_rows(_checked(X)), labels), MemoryTable(X)
+    try:
+        columns = table.choose_columns(labels, None, [], [], is_partial=False)
+    except UsageError:  # such as that no column would be learnt from
+        return False
+    encoded_rows = _labelled(table.training_rows(columns)[0], labels)
+    encoded = cross_validated_loss(encoded_rows, weights, settings)
+    return encoded < cross_validated_loss(plain_rows, weights, settings)
+
+
+def _labelled(rows: Rows, labels: Array) -> Rows:
+    if rows.size != len(labels):
+        raise UsageError(f"X has {rows.size:,} rows, and y has {len(labels):,}.")
+    return rows._replace(labels=labels)
+
+
+def _checked(X: Any) -> Any:
+    return check_array(X, accept_sparse="csr", dtype=np.float32, input_name="X")
 
 
 def _as_rows(X: Any) -> Rows:

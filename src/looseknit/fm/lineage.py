@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from looseknit.fm.centres import choose_centres, widen_centres
+from looseknit.fm.centres import widen_centres
 from looseknit.fm.data.dataset import Dataset
 from looseknit.fm.data.loading import Facts
 from looseknit.fm.data.tally import RowTally
@@ -71,11 +71,7 @@ def pose(
         objective = objective._replace(offset=before.offset, scale=before.scale)
         if recipe.solver == "sgd" and before.recipe.solver != "sgd":
             _slow_down(model, objective, before.rows.rows)
-    if not before and recipe.scale_values and recipe.intercept:  # which takes up the means
-        model.centres = choose_centres(data.uncentred(), engine.team)
-    elif before and model.centres:
-        model.widen(widen_centres(model.centres, data.uncentred(), engine.team), before.recipe.l1)
-    data.centre()
+        model.widen(widen_centres(model.centres, data.moments), before.recipe.l1)
     model.settle(recipe.v_threshold, facts.train_digest not in counted, recipe.scale_values)
     if before and recipe.solver == "sgd" and _ftrl_of(recipe) != _ftrl_of(before.recipe):
         adopt(model.parameters, recipe)

@@ -20,6 +20,7 @@ from looseknit.fm.reading.column_types import choose_columns
 from looseknit.fm.reading.kinds import FoundKinds, add_kinds, with_kinds
 from looseknit.fm.reading.parquet import ParquetWithLists
 from looseknit.fm.reading.python_cells import CellWriter
+from looseknit.fm.reading.roles import NAME_OF_A_THING, NAME_OF_AN_ID
 from looseknit.fm.reading.schema import Columns
 from looseknit.fm.reading.spreading import spread
 from looseknit.fm.reading.tables import TableRows
@@ -31,15 +32,24 @@ _DENSE_SHARE = 0.25
 """Counts, as of words, are mostly 0, and ids are not."""
 
 
-def needs_encoding(X: Any) -> bool:
-    """Whether X has anything but magnitudes: text, categories, times, or numbers like ids."""
+def needs_encoding(X: Any) -> bool | None:
+    """Whether X has anything but magnitudes: text, categories, times, ids, or gaps in a frame.
+
+    None if it has whole numbers that may be either, and that a matrix could hold.
+    """
     if scipy.sparse.issparse(X) or hasattr(X, "sparse"):  # pandas' has that only if it is
         return False
     if _is_frame(X):
-        columns = list(_named_columns(X).values())
-        if not all(_is_number(column.type) for column in columns):
+        named = _named_columns(X)
+        if not all(_is_number(column.type) for column in named.values()):
             return True
-        return any(_is_whole_beyond_one(_as_floats(column)) for column in columns)
+        columns = list(map(_as_floats, named.values()))
+        if not all(map(_fits_a_matrix, columns)):
+            return True
+        whole = [n for n, one in zip(named, columns, strict=True) if _is_whole_beyond_one(one)]
+        if any(NAME_OF_AN_ID.search(name) or NAME_OF_A_THING.search(name) for name in whole):
+            return True
+        return None if whole else False
     cells = np.asarray(X)
     if cells.ndim != 2 or cells.dtype.kind not in "iufOUS":
         return False
@@ -47,8 +57,10 @@ def needs_encoding(X: Any) -> bool:
         if cells.dtype.kind != "O" or any(isinstance(cell, str) for cell in cells.flat):
             return True
         cells = cells.astype(np.float64)
-    whole = [np.mean(column != 0) for column in cells.T if _is_whole_beyond_one(column)]
-    return bool(whole) and bool(np.mean(whole) > _DENSE_SHARE)
+    filled = [np.mean(column != 0) for column in cells.T if _is_whole_beyond_one(column)]
+    if not filled or np.mean(filled) <= _DENSE_SHARE:
+        return False
+    return None if _fits_a_matrix(cells) else True
 
 
 class MemoryTable(ParquetWithLists):
@@ -56,7 +68,7 @@ class MemoryTable(ParquetWithLists):
 
     def __init__(self, X: Any) -> None:
         named = _named_columns(X)
-        self.path, self._nested_as_json = Path("X"), False
+        self.path, self._nested_as_json, self._whole_floats = Path("X"), False, True
         self.first_row, self._columns = list(named), list(map(_decoded, named.values()))
         self.has_names = _has_names(X)
         self._categories = [n for n, column in named.items() if pa.types.is_dictionary(column.type)]
@@ -245,6 +257,10 @@ def _is_number(kind: Any) -> bool:
 
 def _as_floats(column: Any) -> Array:
     return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def _fits_a_matrix(numbers: Array) -> bool:
+    return bool((np.abs(numbers) < np.finfo(np.float32).max).all())
 
 
 def _is_whole(numbers: Array) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from looseknit.fm.centres import Centres
+from looseknit.fm.centres import LARGE_VALUE, Centres
 from looseknit.fm.index import UNKNOWN, Index
 from looseknit.fm.kernels.compiling import Array, at, kernel
 from looseknit.fm.kernels.lanes import aligned, padded
@@ -13,9 +13,6 @@ from looseknit.fm.rows import ALL_ONES
 
 Piece = dict[str, Array]
 """Some features with all that is known of them, as a checkpoint stores them."""
-
-LARGE_VALUE = 10.0
-"""A feature with values beyond this is trained as if the largest were 1."""
 
 _STATE = ("w", "z", "root")
 _NO_IDS = np.empty(0, np.uint64)
@@ -45,6 +42,10 @@ class Model:
     def features_met(self) -> int:
         """Since the last `settle`."""
         return int(np.count_nonzero(self._sightings))
+
+    def ids_met(self, times: float) -> Array:
+        """Those met at least so often since the last `settle`."""
+        return self.index.ids[np.flatnonzero(self._sightings >= max(times, 1))]
 
     def blank(self) -> Parameters:
         intercept, cells, used = np.zeros(1, CELL), np.zeros(1, CELL), np.ones(1, np.int32)

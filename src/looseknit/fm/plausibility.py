@@ -85,7 +85,7 @@ def _means(problem: Problem) -> _Means:
             y, p = (rows.labels > 0).astype(np.float64), probabilities(outputs)
         else:
             y, p = rows.labels.astype(np.float64) / objective.scale, outputs / objective.scale
-        weights = rows.weights if len(rows.weights) else np.ones(rows.size)
+        weights = rows.all_weights()
         terms = y, p, y * y, p * p, y * p, np.abs(y), np.abs(p), np.abs(y - p)
         sums += [np.sum(weights * term) for term in terms]
         weight += float(np.sum(weights, dtype=np.float64))

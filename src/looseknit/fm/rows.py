@@ -34,6 +34,12 @@ class Rows(NamedTuple):
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self)
 
+    def all_weights(self) -> Array:
+        return _or_ones(self.weights, self.size)
+
+    def all_values(self) -> Array:
+        return _or_ones(self.values, len(self.keys))
+
     def take(self, chosen: Array) -> "Rows":
         """A copy of the rows with those numbers."""
         starts = np.zeros(len(chosen) + 1, np.int64)
@@ -82,25 +88,23 @@ def room_for(rows: int, entries: int, key: type = np.uint64) -> Rows:
 
 
 def joined(parts: Sequence[Rows]) -> Rows:
-    def or_ones(arrays: Sequence[Array], sizes: Sequence[Array]) -> Array:
-        if not any(map(len, arrays)):
-            return ALL_ONES
-        both = zip(arrays, sizes, strict=True)
-        return np.concatenate([a if len(a) else np.ones(len(like), np.float32) for a, like in both])
-
     labels, weights, starts, keys, values = zip(*parts, strict=True)
     ends = np.cumsum(np.concatenate([[0], *map(np.diff, starts)]))
     return Rows(
         np.concatenate(labels),
-        or_ones(weights, labels),
+        np.concatenate([p.all_weights() for p in parts]) if any(map(len, weights)) else ALL_ONES,
         ends,
         np.concatenate(keys),
-        or_ones(values, keys),
+        np.concatenate([p.all_values() for p in parts]) if any(map(len, values)) else ALL_ONES,
     )
 
 
 def unless_ones(array: Array) -> Array:
     return array if (array != 1).any() else ALL_ONES
+
+
+def _or_ones(array: Array, size: int) -> Array:
+    return array if len(array) else np.ones(size, np.float32)
 
 
 @kernel

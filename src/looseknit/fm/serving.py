@@ -106,7 +106,7 @@ class Server:
         """Of each entry, times its value."""
         parameters = self._engine.model.parameters
         places = parameters.cells["row"][rows.keys]
-        scales = (places > 0) * (rows.values if len(rows.values) else np.float32(1))
+        scales = (places > 0) * rows.all_values()
         return parameters.factors[np.maximum(places, 0), : self._spec.dim] * scales[:, None]
 
     def _outputs(self, margins: Array) -> Array:

@@ -116,6 +116,11 @@ class LearningSettings(Settings):
     early_stopping: int | None = Field(None, ge=0)
     """Stop after so many epochs with no better validation loss. 0 runs all, and keeps the last."""
 
+    @property
+    def allows_centring(self) -> bool:
+        """The intercept takes up the features' means."""
+        return self.intercept is not False
+
     def check(self, spell: Callable[[str], str] = option) -> None:
         """For what no single option shows. `spell` gives a setting's name as the user wrote it."""
         for name, solvers in _SOLVERS_OF.items():

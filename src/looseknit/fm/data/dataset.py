@@ -8,11 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from looseknit.fm.centres import slices_of
+from looseknit.fm.centres import LEAST_SHARE, Moments, choose_centres, moments_of, slices_of
 from looseknit.fm.data.cache import Cache
 from looseknit.fm.data.pile import Pile
 from looseknit.fm.engine import Engine, batches_of
-from looseknit.fm.index import UNKNOWN
+from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.rows import Rows, no_rows
 from looseknit.fm.threads import in_order
 
@@ -20,19 +20,26 @@ log = logging.getLogger(__name__)
 
 Part = Literal["train", "held"]
 
-_NO_FEATURE = 0x9E3779B97F4A7C15
+_PARTS: tuple[Part, ...] = ("train", "held")
 _BLOCK_BYTES = 1 << 19
 # The rest of the budget is for orders, scores, and blocks on their way.
 _SHARE_IN_MEMORY, _SHARE_OF_A_WINDOW = 0.5, 0.15
 
 
 class Dataset:
-    def __init__(self, engine: Engine, cache: Cache | None = None, budget: float = np.inf) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        cache: Cache | None = None,
+        budget: float = np.inf,
+        chooses_centres: bool = False,
+    ) -> None:
         """With no cache, all rows stay in memory."""
+        self.moments: dict[int, Moments] = {}
+        """Of the centred features, after `finish`."""
+        self._chooses_centres, self._rows_met, self._has_values = chooses_centres, 0, False
         self._engine, self._cache, self._budget = engine, cache, budget
-        # Held-out rows keep their ids until every training row has been met.
-        keys: dict[Part, type] = {"train": engine.key, "held": np.uint64}
-        self._piles = {part: Pile(key, _SHARE_OF_A_WINDOW * budget) for part, key in keys.items()}
+        self._piles = {part: self._new_pile(part) for part in _PARTS}
         self._whole: dict[Part, Rows] = {}
         self._weight_unit = 1.0
 
@@ -42,8 +49,7 @@ class Dataset:
 
     def add(self, train: Rows, held: Rows) -> None:
         """Every worker calls it equally often."""
-        train, held = map(self._engine.model.centres.completed, (self._engine.deal(train), held))
-        keyed = self._engine.meet(train)
+        keyed = self._meet(train := self._engine.deal(train))
         if self.on_disk:
             self._write("train", train)
             self._write("held", held)
@@ -54,10 +60,26 @@ class Dataset:
         if self._cache and in_memory > _SHARE_IN_MEMORY * self._budget:
             self._spill()
 
+    def meet_cached(self) -> None:
+        """In place of `add`, if an earlier run filled the cache. Every worker calls it."""
+        for rows in self._engine.team.in_step(self._cached("train"), no_rows()):
+            self._meet(rows)
+
     def finish(self) -> None:
-        """Every worker calls it."""
-        parts = [no_rows()] * 2 if self.on_disk else [p.finish() for p in self._piles.values()]
-        self._whole["train"], self._whole["held"] = self._engine.keep(*parts)
+        """Every worker calls it. Rows in memory are centred now, and others as they are read."""
+        engine, model = self._engine, self._engine.model
+        for part in _PARTS:
+            self._whole[part] = no_rows() if self.on_disk else self._piles.pop(part).finish()
+        ids = self._common_ids() if self._chooses_centres else model.centres.ids
+        self.moments = moments_of(ids, itertools.chain(*map(self._with_ids, _PARTS)), engine.team)
+        if self._chooses_centres:
+            model.centres = choose_centres(self.moments)
+        for part in _PARTS if model.centres and not self.on_disk else ():
+            pile = self._new_pile(part)
+            for rows in map(model.centres.applied, self._with_ids(part)):
+                pile.add(engine.with_keys(rows) if part == "train" else rows)
+            self._whole[part] = pile.finish()
+        self._whole["train"], self._whole["held"] = engine.keep(*map(self._whole.pop, _PARTS))
         self._piles = {}
 
     def divide_weights(self, unit: float) -> None:
@@ -66,20 +88,6 @@ class Dataset:
         if not self.on_disk:
             self._whole["train"] = _with_weights_over(unit, self._whole["train"])
 
-    def uncentred(self) -> Iterator[Rows]:
-        """All rows, a few at a time and with ids, between `finish` and `centre`."""
-        for part in ("train", "held"):
-            if self.on_disk:
-                yield from self.cached(part)
-            else:
-                yield from map(self._with_ids, slices_of(self._whole[part]))
-
-    def centre(self) -> None:
-        """Once, after `finish`. Rows from disk are centred as they are read."""
-        if (centres := self._engine.model.centres) and not self.on_disk:
-            for rows in self.uncentred():
-                centres.subtract(rows)
-
     def windows(self, part: Part, random: np.random.Generator | None = None) -> Iterator[Rows]:
         """As many rows at a time as fit. From disk, `random` chooses which blocks go together."""
         if not self.on_disk:
@@ -87,7 +95,7 @@ class Dataset:
             return
         window = _SHARE_OF_A_WINDOW * self._budget
         pile = Pile(self._engine.key, window + _BLOCK_BYTES)
-        for rows in self.cached(part, random, keyed=True):
+        for rows in self._cached(part, random, keyed=True):
             pile.add(rows)
             if pile.nbytes > window:
                 yield pile.finish()
@@ -101,30 +109,44 @@ class Dataset:
             evenly = np.linspace(0, rows.size - 1, most).astype(np.int64)
             yield rows if rows.size <= most else rows.take(evenly)
 
-    def cached(
+    def _cached(
         self, part: Part, random: np.random.Generator | None = None, keyed: bool = False
     ) -> Iterator[Rows]:
-        cache = self._cache
+        cache, engine = self._cache, self._engine
         assert cache
         blocks = cache.blocks[part]
 
         def read(number: int) -> Rows:
             unit = self._weight_unit if part == "train" else 1
             rows = _with_weights_over(unit, cache.read(part, blocks[number]))
-            centres = self._engine.model.centres
-            return (
-                self._engine.with_keys(centres.applied(rows)) if keyed else centres.completed(rows)
-            )
+            return engine.with_keys(engine.model.centres.applied(rows)) if keyed else rows
 
         order = random.permutation(len(blocks)) if random else range(len(blocks))
         return in_order((functools.partial(read, number) for number in order), self._engine.threads)
 
-    def _with_ids(self, rows: Rows) -> Rows:
-        """It shares their values."""
-        ids = self._engine.ids_of(rows.keys)
-        if self._engine.key == np.uint32:  # the slot of unknown features must not pass for id 0
-            ids[rows.keys == UNKNOWN] = _NO_FEATURE
-        return rows._replace(keys=ids)
+    def _new_pile(self, part: Part) -> Pile:
+        """Held-out rows keep their ids until every training row has been met."""
+        key = self._engine.key if part == "train" else np.uint64
+        return Pile(key, _SHARE_OF_A_WINDOW * self._budget)
+
+    def _meet(self, rows: Rows) -> Rows:
+        self._rows_met += rows.size
+        self._has_values |= bool(len(rows.values))
+        return self._engine.meet(rows)
+
+    def _common_ids(self) -> Array:
+        """Of the features that enough rows have to be centred, unless every value is 1."""
+        team, model = self._engine.team, self._engine.model
+        rows, with_values = team.total([self._rows_met, self._has_values])
+        own = model.ids_met(LEAST_SHARE * rows).tolist() if with_values else []
+        return np.array(sorted(itertools.chain(*team.gather(own))), np.uint64)
+
+    def _with_ids(self, part: Part) -> Iterator[Rows]:
+        """A few rows at a time, as they were read, during `finish`."""
+        if self.on_disk:
+            yield from self._cached(part)
+        for rows in slices_of(self._whole[part]):
+            yield rows._replace(keys=self._engine.ids_of(rows.keys)) if part == "train" else rows
 
     def _spill(self) -> None:
         assert self._cache
@@ -146,5 +168,4 @@ class Dataset:
 def _with_weights_over(unit: float, rows: Rows) -> Rows:
     if unit == 1:
         return rows
-    weights = rows.weights if len(rows.weights) else np.ones(rows.size, np.float32)
-    return rows._replace(weights=(weights / np.float64(unit)).astype(np.float32))
+    return rows._replace(weights=(rows.all_weights() / np.float64(unit)).astype(np.float32))

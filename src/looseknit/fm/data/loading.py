@@ -13,7 +13,6 @@ from looseknit.errors import InputLostError, UsageError
 from looseknit.fm.data.cache import Cache
 from looseknit.fm.data.dataset import Dataset
 from looseknit.fm.data.tally import RowTally, is_other
-from looseknit.fm.engine import Engine
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.mixing import fill_uniform
 from looseknit.fm.reading.blocks import Block
@@ -105,14 +104,13 @@ def fill(dataset: Dataset, blocks: Blocks, split: Split, team: Team) -> Facts:
 
 
 def fill_or_reuse(
-    dataset: Dataset, cache: Cache, reader: Reader, blocks: Blocks, split: Split, engine: Engine
+    dataset: Dataset, cache: Cache, reader: Reader, blocks: Blocks, split: Split, team: Team
 ) -> Facts:
-    team, stored = engine.team, cache.reopen()
+    stored = cache.reopen()
     if all(team.gather(stored is not None)):
         log.info("Using the rows that are cached in %s.", cache.folder)
         try:
-            for rows in team.in_step(dataset.cached("train"), no_rows()):
-                engine.meet(rows)
+            dataset.meet_cached()
         except InputLostError as error:
             raise UsageError(f"{error} Run the command again, and it is made anew.") from None
         dataset.finish()

@@ -30,8 +30,10 @@ class Pile:
 
     def add(self, rows: Rows) -> None:
         labels, weights, starts, keys, values = self._columns
-        weights.extend_or_ones(rows.weights, labels.size, rows.size)
-        values.extend_or_ones(rows.values, keys.size, len(rows.keys))
+        if len(rows.weights) or weights.size:
+            weights.extend_from(labels.size, rows.all_weights())
+        if len(rows.values) or values.size:
+            values.extend_from(keys.size, rows.all_values())
         starts.extend(rows.starts[1:] + keys.size)
         labels.extend(rows.labels)
         keys.extend(rows.keys)
@@ -54,11 +56,10 @@ class _Column:
             self._segments[-1][start : start + len(part)] = part
             self.size += len(part)
 
-    def extend_or_ones(self, more: Array, before: int, count: int) -> None:
-        if len(more) and not self.size:
-            self.extend(np.broadcast_to(np.float32(1), before))
-        if len(more) or self.size:
-            self.extend(more if len(more) else np.broadcast_to(np.float32(1), count))
+    def extend_from(self, start: int, more: Array) -> None:
+        """Blocks before it that gave nothing had all ones."""
+        self.extend(np.broadcast_to(np.float32(1), start - self.size))
+        self.extend(more)
 
     def joined(self) -> Array:
         """Each segment is freed once it is copied, so memory never holds the rows twice."""

@@ -45,7 +45,7 @@ class Sources:
     split: Split
     schema: Schema
     engine: Engine
-    guesses_loss: bool
+    is_first_training: bool
 
     @staticmethod
     def find(
@@ -69,20 +69,21 @@ class Sources:
         if share is None:
             share = min(DEFAULT_VAL_SHARE, _MOST_BYTES_ASIDE / max(sum(map(size_of, train)), 1))
         split = Split(share, command.learning.seed, first_held_file=len(train))
-        guesses_loss = not spec and not command.learning.loss
-        return Sources(command, [*train, *val], split, schema, engine, guesses_loss)
+        return Sources(command, [*train, *val], split, schema, engine, is_first_training=not spec)
 
     @contextmanager
     def loaded(self, folder: Path, budget: int) -> Iterator[tuple[Dataset, Facts, Schema]]:
         """The facts, and the schema's kinds of cells, are of all workers' rows. `folder` takes
         those that exceed the budget."""
         engine, team, settings = self.engine, self.engine.team, self.command.input
+        learning = self.command.learning
+        may_centre = self.command.difacto is None and learning.allows_centring
         stamps = [stamp(path) for path in self.files]
         how = self.schema.model_dump(exclude={"columns": {"kinds", "integer_lengths"}})
         source = [stamps, self.split, how, settings.model_dump(), budget]
         source.append(engine.deals_rows)
         with closing(Cache(folder, source)) as cache:
-            data = Dataset(engine, cache, budget)
+            data = Dataset(engine, cache, budget, self.is_first_training and may_centre)
             reader = Reader(
                 self.schema,
                 settings,
@@ -95,14 +96,14 @@ class Sources:
             held = self.split.first_held_file  # each part is shared out by itself
             parts = reader.blocks(self.files[:held]), reader.blocks(self.files[held:], held)
             blocks = itertools.chain(*parts)
-            facts = fill_or_reuse(data, cache, reader, blocks, self.split, engine).over(team)
+            facts = fill_or_reuse(data, cache, reader, blocks, self.split, team).over(team)
             report_bad_rows(facts.bad, facts.first_bad, settings.max_bad_rows)
             if not facts.train.rows or (self.files[held:] and not facts.held.rows):
                 names = map(str, self.files[held:]) if facts.train.rows else self.command.data
                 raise UsageError(f"There are no rows in {', '.join(names)}.")
             if not facts.train.entries:
                 raise UsageError(f"No row of {', '.join(self.command.data)} has a feature.")
-            if self.guesses_loss:
+            if self.is_first_training and not learning.loss:
                 refuse_stray_labels(facts)
             yield data, facts, self._with_kinds(reader.kinds)
 

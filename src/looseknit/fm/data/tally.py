@@ -29,7 +29,7 @@ class RowTally:
     @staticmethod
     def of(rows: Rows) -> "RowTally":
         labels = rows.labels.astype(np.float64)
-        weights = rows.weights.astype(np.float64) if len(rows.weights) else np.ones(rows.size)
+        weights = rows.all_weights().astype(np.float64)
         counts = int((labels > 0).sum()), int(is_other(labels).sum())
         weight, positive, total, squares = (
             float((weights * term).sum()) for term in (1, labels > 0, labels, labels * labels)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,10 @@ _SAMPLED_ROWS = 8192
 
 
 class ParquetWithLists(Parquet):
-    whole_floats = True
-    """As in `Columns`."""
+    def __init__(self, path: Path, whole_floats: bool) -> None:
+        """`whole_floats` is as in `Columns`."""
+        super().__init__(path)
+        self._whole_floats = whole_floats
 
     def spread_parts(self, header: bool, most: int) -> Iterator[TablePart]:
         """A group of rows can only be read from its start."""
@@ -42,7 +45,7 @@ class ParquetWithLists(Parquet):
             if (text := lists_as_text(batch.column(position))) is not None:
                 return text
         column, text = batch.column(position), super()._as_text(batch, position)
-        if self.whole_floats and column.type == pa.float64():
+        if self._whole_floats and column.type == pa.float64():
             numbers = column.to_numpy(zero_copy_only=False)
             whole = (abs(numbers) >= 1e10) & (abs(numbers) < 2**53) & (np.floor(numbers) == numbers)
             if whole.any():  # ids with a gap become floats, which Arrow writes with exponents

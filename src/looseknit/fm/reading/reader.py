@@ -167,7 +167,7 @@ class Reader:
             from looseknit.fm.reading.tables import TableRows, open_table
 
             least = min(2, self.labelled + len({*columns.features} - {*columns.partitions}))
-            if (table := open_table(path, format, least)).first_row:
+            if (table := open_table(path, format, least, columns.whole_floats)).first_row:
                 rows = TableRows(table, columns, self.labelled, self.keep, self.training)
                 if self.training:
                     self._warn_of_unknown(path, rows.names, columns)

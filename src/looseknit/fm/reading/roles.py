@@ -26,7 +26,7 @@ _MOST_TYPED_VALUES = 1000
 _THINGS = "user|item|movie|product|customer"
 NAME_OF_A_THING = re.compile(rf"({_THINGS})[\W_]?id$|^({_THINGS})$", re.IGNORECASE)
 """Such ids come again tomorrow, even if each comes once today."""
-_NAME_OF_AN_ID = re.compile(rf"(?i:(^|[\W_]|{_THINGS})id$)|[a-z]I[dD]$")
+NAME_OF_AN_ID = re.compile(rf"(?i:(^|[\W_]|{_THINGS})id$)|[a-z]I[dD]$")
 _NAME_OF_A_COUNTER = re.compile(r"^(unnamed: \d+|index|idx|row([\W_]?(no|num|number))?)$", re.I)
 _WRITTEN_FOR_PEOPLE = r"^\s*[-+(\x{2212}]?[$€£]?\s?\d[\d.,'\x{a0}\x{202f} ]*\s?[%€)]?\s*$"
 
@@ -76,7 +76,7 @@ class ColumnSample:
 
     def guessed(self) -> Role:
         """Whole numbers may be codes or amounts."""
-        cells, found, is_id = self._cells, self._found, _NAME_OF_AN_ID.search(self._name)
+        cells, found, is_id = self._cells, self._found, NAME_OF_AN_ID.search(self._name)
         if list_columns.holds_lists(cells) or len(found) < len(cells):
             if time_columns.is_written_as_dates(cells):
                 return self._time()

@@ -26,11 +26,11 @@ from looseknit.fm.reading.spreading import SampledTable
 from looseknit.fm.rows import ALL_ONES, Rows, unless_ones
 
 
-def open_table(path: Path, format: str, least: int = 2) -> SampledTable:
+def open_table(path: Path, format: str, least: int = 2, whole_floats: bool = True) -> SampledTable:
     if format == "parquet":
         from looseknit.fm.reading.parquet import ParquetWithLists
 
-        return ParquetWithLists(path)
+        return ParquetWithLists(path, whole_floats)
     return SampledDelimited(path, least)
 
 
@@ -84,8 +84,6 @@ class TableRows:
     ) -> None:
         self._table, self._columns, self._features = table, columns, Features(columns)
         self._training = training
-        if hasattr(table, "whole_floats"):
-            table.whole_floats = columns.whole_floats
         self._named = NamedTable.like(table, columns.header, columns.names, columns.label)
         self.names = names = self._named.names
         self._targets = [name for name in (columns.label, columns.weight) if name and labelled]

@@ -7,12 +7,13 @@ from functools import partial
 
 import numpy as np
 
+from looseknit.fm.centres import LARGE_VALUE
 from looseknit.fm.engine import Engine, Pace, Route, batches_of
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.kernels.gradients import BatchWeights, Objective
 from looseknit.fm.kernels.messages import find_owners
 from looseknit.fm.kernels.updates import Parameters, Rule, add_up, push
-from looseknit.fm.model import LARGE_VALUE, Model
+from looseknit.fm.model import Model
 from looseknit.fm.rows import Rows, joined
 from looseknit.fm.sharded.buffers import RoundBuffers
 from looseknit.fm.sharded.local_training import LocalTraining, TrainingRound

@@ -42,7 +42,7 @@ def _curvature(problem: Problem) -> BatchWeights:
     random = np.random.default_rng([problem.recipe.seed, engine.team.rank])
     for rows in engine.team.in_step(problem.data.windows("train"), no_rows(engine.key)):
         margins = engine.margins(rows)
-        bends = rows.weights if len(rows.weights) else np.ones(rows.size)
+        bends = rows.all_weights()
         if problem.objective.logistic:
             chances = probabilities(outputs_of(margins, problem.objective))
             bends = bends * chances * (1 - chances)
