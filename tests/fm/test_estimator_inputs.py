@@ -9,6 +9,7 @@ import pyarrow.parquet
 import pytest
 import scipy.sparse
 from sklearn import datasets
+from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import root_mean_squared_error
 from sklearn.model_selection import KFold, cross_val_score
@@ -282,6 +283,22 @@ def test_a_stream_keeps_text_ids_that_do_not_repeat_in_its_first_part():
     model.partial_fit(pa.table({"shop": ["a", "b"] * 200}), [0, 1] * 200)
     low, high = model.predict(pa.table({"shop": ["a", "b"]}))
     assert low + 0.5 < high
+
+
+def test_a_fit_that_fails_leaves_no_model_under_its_classes():
+    X, y = clicks(100)
+    model = FMClassifier().fit(X, y)
+    with pytest.raises(UsageError, match="lr is -1"):
+        model.set_params(lr=-1).fit(X, np.array(["b", "a"])[y])
+    with pytest.raises(NotFittedError):
+        model.predict(X)
+
+
+def test_pandas_gap_is_an_empty_cell_among_cells_of_several_types():
+    gap, y = pytest.importorskip("pandas").NA, [1, 5, 3] * 20
+    frames = [pandas_frame({"shop": [7, "b", cell] * 20}) for cell in (gap, None)]
+    a, b = (FMRegressor().fit(X, y).predict(X) for X in frames)
+    np.testing.assert_array_equal(a, b)
 
 
 def test_a_frames_lists_are_several_values():

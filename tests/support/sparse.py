@@ -10,7 +10,7 @@ import safetensors.numpy
 import scipy.sparse
 
 from looseknit.cli import main
-from looseknit.fm.data.pile import Pile
+from looseknit.fm.data.row_buffer import RowBuffer
 from looseknit.fm.reading.reader import Reader, choose_schema
 from looseknit.fm.rows import Rows
 from looseknit.fm.settings import ColumnSettings, InputSettings
@@ -52,12 +52,12 @@ def as_rows(X, y, weights=()):
 
 
 def read_rows(*paths, labelled=True, format=None, max_bad_rows=0, threads=1, **columns):
-    paths, pile = list(map(Path, paths)), Pile(np.uint64, 1 << 20)
+    paths, buffer = list(map(Path, paths)), RowBuffer(np.uint64, 1 << 20)
     schema = choose_schema(paths, format, ColumnSettings(**columns))
     settings = InputSettings(format=format, max_bad_rows=max_bad_rows)
     for _, block in Reader(schema, settings, threads, labelled).blocks(paths):
-        pile.add(block.rows)
-    return pile.finish()
+        buffer.add(block.rows)
+    return buffer.finish()
 
 
 def listed(rows):

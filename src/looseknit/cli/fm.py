@@ -69,7 +69,7 @@ def checked(command: Command, folder: RunFolder) -> Command:
         earlier = RunFolder.at(command.init_from)
         if earlier.path.resolve() == folder.path.resolve():
             raise UsageError(f"{folder.path} is the run to go on from. Write to another folder.")
-        # Whether the earlier share applies is known only once the rows are: see `fm.course`.
+        # Whether the earlier share applies is known only once the rows are: see `fm.training_plan`.
         given = {"val_share": command.learning.val_share}
         command = continuing(command, earlier)
         command.learning = command.learning.model_copy(update=given)

@@ -124,8 +124,10 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
         super().__setstate__(copy.deepcopy(state))  # joblib may have mapped the arrays read-only
 
     def _train(self, X: Any, y: Any, labels: Array, sample_weight: Any, partial: bool) -> Self:
-        settings = self._settings()
         before = self._fitted if partial and self.__sklearn_is_fitted__() else None
+        if not before:  # if this fails, the old model must not pass for one of the new classes
+            self.__dict__.pop("_fitted", None)
+        settings = self._settings()
         if before and dim_of(settings) != before.model.dim:
             raise UsageError("dim has changed since the model was fitted. Call fit to start anew.")
         weights = _check_sample_weight(
@@ -133,8 +135,6 @@ class _FactorizationMachine(BaseEstimator):  # type: ignore[misc]
         )
         if not weights.any():
             raise UsageError("Every sample weight is zero.")
-        if not before:
-            self.__dict__.pop("_fitted", None)
         rows = (
             self._more_rows(X)
             if before
@@ -369,7 +369,7 @@ def _is_better_encoded(X: Any, labels: Array, weights: Array, settings: Learning
     """Ids and amounts can look alike. Only the labels tell them apart."""
     plain_rows, table = _labelled(_as_rows(_checked(X)), labels), MemoryTable(X)
     try:
-        columns = table.choose_columns(labels, None, [], [], is_partial=False)
+        columns = table.choose_columns(labels, None, [], [], begins_a_stream=False)
     except UsageError:  # such as that no column would be learnt from
         return False
     encoded_rows = _labelled(table.training_rows(columns)[0], labels)

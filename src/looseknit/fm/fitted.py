@@ -13,7 +13,7 @@ from looseknit.fm.data.loading import Facts, Split, fill
 from looseknit.fm.engine import Engine
 from looseknit.fm.fit import Figures, Fit, FitDivergedError, FitHistory
 from looseknit.fm.kernels.compiling import Array
-from looseknit.fm.lineage import Lineage, pose, tally_with
+from looseknit.fm.lineage import Lineage, set_up, tally_with
 from looseknit.fm.model import Model
 from looseknit.fm.model_file import model_bytes
 from looseknit.fm.reading.blocks import Block
@@ -70,7 +70,7 @@ class Fitted:
         unit = earlier.recipe.penalty_unit if earlier else scale.unit
         recipe = choose_recipe(settings, tally_with(facts, earlier), 1, unit, weight_unit=1.0)
         recipe = replace(recipe, epochs=1) if one_pass else recipe
-        problem, lineage = pose(engine, data, facts, recipe, earlier)
+        problem, lineage = set_up(engine, data, facts, recipe, earlier)
         history = FitHistory(before.history.earlier + before.history.epoch if before else 0)
         fit = Fit(problem, facts.held.rows > 0, history)
         epochs = list(fit.epochs())

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -61,7 +60,7 @@ def tally_with(facts: Facts, before: Lineage | None) -> RowTally:
     return before.rows + facts.train if before else facts.train
 
 
-def pose(
+def set_up(
     engine: Engine, data: Dataset, facts: Facts, recipe: Recipe, before: Lineage | None
 ) -> tuple[Problem, Lineage]:
     """`facts` are of all workers' rows."""
@@ -70,7 +69,7 @@ def pose(
     if before:
         objective = objective._replace(offset=before.offset, scale=before.scale)
         if recipe.solver == "sgd" and before.recipe.solver != "sgd":
-            _slow_down(model, objective, before.rows.rows)
+            _estimate_gradient_sums(model, objective, before.rows.rows)
         model.widen(widen_centres(model.centres, data.moments), before.recipe.l1)
     model.settle(recipe.v_threshold, facts.train_digest not in counted, recipe.scale_values)
     if before and recipe.solver == "sgd" and _ftrl_of(recipe) != _ftrl_of(before.recipe):
@@ -97,7 +96,7 @@ def in_weights_of(unit: float, model: Model, lineage: Lineage) -> Lineage:
     return replace(lineage, recipe=replace(recipe, weight_unit=unit, penalty_unit=unit))
 
 
-def _slow_down(model: Model, objective: Objective, rows: int) -> None:
+def _estimate_gradient_sums(model: Model, objective: Objective, rows: int) -> None:
     """The batch solvers keep no sums of squared gradients, and sgd's rates fall with those."""
     now, chance = model.parameters, probabilities(np.array(objective.offset))
     a_row = chance * (1 - chance) if objective.logistic else 1.0
@@ -108,5 +107,5 @@ def _slow_down(model: Model, objective: Objective, rows: int) -> None:
     now.factors[now.cells["row"][holders], model.width :] = roots[holders, None]
 
 
-def _ftrl_of(recipe: Recipe) -> Any:
+def _ftrl_of(recipe: Recipe) -> tuple[str, float, float, float]:
     return recipe.solver, recipe.lr, recipe.lr_beta, recipe.l1

@@ -13,13 +13,13 @@ import scipy.sparse
 from looseknit.errors import UsageError, quoted
 from looseknit.files.cells import TablePart
 from looseknit.files.columns import plain
-from looseknit.fm.data.pile import Pile
+from looseknit.fm.data.row_buffer import RowBuffer
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.reading.cell_kernels import ROUNDED
 from looseknit.fm.reading.column_types import choose_columns
 from looseknit.fm.reading.kinds import FoundKinds, add_kinds, with_kinds
 from looseknit.fm.reading.parquet import ParquetWithLists
-from looseknit.fm.reading.python_cells import CellWriter
+from looseknit.fm.reading.python_cells import CellWriter, is_gap
 from looseknit.fm.reading.roles import NAME_OF_A_THING, NAME_OF_AN_ID
 from looseknit.fm.reading.schema import Columns
 from looseknit.fm.reading.spreading import spread
@@ -54,7 +54,7 @@ def needs_encoding(X: Any) -> bool | None:
     if cells.ndim != 2 or cells.dtype.kind not in "iufOUS":
         return False
     if cells.dtype.kind in "OUS":
-        if cells.dtype.kind != "O" or any(isinstance(cell, str) for cell in cells.flat):
+        if cells.dtype.kind != "O" or any(isinstance(c, str) or is_gap(c) for c in cells.flat):
             return True
         cells = cells.astype(np.float64)
     filled = [np.mean(column != 0) for column in cells.T if _is_whole_beyond_one(column)]
@@ -92,7 +92,7 @@ class MemoryTable(ParquetWithLists):
         label: object,
         categorical: Sequence[str | int],
         numeric: Sequence[str | int],
-        is_partial: bool,
+        begins_a_stream: bool,
     ) -> Columns:
         """`label` is the name for the labels' column in files, unless a column of X has it."""
         names, own = [plain(name) for name in self.first_row], (self.first_row, self._columns)
@@ -105,17 +105,9 @@ class MemoryTable(ParquetWithLists):
         self.first_row, self._columns = [*own[0], name], [*own[1], pa.array(labels)]
         try:
             given = ColumnSettings(label=name, categorical=codes, numeric=amounts)
-            chosen = choose_columns(self, given, begins_a_stream=is_partial)
+            chosen = choose_columns(self, given, begins_a_stream=begins_a_stream)
         finally:
             self.first_row, self._columns = own
-        if is_partial:  # ids that do not repeat in the first rows will in later ones
-            guessed = chosen.numeric.keys() - {*amounts, *chosen.categorical}
-            pairs = zip(names, self._columns, strict=True)
-            ids = [n for n, column in pairs if n in guessed and pa.types.is_integer(column.type)]
-            kinds: dict[str, Any] = chosen.kinds | {name: [] for name in ids}
-            chosen = chosen.model_copy(
-                update={"categorical": chosen.categorical + ids, "kinds": kinds}
-            )
         return chosen.model_copy(update={"header": self.has_names})
 
     def training_rows(self, columns: Columns) -> tuple[Rows, Columns]:
@@ -146,14 +138,17 @@ class MemoryTable(ParquetWithLists):
                     f"{len(trained)} features as input."
                 )
             self.first_row = trained
-        pile, named = Pile(np.uint64, _SEGMENT_BYTES), columns.model_copy(update={"header": True})
+        buffer, named = (
+            RowBuffer(np.uint64, _SEGMENT_BYTES),
+            columns.model_copy(update={"header": True}),
+        )
         found: FoundKinds = {}
         for job in TableRows(self, named, labelled=False, keep=[], training=training).jobs():
             if (block := job()).bad:
                 raise UsageError(block.describe(0))
-            pile.add(block.rows)
+            buffer.add(block.rows)
             add_kinds(found, block.kinds)
-        return pile.finish(), found
+        return buffer.finish(), found
 
     def _name_of(self, column: str | int) -> str:
         if isinstance(column, str):
@@ -205,7 +200,7 @@ def _as_arrow(column: Any) -> Any:
     try:
         array = pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # cells of several types, as a file would hold them
-        return pa.array([None if cell is None or cell != cell else str(cell) for cell in column])
+        return pa.array([None if is_gap(cell) else str(cell) for cell in column])
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 

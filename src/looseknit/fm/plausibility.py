@@ -4,7 +4,9 @@ Each measure is a squared distance, in standard errors, beyond what drift explai
 rows' weights by it leaves them the pull of a few rows, however many and however wrong they are.
 """
 
+import logging
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,8 @@ import numpy as np
 from looseknit.fm.rows import no_rows
 from looseknit.fm.scores import outputs_of, probabilities
 from looseknit.fm.solvers.base import Problem
+
+log = logging.getLogger(__name__)
 
 _DRIFT = 2.0
 """A rate or an amount may honestly change by this factor."""
@@ -21,12 +25,6 @@ _LEAST_SLOPE = 0.25
 """Of labels against predictions. It is 1 for a model that has not overfitted."""
 _BY_CHANCE = 2.0
 """Standard errors."""
-
-
-class Surprise(NamedTuple):
-    excess: float
-    """Up to 1, the labels are plausible."""
-    reason: str
 
 
 class _Means(NamedTuple):
@@ -42,7 +40,24 @@ class _Means(NamedTuple):
     error_size: float
 
 
-def surprise_of(problem: Problem, earlier_rows: int) -> Surprise:
+def discounted_if_implausible(problem: Problem, earlier_rows: int) -> Problem:
+    """At their full weight, such rows would pull every prediction towards their labels."""
+    distance, reason = _greatest_distance(problem)
+    # What a model of few rows expects is itself unsure.
+    evidence = problem.rows.weight / (1 + problem.rows.rows / max(earlier_rows, 1))
+    if (excess := distance * evidence) <= 1:
+        return problem
+    log.warning(
+        "The labels %s, so these %s rows count as %.0f. Check for labels that are late, "
+        "picked or in other units. If the change is real, train anew on recent rows.",
+        *(reason, f"{problem.rows.rows:,}", max(problem.rows.rows / excess, 1)),
+    )
+    recipe = replace(problem.recipe, weight_unit=(problem.recipe.weight_unit or 1) * excess)
+    return replace(problem.with_weights_over(excess), recipe=recipe)
+
+
+def _greatest_distance(problem: Problem) -> tuple[float, str]:
+    """For one row, with what it says of the labels."""
     mean, objective = _means(problem), problem.objective
     label_spread = math.sqrt(max(mean.label_square - mean.label**2, 0))
     spread = math.sqrt(max(mean.prediction_square - mean.prediction**2, 0))
@@ -65,10 +80,7 @@ def surprise_of(problem: Problem, earlier_rows: int) -> Surprise:
             (_beyond_drift(spread, label_spread), "vary far less than the model expects"),
             (_beyond_drift(mean.error_size, max(usual, 1)), "are far from the model's predictions"),
         ]
-    excess, reason = max(of_a_row)
-    # What a model of few rows expects is itself unsure.
-    evidence = problem.rows.weight / (1 + problem.rows.rows / max(earlier_rows, 1))
-    return Surprise(excess * evidence, reason)
+    return max(of_a_row)
 
 
 def _beyond_drift(larger: float, smaller: float) -> float:

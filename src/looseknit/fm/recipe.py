@@ -88,7 +88,7 @@ def choose_recipe(
     rows: RowTally,
     workers: int = 1,
     penalty_unit: float = 1.0,
-    **fine: Any,
+    **overrides: Any,
 ) -> Recipe:
     """`rows` are all that the model will have learnt from."""
     loss = settings.loss or ("squared" if rows.other_labels else "logistic")
@@ -100,7 +100,7 @@ def choose_recipe(
     if settings.batch_size:
         chosen.pop("batch_growth", None)
     chosen |= {"loss": loss, "dim": dim_of(settings), "penalty_unit": penalty_unit}
-    return Recipe(**chosen | fine)
+    return Recipe(**chosen | overrides)
 
 
 def choose_objective(recipe: Recipe, rows: RowTally) -> Objective:

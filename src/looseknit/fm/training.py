@@ -15,7 +15,6 @@ from looseknit.cluster.fault_settings import FaultSettings
 from looseknit.errors import InputLostError, LooseknitError, UsageError
 from looseknit.fm.checkpoints import Shelf, UnsavedError
 from looseknit.fm.command import Command, Spec, read_run
-from looseknit.fm.course import Course
 from looseknit.fm.data.dataset import Dataset
 from looseknit.fm.data.loading import Facts
 from looseknit.fm.data.sources import Sources, cache_folder
@@ -30,6 +29,7 @@ from looseknit.fm.settings import ResourceSettings
 from looseknit.fm.solvers.base import Problem
 from looseknit.fm.start import Start, continue_from, require_same_input, resume_from
 from looseknit.fm.summary import summarise
+from looseknit.fm.training_plan import TrainingPlan
 from looseknit.fm.workers import working
 from looseknit.progress import showing_progress
 from looseknit.runs.folder import RunFolder
@@ -63,14 +63,14 @@ class Training:
             stack.enter_context(self.session.locked(token, engine.team.rank))
             self.session.find_run()
             start, spec = self._find_start(engine)
-            course = Course(self.command, start, engine)
+            plan = TrainingPlan(self.command, start, engine)
             data, facts, sources = stack.enter_context(
-                self._loaded(course, spec, engine, start.resumed)
+                self._loaded(plan, spec, engine, start.resumed)
             )
             if start.resumed:
                 require_same_input(start, facts, sources.files, self.session.out.path)
                 log.info("Resuming in epoch %d.", start.history.epoch + 1)
-            problem, lineage = course.pose(data, facts)
+            problem, lineage = plan.set_up(data, facts)
             self._begin(
                 Spec(loss=problem.recipe.loss, dim=dim, input=sources.schema), start, engine
             )
@@ -96,19 +96,19 @@ class Training:
 
     @contextmanager
     def _loaded(
-        self, course: Course, spec: Spec | None, engine: Engine, resumed: bool
+        self, plan: TrainingPlan, spec: Spec | None, engine: Engine, resumed: bool
     ) -> Iterator[tuple[Dataset, Facts, Sources]]:
         """The rows are split as they were last time, and read again if they need another split."""
-        found = Sources.find(course.command, self.directory, spec, engine, resumed)
+        found = Sources.find(plan.command, self.directory, spec, engine, resumed)
         while True:
-            share = found.split.share * course.sets_aside
+            share = found.split.share * plan.sets_aside
             sources = replace(found, split=found.split._replace(share=share))
             with (
                 cache_folder(self.resources.cache, self.session.out, sources) as cache,
                 sources.loaded(cache, self.resources.budget()) as (data, facts, schema),
             ):
-                course.consider(facts)
-                if share == found.split.share * course.sets_aside:
+                plan.choose_split(facts)
+                if share == found.split.share * plan.sets_aside:
                     yield data, facts, replace(sources, schema=schema)
                     return
             del data

@@ -10,7 +10,7 @@ import numpy as np
 
 from looseknit.fm.centres import LEAST_SHARE, Moments, choose_centres, moments_of, slices_of
 from looseknit.fm.data.cache import Cache
-from looseknit.fm.data.pile import Pile
+from looseknit.fm.data.row_buffer import RowBuffer
 from looseknit.fm.engine import Engine, batches_of
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.rows import Rows, no_rows
@@ -39,7 +39,7 @@ class Dataset:
         """Of the centred features, after `finish`."""
         self._chooses_centres, self._rows_met, self._has_values = chooses_centres, 0, False
         self._engine, self._cache, self._budget = engine, cache, budget
-        self._piles = {part: self._new_pile(part) for part in _PARTS}
+        self._buffers = {part: self._new_buffer(part) for part in _PARTS}
         self._whole: dict[Part, Rows] = {}
         self._weight_unit = 1.0
 
@@ -54,9 +54,9 @@ class Dataset:
             self._write("train", train)
             self._write("held", held)
             return
-        self._piles["train"].add(keyed)
-        self._piles["held"].add(held)
-        in_memory = sum(pile.nbytes for pile in self._piles.values())
+        self._buffers["train"].add(keyed)
+        self._buffers["held"].add(held)
+        in_memory = sum(buffer.nbytes for buffer in self._buffers.values())
         if self._cache and in_memory > _SHARE_IN_MEMORY * self._budget:
             self._spill()
 
@@ -69,18 +69,18 @@ class Dataset:
         """Every worker calls it. Rows in memory are centred now, and others as they are read."""
         engine, model = self._engine, self._engine.model
         for part in _PARTS:
-            self._whole[part] = no_rows() if self.on_disk else self._piles.pop(part).finish()
+            self._whole[part] = no_rows() if self.on_disk else self._buffers.pop(part).finish()
         ids = self._common_ids() if self._chooses_centres else model.centres.ids
         self.moments = moments_of(ids, itertools.chain(*map(self._with_ids, _PARTS)), engine.team)
         if self._chooses_centres:
             model.centres = choose_centres(self.moments)
         for part in _PARTS if model.centres and not self.on_disk else ():
-            pile = self._new_pile(part)
+            buffer = self._new_buffer(part)
             for rows in map(model.centres.applied, self._with_ids(part)):
-                pile.add(engine.with_keys(rows) if part == "train" else rows)
-            self._whole[part] = pile.finish()
+                buffer.add(engine.with_keys(rows) if part == "train" else rows)
+            self._whole[part] = buffer.finish()
         self._whole["train"], self._whole["held"] = engine.keep(*map(self._whole.pop, _PARTS))
-        self._piles = {}
+        self._buffers = {}
 
     def divide_weights(self, unit: float) -> None:
         """Those of the training rows, after `finish`."""
@@ -94,14 +94,14 @@ class Dataset:
             yield self._whole[part]
             return
         window = _SHARE_OF_A_WINDOW * self._budget
-        pile = Pile(self._engine.key, window + _BLOCK_BYTES)
+        buffer = RowBuffer(self._engine.key, window + _BLOCK_BYTES)
         for rows in self._cached(part, random, keyed=True):
-            pile.add(rows)
-            if pile.nbytes > window:
-                yield pile.finish()
-                pile = Pile(self._engine.key, window + _BLOCK_BYTES)
-        if pile.size:
-            yield pile.finish()
+            buffer.add(rows)
+            if buffer.nbytes > window:
+                yield buffer.finish()
+                buffer = RowBuffer(self._engine.key, window + _BLOCK_BYTES)
+        if buffer.size:
+            yield buffer.finish()
 
     def sample(self, most: int) -> Iterator[Rows]:
         """Of the training rows, as one window."""
@@ -124,10 +124,10 @@ class Dataset:
         order = random.permutation(len(blocks)) if random else range(len(blocks))
         return in_order((functools.partial(read, number) for number in order), self._engine.threads)
 
-    def _new_pile(self, part: Part) -> Pile:
+    def _new_buffer(self, part: Part) -> RowBuffer:
         """Held-out rows keep their ids until every training row has been met."""
         key = self._engine.key if part == "train" else np.uint64
-        return Pile(key, _SHARE_OF_A_WINDOW * self._budget)
+        return RowBuffer(key, _SHARE_OF_A_WINDOW * self._budget)
 
     def _meet(self, rows: Rows) -> Rows:
         self._rows_met += rows.size
@@ -151,8 +151,8 @@ class Dataset:
     def _spill(self) -> None:
         assert self._cache
         log.info("The rows need more than --memory, so they are kept in %s.", self._cache.folder)
-        for part in list(self._piles):
-            rows = self._piles.pop(part).finish()
+        for part in list(self._buffers):
+            rows = self._buffers.pop(part).finish()
             size = max(1, rows.size * _BLOCK_BYTES // rows.nbytes)
             for chosen in batches_of(np.arange(rows.size), size):
                 block = rows.take(chosen)

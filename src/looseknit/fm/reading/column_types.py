@@ -182,7 +182,7 @@ def _roles(
         elif len(folders) == 1:
             roles[name] = Role(left_out="the same in every folder")
         else:
-            roles[name] = role = own.guessed()
+            roles[name] = role = own.guessed(begins_a_stream)
             is_plain = not role.time and not role.left_out
             # One number, or none, does not show whether a column has codes or amounts.
             is_unclear = name in constant and (is_update or not role.has_text)

@@ -19,6 +19,10 @@ _PLURALS = {"integer": "integers", "fraction": "fractions", "boolean": "booleans
 _PLURALS |= {"padded": "integers with zeros in front", "rounded": "very large floats"}
 
 
+def is_gap(value: Any) -> bool:
+    return type(value).__name__ in _GAPS or (np.isscalar(value) and value != value)
+
+
 class CellWriter:
     """For one column."""
 
@@ -76,14 +80,14 @@ class CellWriter:
             return str(int(value)), "integer"
         if isinstance(value, float | np.floating | decimal.Decimal):
             return self._real(value)
-        if type(value).__name__ in _GAPS:
+        if is_gap(value):
             return "", None
         if isinstance(value, bytes | bytearray | memoryview):
             if (text := str(value, errors="surrogateescape")).strip().isprintable():
                 return text, None
             raise self._refusal(value, "it is not UTF-8 text")
         if isinstance(value, np.datetime64):
-            return ("", None) if np.isnat(value) else (str(value), "time")
+            return str(value), "time"
         if isinstance(value, datetime.date):
             return str(value), "time" if isinstance(value, datetime.datetime) else "date"
         if hasattr(value, "as_py"):  # Arrow's scalars

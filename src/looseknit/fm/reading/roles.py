@@ -74,8 +74,9 @@ class ColumnSample:
                 return Role(time=TimeColumn(edges=edges))
         return self._plain("categorical" in roles, "numeric" in roles)
 
-    def guessed(self) -> Role:
-        """Whole numbers may be codes or amounts."""
+    def guessed(self, begins_a_stream: bool) -> Role:
+        """Whole numbers may be codes or amounts. Codes that do not repeat in the first rows of a
+        stream will in later ones."""
         cells, found, is_id = self._cells, self._found, NAME_OF_AN_ID.search(self._name)
         if list_columns.holds_lists(cells) or len(found) < len(cells):
             if time_columns.is_written_as_dates(cells):
@@ -94,7 +95,7 @@ class ColumnSample:
             return self._plain(True, False)
         if distinct == len(found) and self._counts_rows():
             return Role(left_out="the rows' numbers")
-        return self._plain(distinct < len(found) or len(found) < len(cells), True)
+        return self._plain(begins_a_stream or distinct < len(cells), True)
 
     def _plain(self, as_category: bool, as_number: bool) -> Role:
         if not as_category:

@@ -13,7 +13,7 @@ _LARGEST_SEGMENT = 256 << 20
 _WORTH_HUGE_PAGES = 32 << 20
 
 
-class Pile:
+class RowBuffer:
     def __init__(self, key: type, segment_bytes: float) -> None:
         """A segment takes memory only as it is written. Joining several takes that of one more."""
         segment = int(min(segment_bytes, _LARGEST_SEGMENT))

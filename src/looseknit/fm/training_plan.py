@@ -11,8 +11,8 @@ from looseknit.fm.data.dataset import Dataset
 from looseknit.fm.data.loading import Facts
 from looseknit.fm.data.tally import RowTally
 from looseknit.fm.engine import Engine
-from looseknit.fm.lineage import Lineage, in_weights_of, pose, tally_with
-from looseknit.fm.plausibility import surprise_of
+from looseknit.fm.lineage import Lineage, in_weights_of, set_up, tally_with
+from looseknit.fm.plausibility import discounted_if_implausible
 from looseknit.fm.recipe import Recipe, choose_recipe
 from looseknit.fm.solvers.anchor import anchor_of
 from looseknit.fm.solvers.base import Problem
@@ -23,41 +23,41 @@ log = logging.getLogger(__name__)
 _MOST_PASSES = 5
 
 
-class Course:
+class TrainingPlan:
     def __init__(self, command: Command, start: Start, engine: Engine) -> None:
         self._start, self._engine, self._given = start, engine, command.learning
         share, before = command.learning.val_share, start.lineage
         self.sets_aside = not before or before.sets_aside or share is not None
-        """Whether rows are kept back to validate on. `consider` may change it."""
+        """Whether rows are kept back to validate on, until `choose_split` has seen them."""
         if before and share is None and not command.val:
             learning = command.learning.model_copy(update={"val_share": before.val_share})
             command = command.model_copy(update={"learning": learning})
         self.command = command
-        self._considered = not before or start.resumed
+        self._has_chosen_split = not before or start.resumed
 
-    def consider(self, facts: Facts) -> None:
+    def choose_split(self, facts: Facts) -> None:
         """New rows are all trained on: no later run would see those that were kept back."""
         before, given = self._start.lineage, self._given
-        if before and not self._considered and not self._are_the_last(facts):
+        if before and not self._has_chosen_split and not self._are_the_last(facts):
             asked = given.val_share is not None or given.epochs is not None
             self.sets_aside = asked or before.has_met(facts) or self._hold_all_so_far(facts)
-        self._considered = True
+        self._has_chosen_split = True
 
-    def pose(self, data: Dataset, facts: Facts) -> tuple[Problem, Lineage]:
+    def set_up(self, data: Dataset, facts: Facts) -> tuple[Problem, Lineage]:
         start, engine, before = self._start, self._engine, self._start.lineage
         if before and start.resumed:
-            problem, lineage = pose(engine, data, facts, before.recipe, before)
+            problem, lineage = set_up(engine, data, facts, before.recipe, before)
             return replace(problem, anchor=start.anchor), lineage
         if before and not before.recipe.weight_unit and self.command.difacto is None:
             unit = 1.0 if facts.train.has_repeats else before.rows.mean_weight
             before = in_weights_of(unit, engine.model, before)
         are_new = bool(before) and not self._are_the_last(facts)
         if before and are_new:
-            before = self._meeting(facts, before)
+            before = self._before_other_rows(facts, before)
         recipe = self._recipe(facts, before, are_new)
         self._drop_what_no_longer_holds(facts, recipe)
         counts = engine.model.counts.copy()
-        problem, lineage = pose(engine, data, facts, recipe, before)
+        problem, lineage = set_up(engine, data, facts, recipe, before)
         if before and before.is_update:
             if recipe.solver != "sgd":
                 anchor = None if are_new else start.anchor
@@ -65,12 +65,12 @@ class Course:
                 problem = replace(problem, anchor=anchor)
             if are_new:
                 log.info("Updating a model that has learnt from %s rows.", f"{before.rows.rows:,}")
-                problem = _discounted_if_implausible(problem, before.rows.rows)
+                problem = discounted_if_implausible(problem, before.rows.rows)
         lineage = replace(lineage, recipe=problem.recipe, sets_aside=self.sets_aside)
         return problem, replace(lineage, val_share=self.command.learning.val_share)
 
-    def _meeting(self, facts: Facts, before: Lineage) -> Lineage:
-        """The lineage, as it meets rows that are not its last."""
+    def _before_other_rows(self, facts: Facts, before: Lineage) -> Lineage:
+        """The lineage to go on from, where the rows are not those that it last trained on."""
         if self._hold_all_so_far(facts):
             self._engine.model.counts[:] = 0  # or the earlier rows would be counted twice
             return replace(before, is_update=False, rows=RowTally(), counted=frozenset())
@@ -97,16 +97,18 @@ class Course:
     def _recipe(self, facts: Facts, before: Lineage | None, are_new: bool) -> Recipe:
         learning = self.command.learning
         unit = 1.0 if facts.train.has_repeats else facts.train.mean_weight
-        fine: dict[str, Any] = {"weight_unit": unit, "penalty_unit": unit}
+        overrides: dict[str, Any] = {"weight_unit": unit, "penalty_unit": unit}
         if before:
-            fine["penalty_unit"] = before.recipe.penalty_unit
-            fine["weight_unit"] = unit if are_new else before.recipe.weight_unit
+            overrides["penalty_unit"] = before.recipe.penalty_unit
+            overrides["weight_unit"] = unit if are_new else before.recipe.weight_unit
         if self.command.difacto is not None:
-            fine = self.command.difacto
+            overrides = self.command.difacto
         updated = before if before and before.is_update else None
         if updated and learning.solver == "sgd" and not (learning.epochs or facts.held.rows):
-            fine["epochs"] = updated.passes
-        recipe = choose_recipe(learning, tally_with(facts, before), self._engine.team.size, **fine)
+            overrides["epochs"] = updated.passes
+        recipe = choose_recipe(
+            learning, tally_with(facts, before), self._engine.team.size, **overrides
+        )
         _check_labels(recipe, facts, first_training=before is None)
         is_inherited = updated and updated.recipe.early_stopping == recipe.early_stopping
         if learning.early_stopping and not facts.held.rows and not is_inherited:
@@ -121,20 +123,6 @@ class Course:
             start.solver = None
         elif _penalties(start.lineage.recipe) != _penalties(recipe):
             start.solver = None
-
-
-def _discounted_if_implausible(problem: Problem, earlier_rows: int) -> Problem:
-    """At their full weight, such rows would pull every prediction towards their labels."""
-    excess, reason = surprise_of(problem, earlier_rows)
-    if excess <= 1:
-        return problem
-    log.warning(
-        "The labels %s, so these %s rows count as %.0f. Check for labels that are late, "
-        "picked or in other units. If the change is real, train anew on recent rows.",
-        *(reason, f"{problem.rows.rows:,}", max(problem.rows.rows / excess, 1)),
-    )
-    recipe = replace(problem.recipe, weight_unit=(problem.recipe.weight_unit or 1) * excess)
-    return replace(problem.with_weights_over(excess), recipe=recipe)
 
 
 def _penalties(recipe: Recipe) -> tuple[float, ...]:
