@@ -13,13 +13,14 @@ import scipy.sparse
 from looseknit.errors import UsageError, quoted
 from looseknit.files.cells import TablePart
 from looseknit.files.columns import plain
-from looseknit.fm.data.pile import Pile
+from looseknit.fm.data.row_buffer import RowBuffer
 from looseknit.fm.kernels.compiling import Array
 from looseknit.fm.reading.cell_kernels import ROUNDED
 from looseknit.fm.reading.column_types import choose_columns
 from looseknit.fm.reading.kinds import FoundKinds, add_kinds, with_kinds
 from looseknit.fm.reading.parquet import ParquetWithLists
-from looseknit.fm.reading.python_cells import CellWriter
+from looseknit.fm.reading.python_cells import CellWriter, is_gap
+from looseknit.fm.reading.roles import NAME_OF_A_THING, NAME_OF_AN_ID
 from looseknit.fm.reading.schema import Columns
 from looseknit.fm.reading.spreading import spread
 from looseknit.fm.reading.tables import TableRows
@@ -31,24 +32,35 @@ _DENSE_SHARE = 0.25
 """Counts, as of words, are mostly 0, and ids are not."""
 
 
-def needs_encoding(X: Any) -> bool:
-    """Whether X has anything but magnitudes: text, categories, times, or numbers like ids."""
+def needs_encoding(X: Any) -> bool | None:
+    """Whether X has anything but magnitudes: text, categories, times, ids, or gaps in a frame.
+
+    None if it has whole numbers that may be either, and that a matrix could hold.
+    """
     if scipy.sparse.issparse(X) or hasattr(X, "sparse"):  # pandas' has that only if it is
         return False
     if _is_frame(X):
-        columns = list(_named_columns(X).values())
-        if not all(_is_number(column.type) for column in columns):
+        named = _named_columns(X)
+        if not all(_is_number(column.type) for column in named.values()):
             return True
-        return any(_is_whole_beyond_one(_as_floats(column)) for column in columns)
+        columns = list(map(_as_floats, named.values()))
+        if not all(map(_fits_a_matrix, columns)):
+            return True
+        whole = [n for n, one in zip(named, columns, strict=True) if _is_whole_beyond_one(one)]
+        if any(NAME_OF_AN_ID.search(name) or NAME_OF_A_THING.search(name) for name in whole):
+            return True
+        return None if whole else False
     cells = np.asarray(X)
     if cells.ndim != 2 or cells.dtype.kind not in "iufOUS":
         return False
     if cells.dtype.kind in "OUS":
-        if cells.dtype.kind != "O" or any(isinstance(cell, str) for cell in cells.flat):
+        if cells.dtype.kind != "O" or any(isinstance(c, str) or is_gap(c) for c in cells.flat):
             return True
         cells = cells.astype(np.float64)
-    whole = [np.mean(column != 0) for column in cells.T if _is_whole_beyond_one(column)]
-    return bool(whole) and bool(np.mean(whole) > _DENSE_SHARE)
+    filled = [np.mean(column != 0) for column in cells.T if _is_whole_beyond_one(column)]
+    if not filled or np.mean(filled) <= _DENSE_SHARE:
+        return False
+    return None if _fits_a_matrix(cells) else True
 
 
 class MemoryTable(ParquetWithLists):
@@ -56,7 +68,7 @@ class MemoryTable(ParquetWithLists):
 
     def __init__(self, X: Any) -> None:
         named = _named_columns(X)
-        self.path, self._nested_as_json = Path("X"), False
+        self.path, self._nested_as_json, self._whole_floats = Path("X"), False, True
         self.first_row, self._columns = list(named), list(map(_decoded, named.values()))
         self.has_names = _has_names(X)
         self._categories = [n for n, column in named.items() if pa.types.is_dictionary(column.type)]
@@ -80,7 +92,7 @@ class MemoryTable(ParquetWithLists):
         label: object,
         categorical: Sequence[str | int],
         numeric: Sequence[str | int],
-        is_partial: bool,
+        begins_a_stream: bool,
     ) -> Columns:
         """`label` is the name for the labels' column in files, unless a column of X has it."""
         names, own = [plain(name) for name in self.first_row], (self.first_row, self._columns)
@@ -93,17 +105,9 @@ class MemoryTable(ParquetWithLists):
         self.first_row, self._columns = [*own[0], name], [*own[1], pa.array(labels)]
         try:
             given = ColumnSettings(label=name, categorical=codes, numeric=amounts)
-            chosen = choose_columns(self, given, begins_a_stream=is_partial)
+            chosen = choose_columns(self, given, begins_a_stream=begins_a_stream)
         finally:
             self.first_row, self._columns = own
-        if is_partial:  # ids that do not repeat in the first rows will in later ones
-            guessed = chosen.numeric.keys() - {*amounts, *chosen.categorical}
-            pairs = zip(names, self._columns, strict=True)
-            ids = [n for n, column in pairs if n in guessed and pa.types.is_integer(column.type)]
-            kinds: dict[str, Any] = chosen.kinds | {name: [] for name in ids}
-            chosen = chosen.model_copy(
-                update={"categorical": chosen.categorical + ids, "kinds": kinds}
-            )
         return chosen.model_copy(update={"header": self.has_names})
 
     def training_rows(self, columns: Columns) -> tuple[Rows, Columns]:
@@ -134,14 +138,17 @@ class MemoryTable(ParquetWithLists):
                     f"{len(trained)} features as input."
                 )
             self.first_row = trained
-        pile, named = Pile(np.uint64, _SEGMENT_BYTES), columns.model_copy(update={"header": True})
+        buffer, named = (
+            RowBuffer(np.uint64, _SEGMENT_BYTES),
+            columns.model_copy(update={"header": True}),
+        )
         found: FoundKinds = {}
         for job in TableRows(self, named, labelled=False, keep=[], training=training).jobs():
             if (block := job()).bad:
                 raise UsageError(block.describe(0))
-            pile.add(block.rows)
+            buffer.add(block.rows)
             add_kinds(found, block.kinds)
-        return pile.finish(), found
+        return buffer.finish(), found
 
     def _name_of(self, column: str | int) -> str:
         if isinstance(column, str):
@@ -193,7 +200,7 @@ def _as_arrow(column: Any) -> Any:
     try:
         array = pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # cells of several types, as a file would hold them
-        return pa.array([None if cell is None or cell != cell else str(cell) for cell in column])
+        return pa.array([None if is_gap(cell) else str(cell) for cell in column])
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
@@ -245,6 +252,10 @@ def _is_number(kind: Any) -> bool:
 
 def _as_floats(column: Any) -> Array:
     return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def _fits_a_matrix(numbers: Array) -> bool:
+    return bool((np.abs(numbers) < np.finfo(np.float32).max).all())
 
 
 def _is_whole(numbers: Array) -> bool:

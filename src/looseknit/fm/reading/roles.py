@@ -26,7 +26,7 @@ _MOST_TYPED_VALUES = 1000
 _THINGS = "user|item|movie|product|customer"
 NAME_OF_A_THING = re.compile(rf"({_THINGS})[\W_]?id$|^({_THINGS})$", re.IGNORECASE)
 """Such ids come again tomorrow, even if each comes once today."""
-_NAME_OF_AN_ID = re.compile(rf"(?i:(^|[\W_]|{_THINGS})id$)|[a-z]I[dD]$")
+NAME_OF_AN_ID = re.compile(rf"(?i:(^|[\W_]|{_THINGS})id$)|[a-z]I[dD]$")
 _NAME_OF_A_COUNTER = re.compile(r"^(unnamed: \d+|index|idx|row([\W_]?(no|num|number))?)$", re.I)
 _WRITTEN_FOR_PEOPLE = r"^\s*[-+(\x{2212}]?[$€£]?\s?\d[\d.,'\x{a0}\x{202f} ]*\s?[%€)]?\s*$"
 
@@ -74,9 +74,10 @@ class ColumnSample:
                 return Role(time=TimeColumn(edges=edges))
         return self._plain("categorical" in roles, "numeric" in roles)
 
-    def guessed(self) -> Role:
-        """Whole numbers may be codes or amounts."""
-        cells, found, is_id = self._cells, self._found, _NAME_OF_AN_ID.search(self._name)
+    def guessed(self, begins_a_stream: bool) -> Role:
+        """Whole numbers may be codes or amounts. Codes that do not repeat in the first rows of a
+        stream will in later ones."""
+        cells, found, is_id = self._cells, self._found, NAME_OF_AN_ID.search(self._name)
         if list_columns.holds_lists(cells) or len(found) < len(cells):
             if time_columns.is_written_as_dates(cells):
                 return self._time()
@@ -94,7 +95,7 @@ class ColumnSample:
             return self._plain(True, False)
         if distinct == len(found) and self._counts_rows():
             return Role(left_out="the rows' numbers")
-        return self._plain(distinct < len(found) or len(found) < len(cells), True)
+        return self._plain(begins_a_stream or distinct < len(cells), True)
 
     def _plain(self, as_category: bool, as_number: bool) -> Role:
         if not as_category:
