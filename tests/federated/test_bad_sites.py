@@ -48,13 +48,15 @@ def test_robust_aggregates_are_numpys_median_and_scipys_trimmed_mean(count):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_adding_a_change_in_one_pass_gives_the_sum_of_the_message(dtype):
-    models = [nn.Conv2d(2, 3, 2).to(dtype) for _ in range(2)]
-    layout, (after, before) = Layout(models[0], private=False), map(state_of, models)
-    layout.subtract(after, before, out=(change := torch.empty(layout.size)))
-    (direct := Total(layout)).take_change(after, before, 7)
-    assert direct.sum.equal(7 * change.double())
-    torch.testing.assert_close(after, before, atol=0, rtol=0)
+def test_adding_changes_in_one_pass_gives_the_sum_of_the_messages(dtype):
+    models = [nn.Conv2d(20, 30, 2).to(dtype) for _ in range(3)]
+    layout, (*afters, before) = Layout(models[0], private=False), map(state_of, models)
+    for after, change in zip(afters, changes := torch.empty(2, layout.size), strict=True):
+        layout.subtract(after, before, out=change)
+    (direct := Total(layout)).take_changes(afters, before, [7, 3])
+    assert direct.sum.equal(7 * changes[0].double() + 3 * changes[1].double())
+    assert (direct.weight, direct.clients) == (10, 2)
+    torch.testing.assert_close(afters, [before, before], atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("aggregate", ["median", "trimmed-mean"])

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -38,19 +39,20 @@ class Total:
             _add_multiple(total[self._spans[name]], weight, part.numpy().reshape(-1))
         self.weight, self.clients = self.weight + weight, self.clients + 1
 
-    def take_change(self, after: State, before: State, weight: float) -> None:
-        """As `add` of the difference, unchecked, and it puts `before` back: all in one pass."""
-        total = self.sum.numpy()
+    def take_changes(self, afters: Sequence[State], before: State, weights: list[float]) -> None:
+        """As `add` of each difference, unchecked, and it puts `before` back: all in one pass."""
+        total, factors = self.sum.numpy(), tuple(map(float, weights))
         for name, shape, span in self._layout.entries:
-            new, old = after[name], before[name]
-            is_flat = new.is_cpu and new.is_contiguous() and old.is_contiguous()
-            if is_flat and new.dtype == torch.float32:
-                _take_change(total[span], weight, new.numpy().reshape(-1), old.numpy().reshape(-1))
-            else:
+            news, old = [after[name] for after in afters], before[name]
+            if all(x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() for x in (old, *news)):
+                flat = tuple(new.numpy().ravel() for new in news)
+                _take_changes(total[span], factors, flat, old.numpy().ravel())
+                continue
+            for new, weight in zip(news, weights, strict=True):
                 subtract(new, old, self._mean[span].view(shape))
                 _add_multiple(total[span], weight, self._mean[span].numpy())
                 new.copy_(old)
-        self.weight, self.clients = self.weight + weight, self.clients + 1
+        self.weight, self.clients = sum(weights, self.weight), self.clients + len(weights)
 
     def mean(self, weight: float) -> Tensor:
         """In float32. The next call overwrites it."""
@@ -127,8 +129,11 @@ def _add_multiple(total: Any, factor: float, values: Any) -> None:
 
 
 @numba.njit(cache=True, nogil=True)
-def _take_change(total: Any, factor: float, after: Any, before: Any) -> None:
+def _take_changes(total: Any, factors: Any, afters: Any, before: Any) -> None:
+    """`afters` and `factors` are tuples, so the inner loop is unrolled."""
     for i in range(len(total)):
-        new, old = after[i], before[i]
-        total[i] += factor * (new - old if new != old else np.float32(0))  # as `subtract` does
-        after[i] = old
+        so_far, old = total[i], before[i]
+        for n in range(len(afters)):
+            new, afters[n][i] = afters[n][i], old
+            so_far += factors[n] * (new - old if new != old else np.float32(0))  # as `subtract`
+        total[i] = so_far

@@ -147,6 +147,10 @@ def _run(
     learner = Learner(server.task, copy.deepcopy(server.model), plan)
     needs_messages = plan.secure or plan.is_private or plan.rounds.sparse or workers > 1
     is_direct = not needs_messages and plan.rounds.aggregate == "mean"
+    learners = [learner]
+    if is_direct and all(tensor.is_cpu for tensor in server.state.values()):
+        # The sum is twice a model's size, and two clients can share one pass over it.
+        learners.append(Learner(server.task, copy.deepcopy(server.model), plan))
     told = {n: accounts[n].examples if accounts else len(own) for n, own in clients.items()}
     with (
         training(learner, server.state, clients, accounts, workers) as train,
@@ -155,7 +159,7 @@ def _run(
         while not federation.is_over:
             round = federation.open_round(enrolled, present=sorted(clients))
             note = functools.partial(_show_progress, show, round.number, plan.rounds.rounds)
-            if is_direct and _add_up_directly(round, learner, server, clients, note):
+            if is_direct and _add_up_directly(round, learners, server, clients, note):
                 round.close_phase()
             sites = {n: Site(plan, server.layout, told[n]) for n in round.waiting_for}
             while round.phase:
@@ -167,22 +171,25 @@ def _run(
 
 def _add_up_directly(
     round: Round,
-    learner: Learner,
+    learners: list[Learner],
     server: Learner,
     clients: dict[str, Examples],
     note: Callable[[float], None],
 ) -> bool:
-    """The sum that messages would give, with half the traffic to memory.
+    """The sum that messages would give, with far less traffic to memory.
 
     It checks only the sum. If that is not finite it returns False, and messages find the culprit.
     """
-    total, summed = round.total, {slot.name for slot in learner.layout.entries}
-    load_state(learner.state, server.state)
-    for done, name in enumerate(round.chosen):
-        examples = clients[name]
-        total.losses.append((learner.train_as_client(examples, round.number), len(examples)))
-        total.take_change(learner.state, server.state, len(examples))
-        load_state({n: t for n, t in learner.state.items() if n not in summed}, server.state)
+    total, summed = round.total, {slot.name for slot in server.layout.entries}
+    for learner in learners:
+        load_state(learner.state, server.state)
+    for done in range(0, len(round.chosen), len(learners)):
+        group = [clients[name] for name in round.chosen[done : done + len(learners)]]
+        for learner, examples in zip(learners, group, strict=False):
+            total.losses.append((learner.train_as_client(examples, round.number), len(examples)))
+            load_state({n: t for n, t in learner.state.items() if n not in summed}, server.state)
+        states = [learner.state for learner in learners[: len(group)]]
+        total.take_changes(states, server.state, [len(examples) for examples in group])
         note(done / len(round.chosen))
     if is_finite := math.isfinite(total.sum.sum() + total.loss()):
         round.accepted = set(round.chosen)
