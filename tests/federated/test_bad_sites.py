@@ -15,7 +15,7 @@ from looseknit.federated.layout import Layout, state_of
 from looseknit.federated.serving.claims import Claims
 from looseknit.federated.settings import RoundSettings
 from looseknit.federated.task_digest import differences, digest_of
-from looseknit.federated.units import Scales, norms_of
+from looseknit.federated.units import Scales, medians, norms_of
 from looseknit.tasks.own import OwnExamples, own_task
 
 
@@ -27,7 +27,7 @@ def rows(seed, count=60):
 
 def complaints(sites):
     scales = [Scales(OwnExamples(TensorDataset(*site), "rows")) for site in sites]
-    return [own.complaint(norms_of(scales), tolerance=5) for own in scales]
+    return [own.complaint(norms_of(scales, RoundSettings()), tolerance=5) for own in scales]
 
 
 @pytest.mark.parametrize("count", range(3, 9))
@@ -88,6 +88,13 @@ def test_only_the_site_in_other_units_is_caught(convert, words, count):
     odd, *others = complaints([convert(*sites[0]), *sites[1:]])
     assert words in odd
     assert not any(others)
+
+
+def test_a_liar_has_one_vote_on_units_and_none_where_it_would_decide():
+    sites = [TensorDataset(x[:, :3], y) for x, y in map(rows, range(2))]
+    honest = [Scales(OwnExamples(site, "rows")).votes() for site in sites]
+    (stuffed := torch.zeros(256, 256))[:, :2] = torch.tensor([1e30, 5])
+    assert medians([*honest, stuffed.ravel()], liars=1) == medians(honest, liars=0)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.federation import assert_same_weights
+from support.federation import assert_same_weights, weights
 from support.sparse import command, summary
 from support.tables import patients, write_patients, write_rows
 from support.workers import free_port
@@ -13,6 +13,10 @@ from support.workers import free_port
 import looseknit
 from looseknit.federated import create_token, join, serve, simulate
 from looseknit.federated.tallies import as_update, from_sum
+from looseknit.tasks.table import creation
+from looseknit.tasks.table.robust_summary import agreed_statistics
+from looseknit.tasks.table.settings import TableSettings
+from looseknit.tasks.table.summary import buckets_of
 
 ROWS = {"a": patients(60, 1), "b": patients(90, 2), "c": patients(150, 3)}
 IN_MG = [row | {"glucose": 18 * row["glucose"]} for row in ROWS["c"]]
@@ -60,12 +64,14 @@ def test_a_server_with_no_rows_agrees_on_a_table_and_sums_its_scores(tmp_path, s
         for party in [site("c", sites["c"]), *parties]:
             party.result(60)
 
-    glucose = [row["glucose"] for rows in ROWS.values() for row in rows]
+    each = [np.array([row["glucose"] for row in rows]) for rows in ROWS.values()]
+    size, mean, scale = 300, np.concatenate(each).mean(), np.concatenate(each).std()
+    if aggregate == "median":
+        size, mean = 3 * 90, np.median([own.mean() for own in each])
+        scale = np.median([np.mean((own - mean) ** 2) for own in each]) ** 0.5
     scaling = task_of(run)["scalings"]["glucose"]
-    assert task_of(run)["rows"] == 300
-    assert (scaling["mean"], scaling["scale"]) == pytest.approx(
-        (np.mean(glucose), np.std(glucose)), rel=1e-5
-    )
+    assert task_of(run)["rows"] == size
+    assert (scaling["mean"], scaling["scale"]) == pytest.approx((mean, scale), rel=1e-5)
     # Threads share torch's generator, so only a model without dropout could be compared exactly.
     simulate("table", list(sites.values()), out=tmp_path / "simulated", **options)
     assert task_of(run) == task_of(tmp_path / "simulated") == task_of(tmp_path / "c")
@@ -126,3 +132,54 @@ def test_under_privacy_a_table_is_scaled_by_public_rows_alone(tmp_path, sites, u
     assert task["scalings"] == {"glucose": {"mean": 6, "scale": 2, "has_gaps": False}}
     assert (task["shares"], len(task["buckets"]["ward"])) == ([0.5, 0.5], 4)
     assert not {"train_loss", "accuracy", "train_examples"} & result.keys()
+
+
+def test_no_summary_takes_the_agreed_table_beyond_the_honest_sites(sites):
+    columns = creation.find_columns(TableSettings(), [str(sites["a"])])
+    honest = [creation.summarise_files(columns, [str(sites[name])]) for name in "ab"]
+    each = [np.array([row["glucose"] for row in ROWS[name]]) for name in "ab"]
+    ill = sorted(np.mean([row["outcome"] == "ill" for row in ROWS[name]]) for name in "ab")
+    low, high = sorted(own.mean() for own in each)
+    random, size = np.random.default_rng(0), len(honest[0])
+    lies = [factor * honest[0] for factor in (0, -1, 10**9)] + [-sum(honest)]
+    lies += [random.integers(-(2**n) * (n % 2), 2**n, size) for n in range(1, 63, 3)]
+    for lie in lies:
+        agreed = agreed_statistics([*honest, lie], columns, liars=1)
+        glucose = agreed.scalings["glucose"]
+        spreads = [np.mean((own - glucose.mean) ** 2) ** 0.5 for own in each]
+        assert low - 1e-6 <= glucose.mean <= high + 1e-6
+        assert min(spreads) - 1e-4 <= glucose.scale <= max(spreads) + 1e-4
+        gaps = {name: one.has_gaps for name, one in agreed.scalings.items()}
+        assert gaps == {"admitted": False, "cost": True, "glucose": False}
+        assert agreed.buckets == {
+            "ward": sorted(buckets_of("surgery") + buckets_of("intensive care"))
+        }
+        assert 3 * 60 <= agreed.rows <= 3 * 90
+        assert ill[0] - 0.05 <= agreed.classes[0] / agreed.rows <= ill[1] + 0.05
+
+
+@pytest.mark.parametrize("aggregate", ["median", "trimmed-mean"])
+def test_a_site_with_wild_rows_is_outvoted(tmp_path, sites, aggregate):
+    wild = [row | {"glucose": 1e9 + n**2, "ward": f"w{n % 9}"} for n, row in enumerate(ROWS["c"])]
+    write_rows(sites["c"], wild)
+    options = dict(aggregate=aggregate, unit_tolerance=0, rounds=1, device="cpu")
+    simulate("table", list(sites.values()), out=tmp_path / "run", **options)
+    task = task_of(tmp_path / "run")
+    highest = max(np.mean([row["glucose"] for row in ROWS[name]]) for name in "ab")
+    assert task["scalings"]["glucose"]["mean"] == pytest.approx(highest)
+    assert 1 < task["scalings"]["glucose"]["scale"] < 2
+    assert len(task["buckets"]["ward"]) == 4
+
+
+@pytest.mark.parametrize(("count", "shows"), [(4, False), (5, True)])
+def test_an_update_does_not_show_which_rare_category_a_site_has(tmp_path, sites, count, shows):
+    def with_ward(rows, ward, count):
+        return [row | {"ward": ward} for row in rows[:count]] + rows[count:]
+
+    write_rows(sites["b"], with_ward(ROWS["b"], "Oncology", 9))
+    write_rows(sites["c"], with_ward(ROWS["c"], "Psychiatry", 9))
+    for ward in ("Oncology", "Psychiatry"):
+        write_rows(sites["a"], with_ward(ROWS["a"], ward, count))
+        simulate("table", list(sites.values()), out=tmp_path / ward, rounds=1, device="cpu")
+    one, other = (weights(tmp_path / ward)["linear.weight"] for ward in ("Oncology", "Psychiatry"))
+    assert one.equal(other) != shows

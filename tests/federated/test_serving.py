@@ -146,3 +146,28 @@ def test_a_server_of_format_1_goes_on_with_two_sites_and_no_secure_sum(tmp_path)
     assert metrics(run, "seconds")[0] == 99  # its first round was not run again
     simulate(Rows(), data, out=tmp_path / "whole", rounds=2)
     assert_same_weights(run, tmp_path / "whole", tolerance=1e-5)
+
+
+class Bag(looseknit.Task):
+    def build_model(self):
+        return nn.Linear(99, 2)
+
+
+@pytest.mark.parametrize("embeddings", [None, "learned"])
+def test_a_site_whose_inputs_are_words_stays_out_unless_that_is_accepted(tmp_path, embeddings):
+    port, run = free_port(), tmp_path / "run"
+    token, labels = create_token(run, "a"), torch.arange(40) % 2
+
+    def site(inputs):
+        place = dict(token=token, out=tmp_path / "a", task=Bag(), device="cpu", patience=60)
+        join(f"http://127.0.0.1:{port}", TensorDataset(inputs, labels), **place)
+
+    with ThreadPoolExecutor(1) as pool:
+        options = dict(rounds=1, secure=False, patience=60, embeddings=embeddings, device="cpu")
+        server = pool.submit(serve, Bag(), out=run, port=port, **options)
+        if not embeddings:
+            with pytest.raises(looseknit.UsageError, match=r'"weight" takes one-hot .* learned'):
+                site(torch.eye(99)[:40])
+            assert not (tmp_path / "a" / "record.txt").exists()
+        site(torch.eye(99)[:40] if embeddings else torch.eye(99)[:40].cumsum(1).cumsum(0) / 99)
+        assert server.result(60)["round"] == 1

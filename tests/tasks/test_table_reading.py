@@ -13,7 +13,7 @@ from looseknit.tasks.table.creation import (
     create_table_task,
     find_columns,
     summarise_files,
-    task_from_summary,
+    task_from_statistics,
 )
 from looseknit.tasks.table.rows import columns_in, read_rows, sheet_in_memory, sheet_of
 from looseknit.tasks.table.settings import TableSettings
@@ -154,7 +154,7 @@ def test_the_sum_of_sites_summaries_gives_the_pooled_scaling(tmp_path, seed):
     columns = find_columns(settings, sites[:1])
     summaries = [summarise_files(columns, [site]) for site in sites]
     assert np.shape(summaries) == (3, summary_size(columns)) and np.abs(summaries).max() < 2**16
-    spec = task_from_summary(settings, columns, sum(summaries)).spec
+    spec = task_from_statistics(settings, columns, statistics_of(sum(summaries), columns)).spec
     values, scaling = [row["glucose"] for row in rows], spec.scalings["glucose"]
     assert (scaling.mean - np.mean(values)) / np.std(values) == pytest.approx(0, abs=1e-4)
     assert scaling.scale / np.std(values) == pytest.approx(1, rel=1e-5)

@@ -1,6 +1,5 @@
 """Summing updates as they come, and turning their mean into the model's change."""
 
-import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,6 @@ from looseknit.federated.layout import Layout, State, subtract
 from looseknit.federated.settings import RoundSettings
 
 _FIRST_MOMENT, _SECOND_MOMENT, _ADAPTIVITY = 0.9, 0.99, 1e-3
-_DEFAULT_TRIM = 0.2
 _SORTED_AT_ONCE = 1 << 16
 
 
@@ -44,7 +42,9 @@ class Total:
         total, factors = self.sum.numpy(), tuple(map(float, weights))
         for name, shape, span in self._layout.entries:
             news, old = [after[name] for after in afters], before[name]
-            if all(x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() for x in (old, *news)):
+            if all(
+                x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() for x in (old, *news)
+            ):
                 flat = tuple(new.numpy().ravel() for new in news)
                 _take_changes(total[span], factors, flat, old.numpy().ravel())
                 continue
@@ -53,6 +53,10 @@ class Total:
                 _add_multiple(total[span], weight, self._mean[span].numpy())
                 new.copy_(old)
         self.weight, self.clients = sum(weights, self.weight), self.clients + len(weights)
+
+    def terms(self) -> list[Tensor]:
+        """Of a survey: the sum alone, or each client's answer if those are kept."""
+        return [self.sum]
 
     def mean(self, weight: float) -> Tensor:
         """In float32. The next call overwrites it."""
@@ -69,10 +73,9 @@ class TrimmedTotal(Total):
     Clients count equally, since one that lies can claim any weight. It keeps all of their updates.
     """
 
-    def __init__(self, layout: Layout, share: float) -> None:
-        """A `share` of one half gives the median."""
+    def __init__(self, layout: Layout, settings: RoundSettings) -> None:
         super().__init__(layout)
-        self._share, self._updates = share, list[Tensor]()
+        self._settings, self._updates = settings, list[Tensor]()
 
     def clear(self) -> None:
         super().clear()
@@ -82,8 +85,11 @@ class TrimmedTotal(Total):
         self._updates.append(torch.cat([parts[name].reshape(-1) for name in self._spans]))
         self.weight, self.clients = self.weight + weight, self.clients + 1
 
+    def terms(self) -> list[Tensor]:
+        return self._updates
+
     def mean(self, weight: float) -> Tensor:
-        cut = min(math.ceil(self._share * self.clients - 1e-9), (self.clients - 1) // 2)
+        cut = self._settings.liars_among(self.clients)
         for first in range(0, len(self._mean), _SORTED_AT_ONCE):
             span = slice(first, first + _SORTED_AT_ONCE)
             ranked = np.sort(np.stack([update[span] for update in self._updates], axis=1))
@@ -95,10 +101,7 @@ class TrimmedTotal(Total):
 
 
 def create_total(layout: Layout, settings: RoundSettings) -> Total:
-    if settings.aggregate == "mean":
-        return Total(layout)
-    share = 0.5 if settings.aggregate == "median" else settings.trim or _DEFAULT_TRIM
-    return TrimmedTotal(layout, share)
+    return Total(layout) if settings.aggregate == "mean" else TrimmedTotal(layout, settings)
 
 
 class OuterOptimizer:

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 Choice = Literal["frozen", "learned"] | None
 
-_FEWEST_WORDS = 32  # a smaller table may be as long as the list of classes by chance
+FEWEST_WORDS = 32  # a smaller table may be as long as the list of classes by chance
 
 
 def freeze_embeddings(model: nn.Module, choice: Choice) -> list[str]:
@@ -48,10 +48,14 @@ def require_hidden_words(task: FullTask, learned: list[str], deployed: bool) -> 
         f"{quoted(learned[0])} is a table of embeddings that is not pretrained, and the rows that "
         "change would show each site which words or codes the others have."
     )
+    refuse_to_show_words(danger, "Use a pretrained model, --embeddings frozen or", deployed)
+
+
+def refuse_to_show_words(danger: str, remedy: str, deployed: bool) -> None:
+    """A simulation has nobody to show them to, and only warns."""
     if deployed:
         raise UsageError(
-            f"{danger} Use a pretrained model, --embeddings frozen or --dp-epsilon; or if the "
-            "sites accept that, --embeddings learned."
+            f"{danger} {remedy} --dp-epsilon; or if the sites accept that, --embeddings learned."
         )
     log.warning("%s `fed serve` will ask for --embeddings.", danger)
 
@@ -63,5 +67,5 @@ def _tables(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     yield from tables.items()
     words = max((table.num_embeddings for table in tables.values()), default=0)
     for name, module in [(n, m) for n, m in modules if isinstance(m, nn.Linear)][-1:]:
-        if module.out_features == words >= _FEWEST_WORDS:
+        if module.out_features == words >= FEWEST_WORDS:
             yield name, module

@@ -107,7 +107,7 @@ class Federation:
 
     def open_survey(self, enrolled: Sequence[str], present: Sequence[str]) -> Round:
         plan, layout = survey_terms(self.plan), ballot_layout()
-        round = self._open(enrolled, present, plan, layout, Total(layout))
+        round = self._open(enrolled, present, plan, layout, create_total(layout, self.plan.rounds))
         round.subject = SURVEY
         return round
 

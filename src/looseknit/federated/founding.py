@@ -19,6 +19,7 @@ from looseknit.federated.federation import Federation
 from looseknit.federated.journal import Journal
 from looseknit.federated.layout import frozen_in, shapes_of, state_of
 from looseknit.federated.local import Learner
+from looseknit.federated.one_hot import require_no_one_hot
 from looseknit.federated.options import Mode, Options, values_of
 from looseknit.federated.plan import Account, ExamplePrivacy, Plan, Privacy
 from looseknit.federated.safeguards import (
@@ -36,7 +37,7 @@ from looseknit.federated.settings import (
     ScoreSettings,
     WaitSettings,
 )
-from looseknit.federated.table_agreement import TableAgreement
+from looseknit.federated.table_agreement import TableAgreement, allow_outvoted_categories
 from looseknit.federated.task_digest import digest_of
 from looseknit.federated.units import has_units
 from looseknit.files.splits import find_parts
@@ -44,7 +45,7 @@ from looseknit.job.data.fingerprint import fingerprint
 from looseknit.runs.folder import RunFolder
 from looseknit.runs.session import Session
 from looseknit.tasks.defaults import IN_A_FEDERATION
-from looseknit.tasks.own import OwnExamples
+from looseknit.tasks.own import OwnExamples, OwnTask
 from looseknit.tasks.registry import create_task
 from looseknit.tasks.settings import TaskSettings
 from looseknit.tasks.table.summary import Summary
@@ -116,18 +117,19 @@ class Founding:
         step = self._step({"optimizer": "adamw"})
         return self._plan({"name": "table"}, step, columns=self._table.columns, files={}, shapes={})
 
-    def create_task(self, summary: Summary | None = None) -> FullTask:
-        """`summary` is the sum that a `preliminary_plan` led to."""
+    def create_task(self, summaries: Sequence[Summary] = ()) -> FullTask:
+        """`summaries` are what a `preliminary_plan` led to."""
         (own, val), clients, settings = self._given, self._clients, self.options[TaskSettings]
         begun = self._journal.folder.read_config()["task"] if self._journal.resumes else None
         # lm takes nothing from them, and needs their names to keep them out of its vocabulary.
         private = [] if self.safeguards.blind and self._named != "lm" else clients
         self._task = task = (
-            self._table.task(summary, self.safeguards.unit_tolerance)
+            self._table.task(summaries, self.safeguards.unit_tolerance)
             if self._table
             else create_task(self._named, settings, self._public, private, begun)
         )
         self._digest = digest_of(task)  # before reading or training can change its attributes
+        allow_outvoted_categories(task, self.options[RoundSettings])
         self._own = as_examples(own, "Python", lambda p: task.read_training(p, at_server=True))
         self.val = as_examples(val, "Python", lambda paths: task.read(paths, labelled=True))
         seen = [] if self.options[PrivacySettings].is_differential else clients
@@ -172,6 +174,9 @@ class Founding:
         if is_private or not probed:  # nothing exact may be said of the clients' data
             probed = [public] if public else []
         probes = [Probe(task, examples, model, step.batch_size) for examples in probed]
+        refuses_one_hot = self._is_own_task and guards.embeddings != "learned" and not is_private
+        if refuses_one_hot and probed:
+            require_no_one_hot(model, probed[0], deployed=self._mode == "serve")
         constant = journal.facts.get("constant", [])
         if is_private and not journal.resumes:
             constant = constant_buffers(model, public)
@@ -182,6 +187,7 @@ class Founding:
             files=task.files(),
             shapes=shapes_of(state_of(model)),
             frozen=frozen_in(model) + constant,
+            refuses_one_hot=refuses_one_hot,
             **{"example_privacy" if isinstance(privacy, ExamplePrivacy) else "privacy": privacy},
         )
         learner = Learner(task, model, plan)
@@ -210,6 +216,10 @@ class Founding:
         journal.take_up()
         self._announce(plan, sum(parameter.numel() for parameter in model.parameters()))
         return federation
+
+    @property
+    def _is_own_task(self) -> bool:
+        return isinstance(self._task, OwnTask)
 
     def _table_agreement(self, parts: Sequence[Sequence[str]]) -> TableAgreement | None:
         if self._named != "table":
@@ -279,7 +289,9 @@ class Founding:
         return choose_privacy(settings, rounds, population)
 
     def _guard_embeddings(self, model: nn.Module, has_noise: bool) -> None:
-        if self.options[PrivacySettings].embeddings and not has_embeddings(model):
+        choice = self.options[PrivacySettings].embeddings
+        accepts_one_hot = choice == "learned" and self._is_own_task and not has_noise
+        if choice and not accepts_one_hot and not has_embeddings(model):
             raise UsageError("--embeddings has no effect: the model has none.")
         learned = freeze_embeddings(model, self.safeguards.embeddings)
         if not self.safeguards.embeddings and not has_noise:

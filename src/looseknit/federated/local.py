@@ -17,6 +17,7 @@ from looseknit.federated.layout import Layout, State, as_real, load_state, state
 from looseknit.federated.plan import Account, Plan
 from looseknit.federated.updates import Update
 from looseknit.job.data.batches import IndexedBatches, hash_of
+from looseknit.tasks.table.examples import TableExamples
 from looseknit.tasks.task import Examples, FullTask
 from looseknit.training.evaluation import batches_in_order, figures_from, score_totals
 from looseknit.training.settings import LoopSettings
@@ -65,6 +66,8 @@ class Learner:
     def train_as_client(self, examples: Examples, round: int) -> float:
         """From the weights that it has. Returns the mean loss."""
         rounds, step = self.plan.rounds, self.plan.step
+        if isinstance(examples, TableExamples) and not self.plan.is_private:
+            examples = examples.without_rare_categories()  # which its summary hides too
         return self._train(
             examples, round, rounds.local_epochs, step.lr, step.step_size, self._pull
         )

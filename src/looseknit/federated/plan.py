@@ -87,6 +87,8 @@ class Plan(BaseModel):
     columns: TableColumns | None = None
     """Of a table that the sites are yet to summarise. The plan with the model follows."""
     sums_scores: bool = False
+    refuses_one_hot: bool = False
+    """Whether a site stays out if its inputs are words, which the model's change would list."""
 
     @property
     def is_private(self) -> bool:

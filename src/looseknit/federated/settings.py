@@ -1,5 +1,6 @@
 """The options of a federation. Imports no torch."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -41,6 +42,11 @@ class RoundSettings(Settings):
     """The learning rate of those passes. Default: that of --lr."""
     server_batch_size: int | None = Field(None, ge=1)
     """The batch size of those passes. Default: that of --batch-size."""
+
+    def liars_among(self, clients: int) -> int:
+        """How many the aggregate withstands, which is how many it drops at each end."""
+        share = {"mean": 0, "median": 0.5, "trimmed-mean": self.trim or 0.2}[self.aggregate]
+        return min(math.ceil(share * clients - 1e-9), max(clients - 1, 0) // 2)
 
     def check(self) -> None:
         if self.mu and self.algorithm != "fedprox":

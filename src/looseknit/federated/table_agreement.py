@@ -13,9 +13,11 @@ from looseknit.tasks.classes import in_brief
 from looseknit.tasks.settings import TaskSettings
 from looseknit.tasks.table import creation
 from looseknit.tasks.table.columns import first_sheet
+from looseknit.tasks.table.robust_summary import agreed_statistics
 from looseknit.tasks.table.settings import FEWEST_ROWS, TableColumns, TableSettings
 from looseknit.tasks.table.summary import Summary, statistics_of
 from looseknit.tasks.table.task import TableTask
+from looseknit.tasks.task import FullTask
 
 
 class TableAgreement:
@@ -26,6 +28,7 @@ class TableAgreement:
         given = {"model": "linear"} if blind else {}  # each further weight brings its own noise
         self._settings = TableSettings(**given | options[TaskSettings].only_for("table"))
         self._sample, self._sites = options[SampleSettings].sample, sites
+        self._rounds = options[RoundSettings]
         self._public = [self._sample] if self._sample else list(public)
         self.asks_sites, files = not blind, [path for site in sites for path in site]
         if not self._public and blind:
@@ -38,27 +41,28 @@ class TableAgreement:
                 "The server needs to know the table's columns. Give --sample FILE: the header, "
                 "and a made-up row of each class."
             )
-        if options[RoundSettings].unit_tolerance and len(sites) == 1:
+        if self._rounds.unit_tolerance and len(sites) == 1:
             raise UsageError("--unit-tolerance has no effect on a table in one file.")
         self.columns = creation.find_columns(self._settings, self._public or files)
         if files and (partition := options[SplitSettings].partition_by):
             self._leave_out(partition, files)
 
-    def task(self, summary: Summary | None, tolerance: float) -> TableTask:
-        """`summary` is the sum of deployed sites', if they were asked."""
+    def task(self, told: Sequence[Summary], tolerance: float) -> TableTask:
+        """`told` has deployed sites' summaries, or only their sum, if they were asked."""
         own = {", ".join(s): creation.summarise_files(self.columns, s) for s in self._sites}
+        summaries = told or list(own.values())
         if not self.asks_sites:
             # A public row hides nobody, so even one is enough to show a category.
             copies = FEWEST_ROWS if self._sample else 1
-            summary = creation.summarise_sample(self.columns, self._public, copies)
-        elif summary is None:
-            summary = np.sum(list(own.values()), axis=0)
-            if not self._public and not self._settings.labels:
-                _require_shared_classes(own, summary, self.columns)
-        task = creation.task_from_summary(self._settings, self.columns, summary)
+            summaries = [creation.summarise_sample(self.columns, self._public, copies)]
+        elif not self._public and not self._settings.labels:
+            _require_shared_classes(own, self.columns)
+        liars = self._rounds.liars_among(len(summaries))
+        statistics = agreed_statistics(summaries, self.columns, liars)
+        task = creation.task_from_statistics(self._settings, self.columns, statistics)
         scales = {name: TableScales(one, self.columns) for name, one in own.items() if tolerance}
         agreed = table_norms(task.spec.scalings, self.columns)
-        norms = norms_of(scales.values()) if self.asks_sites and scales else agreed
+        norms = norms_of(scales.values(), self._rounds) if self.asks_sites and scales else agreed
         for name, one in scales.items():
             one.require_like(norms, tolerance, name)
         creation.announce(task.spec, sorted(self.columns.kinds))
@@ -73,9 +77,15 @@ class TableAgreement:
         self.columns = self.columns.model_copy(update={"kinds": kinds})
 
 
-def _require_shared_classes(own: dict[str, Summary], total: Summary, columns: TableColumns) -> None:
+def allow_outvoted_categories(task: FullTask, rounds: RoundSettings) -> None:
+    """Or a liar could have a site refused, by vouching for the categories of the others."""
+    if isinstance(task, TableTask):
+        task.knows_every_owners_categories = rounds.aggregate == "mean"
+
+
+def _require_shared_classes(own: dict[str, Summary], columns: TableColumns) -> None:
     """A site that writes its classes otherwise would seem to have new ones."""
-    everyone = np.array(statistics_of(total, columns).classes)
+    everyone = np.array(statistics_of(np.sum(list(own.values()), axis=0), columns).classes)
     for name, summary in own.items():
         counts = np.array(statistics_of(summary, columns).classes)
         has, others_have = counts > 0, everyone > counts

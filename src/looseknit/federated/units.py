@@ -5,7 +5,7 @@ they can go through the secure sum, and each client then compares itself with th
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from looseknit.errors import UsageError, quoted
+from looseknit.federated.aggregation import Total
 from looseknit.federated.client_examples import in_whole_batches
 from looseknit.federated.layout import Layout
 from looseknit.federated.messages import RefusedError
+from looseknit.federated.settings import RoundSettings
 from looseknit.job.data.batches import IndexedBatches
 from looseknit.tasks.table.settings import Scaling, TableColumns
 from looseknit.tasks.table.summary import Summary, statistics_of
@@ -127,17 +129,29 @@ def table_norms(scalings: dict[str, Scaling], columns: TableColumns) -> Norms:
     return norms
 
 
-def medians(votes: Tensor) -> Norms:
-    """From the sum of the clients' votes. Of two in the middle, the lower."""
-    so_far = votes.view(-1, _BINS).round().cumsum(dim=1).numpy()
+def medians(ballots: Iterable[Tensor], liars: int) -> Norms:
+    """Of two in the middle, the lower. With no `liars`, a ballot may be the sum of several."""
+    votes = torch.zeros(1 + _COLUMNS, _BINS)
+    for ballot in (ballot.view(-1, _BINS).round().float() for ballot in ballots):
+        if liars:  # one vote a column
+            most, bins = ballot.max(dim=1, keepdim=True)
+            ballot = torch.zeros_like(votes).scatter_(1, bins, (most > 0).float())
+        votes += ballot
     return [
-        (int(np.argmax(row >= row[-1] / 2)) - _BINS // 2) / _BINS_AN_OCTAVE if row[-1] else None
-        for row in so_far
+        (int(np.argmax(row >= row[-1] / 2)) - _BINS // 2) / _BINS_AN_OCTAVE
+        if row[-1] > 2 * liars
+        else None
+        for row in votes.cumsum(dim=1).numpy()
     ]
 
 
-def norms_of(clients: Iterable[Scales]) -> Norms:
-    return medians(sum((scales.votes() for scales in clients), torch.zeros(())))
+def norms_of(clients: Collection[Scales], settings: RoundSettings) -> Norms:
+    return medians((scales.votes() for scales in clients), settings.liars_among(len(clients)))
+
+
+def norms_from(total: Total, settings: RoundSettings) -> Norms:
+    """Of a survey."""
+    return medians(total.terms(), settings.liars_among(total.clients))
 
 
 def _sizes(batch: Tensor) -> NDArray[np.float64]:

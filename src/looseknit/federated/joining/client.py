@@ -25,6 +25,7 @@ from looseknit.federated.journal import write_model
 from looseknit.federated.layout import State, load_state, shapes_of, state_of
 from looseknit.federated.local import Learner
 from looseknit.federated.messages import Payload, RefusedError
+from looseknit.federated.one_hot import require_no_one_hot
 from looseknit.federated.options import Options
 from looseknit.federated.plan import Plan
 from looseknit.federated.round import REVIEW, UPDATE
@@ -32,6 +33,7 @@ from looseknit.federated.serving.tokens import name_in
 from looseknit.federated.settings import SiteSettings
 from looseknit.federated.site import Respondent, Site
 from looseknit.federated.summed_scores import ScoreTally
+from looseknit.federated.table_agreement import allow_outvoted_categories
 from looseknit.federated.tallies import SCORES, as_update, tally_layout
 from looseknit.federated.units import SURVEY, Scales, TableScales, ballot_layout, table_norms
 from looseknit.federated.updates import Update
@@ -132,6 +134,9 @@ class _Joining:
                 raise UsageError("The server adds up the sites' scores. Give this site's --val.")
         with exchange.leaving_on_a_mistake("units"):
             self._require_agreed_units(full, plan, examples.source)
+        if plan.refuses_one_hot:
+            with exchange.leaving_on_a_mistake("words"):
+                require_no_one_hot(learner.model, examples, deployed=True)
         with self._folder_for(plan, examples) as (session, record, ledger):
             if plan.example_privacy:
                 with exchange.leaving_on_a_mistake("privacy"):
@@ -151,6 +156,7 @@ class _Joining:
             require_same_task(full, plan)
         elif not plan.digest:
             raise UsageError("--trust-task has no effect: the task comes with looseknit.")
+        allow_outvoted_categories(full, plan.rounds)
         model = full.build_model().to(choose_device(terms.device))
         require_same_shapes(shapes_of(state_of(model)), plan.shapes)
         return Learner(full, model, plan, self.exchange.heartbeat.check)

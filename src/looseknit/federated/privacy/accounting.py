@@ -21,6 +21,7 @@ _ORDERS = (*RDPAccountant.DEFAULT_ALPHAS, 96, 128, 192, 256, 512, 1024)  # for a
 _WHOLE_ORDERS = tuple(order for order in _ORDERS if order % 1 == 0)  # far quicker, and no tighter
 _COUNT_NOISE = 20  # over ε. The count then takes a few hundredths of the budget
 _NOISES = [0.1 * 1.005**n for n in range(2800)]
+_OUT_OF_REACH = "No noise meets so small a --dp-epsilon. Raise it or --dp-delta."
 
 
 def choose_privacy(settings: PrivacySettings, rounds: RoundSettings, population: int) -> Privacy:
@@ -61,7 +62,7 @@ def open_account(plan: Plan, examples: int) -> Account:
         return _epsilon(history, terms.delta, _WHOLE_ORDERS) <= terms.budget
 
     if (least := bisect.bisect(_NOISES, False, key=is_enough)) == len(_NOISES):
-        raise UsageError("No noise meets so small a --dp-epsilon. Raise it or --dp-delta.")
+        raise UsageError(_OUT_OF_REACH)
     return Account(
         terms=terms,
         examples=told,
@@ -115,6 +116,4 @@ def _noise_for(budget: float | None, delta: float, rate: float, rounds: int) -> 
                 epsilon_tolerance=min(0.01, (budget or 1) / 100),
             )
     except ValueError:
-        raise UsageError(
-            "No noise meets so small a --dp-epsilon. Raise it or --dp-delta."
-        ) from None
+        raise UsageError(_OUT_OF_REACH) from None

@@ -29,6 +29,7 @@ _REASONS_TO_LEAVE = {
     "data": "its data does not fit the task",
     "privacy": "it cannot spend the privacy that is asked for",
     "units": "its data seems to be in other units",
+    "words": "the model would show the words or codes in its inputs. See --embeddings",
 }
 
 

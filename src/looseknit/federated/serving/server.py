@@ -5,6 +5,8 @@ import os
 import zlib
 from typing import Any
 
+import numpy as np
+
 from looseknit.errors import UsageError, require_extra
 from looseknit.federated.federation import Federation, UselessModelError
 from looseknit.federated.founding import Data, Founding
@@ -16,7 +18,7 @@ from looseknit.federated.serving.tokens import Tokens
 from looseknit.federated.settings import ListenSettings, PrivacySettings, WaitSettings
 from looseknit.federated.summed_scores import ScoreTally
 from looseknit.federated.tallies import SCORES, SUMMARY
-from looseknit.federated.units import medians
+from looseknit.federated.units import norms_from
 from looseknit.tasks.table.summary import summary_size
 from looseknit.tasks.task import Task
 from looseknit.training.evaluation import in_words
@@ -84,10 +86,10 @@ def serve(
 
 
 def _agree(founding: Founding, hub: Hub, size: int, threshold: float | None) -> Federation:
-    """A table's scaling and categories come from the sum of the sites' summaries."""
-    summary = tally(hub, SUMMARY, size, threshold, compares_units=bool(hub.plan.unit_tolerance))
+    """A table's scaling and categories come from the sites' summaries."""
+    summaries = tally(hub, SUMMARY, size, threshold, compares_units=bool(hub.plan.unit_tolerance))
     try:
-        founding.create_task(summary)
+        founding.create_task(summaries)
         federation = founding.federation(len(hub.tokens.clients()))
     except UsageError:  # whose message may quote the server's own rows
         hub.end("The table does not suit the server's options or data.", awaited=set())
@@ -99,7 +101,7 @@ def _summed_scores(federation: Federation, hub: Hub, threshold: float | None) ->
     if not hub.plan.sums_scores:
         return {}
     scores = ScoreTally(federation.learner)
-    figures = scores.figures(tally(hub, SCORES, scores.size, threshold))
+    figures = scores.figures(np.sum(tally(hub, SCORES, scores.size, threshold), axis=0))
     log.info("On the sites' held-out rows: %s.", in_words(figures))
     return {f"sites_{name}": value for name, value in figures.items()}
 
@@ -133,7 +135,7 @@ def _train(federation: Federation, hub: Hub, publisher: _Publisher, first: bool)
         round = (federation.open_survey if is_survey else federation.open_round)(enrolled, present)
         hub.run(round)
         if is_survey and not round.failure:
-            hub.norms = federation.norms = medians(round.total.sum)
+            hub.norms = federation.norms = norms_from(round.total, hub.plan.rounds)
             continue
         if not round.failure:
             federation.counted |= dict.fromkeys(round.accepted, round.number)

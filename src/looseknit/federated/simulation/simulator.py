@@ -68,9 +68,12 @@ def simulate(
         clients = _clients(full, data, founding.options)
         sizes = {name: len(examples) for name, examples in clients.items()}
         pooled, checksum = _pooled(clients.values()), zlib.crc32(ascii(sizes).encode())
-        kept = _in_the_same_units(clients, 0 if task == "table" else founding.unit_tolerance)
+        rounds = founding.options[RoundSettings]
+        kept = _in_the_same_units(
+            clients, 0 if task == "table" else founding.unit_tolerance, rounds
+        )
         trained = _pooled(kept.values())
-        is_robust = founding.options[RoundSettings].aggregate != "mean"  # so some may be liars
+        is_robust = rounds.aggregate != "mean"  # so some may be liars
         probed = list(kept.values())[:: 1 + len(kept) // (_MOST_PROBED + 1)]
         names = sorted(clients)
         federation = founding.federation(
@@ -106,11 +109,13 @@ def _pooled(clients: Iterable[Examples]) -> Examples:
     return OwnExamples(ConcatDataset(clients), "the clients")  # type: ignore[arg-type]
 
 
-def _in_the_same_units(clients: dict[str, Examples], tolerance: float) -> dict[str, Examples]:
+def _in_the_same_units(
+    clients: dict[str, Examples], tolerance: float, rounds: RoundSettings
+) -> dict[str, Examples]:
     if not tolerance:
         return clients
     scales = {name: Scales(examples) for name, examples in clients.items()}
-    norms = norms_of(scales.values())
+    norms = norms_of(scales.values(), rounds)
     odd = {name: why for name, own in scales.items() if (why := own.complaint(norms, tolerance))}
     for name, why in odd.items():
         remedy = "Convert its units, or raise --unit-tolerance."

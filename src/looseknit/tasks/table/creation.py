@@ -1,7 +1,7 @@
 """Fitting the table task to a new run, in three steps that may be taken on different machines.
 
 `find_columns` says what to summarise, each owner of rows calls `summarise_files`, and
-`task_from_summary` takes the sum of their vectors.
+`task_from_statistics` takes what their vectors come to.
 """
 
 import logging
@@ -25,7 +25,7 @@ from looseknit.tasks.table.settings import (
     TableSettings,
     TableSpec,
 )
-from looseknit.tasks.table.summary import Summary, statistics_of, summarise
+from looseknit.tasks.table.summary import Statistics, Summary, statistics_of, summarise
 from looseknit.tasks.table.task import TableTask
 from looseknit.tasks.table.values import key_of
 from looseknit.tasks.task import Begun
@@ -46,7 +46,7 @@ def create_table_task(
         return TableTask(TableSpec.model_validate(begun))
     columns = choose_columns(sheets := _sheets(data, settings), settings)
     summary = summarise(read_rows(sheets, columns, labelled=True), columns)
-    task = task_from_summary(settings, columns, summary)
+    task = task_from_statistics(settings, columns, statistics_of(summary, columns))
     announce(task.spec, sheets[0].names)
     return task
 
@@ -72,12 +72,12 @@ def summarise_sample(columns: TableColumns, data: Sequence[str], copies: int) ->
     return summarise(read_rows(sheets * copies, columns, labelled=True), columns)
 
 
-def task_from_summary(
-    settings: TableSettings, columns: TableColumns, summary: Summary
+def task_from_statistics(
+    settings: TableSettings, columns: TableColumns, statistics: Statistics
 ) -> TableTask:
     if (model := settings.model or "mlp") not in get_args(Model):
         raise unknown_name("model", model, get_args(Model))
-    rows, counts, scalings, buckets = statistics_of(summary, columns)
+    rows, counts, scalings, buckets = statistics
     used = {*scalings, *buckets}
     kinds = {name: kind for name, kind in columns.kinds.items() if name in used}
     if not kinds:

@@ -1,5 +1,6 @@
 """Rows as the vectors that a model takes."""
 
+import copy
 import logging
 import zlib
 from collections.abc import Sequence
@@ -33,7 +34,8 @@ class TableExamples(WholeBatches):
 
     streamed = False
 
-    def __init__(self, rows: TypedRows, spec: TableSpec) -> None:
+    def __init__(self, rows: TypedRows, spec: TableSpec, is_strict: bool) -> None:
+        """If it `is_strict`, a column whose categories are all unknown is refused."""
         self.source, self.files, self._size = rows.source, rows.files, input_size(spec)
         numbers = []
         for name in spec.columns.of_kind("number", "date"):
@@ -46,7 +48,7 @@ class TableExamples(WholeBatches):
         none, start, places = np.zeros((len(rows.labels), 0), np.int32), len(numbers), []
         for name in spec.columns.of_kind("category"):
             known = {bucket: start + n for n, bucket in enumerate(spec.buckets[name])}
-            places.append(_places(rows.categories[name], known, name, rows.source))
+            places.append(_places(rows.categories[name], known, name, rows.source, is_strict))
             start += len(known)
         self._numbers = np.column_stack([none.astype(np.float32), *numbers])
         self._places = np.column_stack([none, *places])
@@ -68,6 +70,17 @@ class TableExamples(WholeBatches):
         inputs[np.arange(len(chosen))[:, None], self._places[chosen]] = HASHES**-0.5
         return torch.from_numpy(inputs[:, :-1].copy()), torch.from_numpy(self.targets[chosen])
 
+    def without_rare_categories(self) -> "TableExamples":
+        """A category that fewer than `FEWEST_ROWS` of these rows have becomes unknown."""
+        own = copy.copy(self)
+        own._places = self._places.copy()
+        for first in range(0, own._places.shape[1], HASHES):
+            places = own._places[:, first : first + HASHES]
+            keys = np.ravel_multi_index(tuple(places.T), (self._size + 1,) * HASHES, mode="wrap")
+            _, which, counts = np.unique(keys, return_inverse=True, return_counts=True)
+            places[counts[which] < FEWEST_ROWS] = _UNKNOWN
+        return own
+
     def name(self, index: int) -> str:
         return str(index + 1)
 
@@ -76,14 +89,16 @@ class TableExamples(WholeBatches):
         return zlib.crc32(str([zlib.crc32(array.tobytes()) for array in arrays]).encode())
 
 
-def _places(words: Words, known: dict[int, int], name: str, source: str) -> NDArray[np.int32]:
+def _places(
+    words: Words, known: dict[int, int], name: str, source: str, is_strict: bool
+) -> NDArray[np.int32]:
     """Of each row's ones in the vector. A category that training had too seldom has none."""
     each = [[known.get(bucket, _UNKNOWN) for bucket in buckets_of(key)] for key in words.keys]
     places, is_filled = np.array(each, np.int32), np.array(list(map(bool, words.keys)))
     places[is_new := (places == _UNKNOWN).any(axis=1)] = _UNKNOWN
     common = np.flatnonzero(is_new & is_filled & (words.counts() >= FEWEST_ROWS))
     examples = " or ".join(quoted(words.names[number]) for number in common[:2])
-    if len(common) > 1 and is_new[is_filled].all():
+    if is_strict and len(common) > 1 and is_new[is_filled].all():
         raise UsageError(
             f"{source}: training had none of the categories in column {quoted(name)}, such as "
             f"{examples}. Write them as training did, or give the column as --ignore."

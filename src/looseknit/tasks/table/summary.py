@@ -36,6 +36,32 @@ class Statistics(NamedTuple):
     buckets: dict[str, list[int]]
 
 
+class Moments(NamedTuple):
+    values: int
+    """How many there are."""
+    mean: Fraction
+    squares: Fraction
+    """Their mean."""
+
+    @property
+    def variance(self) -> float:
+        exact = self.squares - self.mean**2
+        return float(exact) if exact > Fraction(1 + 2 * abs(self.mean), _UNIT) else 0.0
+
+    @property
+    def is_flag(self) -> bool:
+        return self.mean == self.squares
+
+
+class Parts(NamedTuple):
+    """Of a summary, by column."""
+
+    rows: int
+    classes: Summary
+    moments: dict[str, Moments]
+    counts: dict[str, Summary]
+
+
 def buckets_of(key: str) -> list[int]:
     digest = hashlib.blake2s(key.encode(), digest_size=2 * HASHES).digest()
     hashes = np.frombuffer(digest, "<u2").tolist()
@@ -56,20 +82,36 @@ def summarise(rows: TypedRows, columns: TableColumns) -> Summary:
     return np.concatenate([[len(rows.labels)], classes, *moments, *counts]).astype(np.int64)
 
 
-def statistics_of(summary: Summary, columns: TableColumns) -> Statistics:
-    """Of one summary, or of a sum. A column that has nothing to learn from is left out."""
+def parts_of(summary: Summary, columns: TableColumns) -> Parts:
     numbers, categories = _of_numbers(columns), columns.of_kind("category")
     ends = np.cumsum([1, len(columns.classes), len(numbers) * _MOMENTS])
     (rows,), classes, moments, counts = np.split(summary, ends)
-    each = zip(numbers, moments.reshape(-1, _MOMENTS).tolist(), strict=True)
-    scalings = {name: _scaling(own, int(rows)) for name, own in each if own[0]}
+    each = zip(numbers, map(_decoded, moments.reshape(-1, _MOMENTS).tolist()), strict=True)
     hashed = zip(categories, counts.reshape(-1, HASHES * BUCKETS), strict=True)
+    return Parts(int(rows), classes, dict(each), dict(hashed))
+
+
+def statistics_of(summary: Summary, columns: TableColumns) -> Statistics:
+    """Of one summary, or of a sum. A column that has nothing to learn from is left out."""
+    rows, classes, moments, counts = parts_of(summary, columns)
+    scalings = {name: _scaling(own, rows) for name, own in moments.items() if own.values}
     return Statistics(
-        int(rows),
+        rows,
         classes.tolist(),
         {name: one for name, one in scalings.items() if one.scale or one.has_gaps},
-        {name: np.flatnonzero(own).tolist() for name, own in hashed if _varies(own, int(rows))},
+        {name: np.flatnonzero(own).tolist() for name, own in counts.items() if varies(own, rows)},
     )
+
+
+def rounded_scaling(mean: float, scale: float, is_flag: bool, has_gaps: bool) -> Scaling:
+    """Workers on other processors must arrive at the very same figures."""
+    if scale and is_flag:  # a rare one would be made to look huge
+        scale = 1.0
+    return Scaling(mean=float(f"{mean:.12g}"), scale=float(f"{scale:.6g}"), has_gaps=has_gaps)
+
+
+def varies(counts: Summary, rows: int) -> bool:
+    return bool(((counts > 0) & (counts < rows)).any())
 
 
 def _of_numbers(columns: TableColumns) -> list[str]:
@@ -98,19 +140,15 @@ def _digits(number: Fraction) -> list[int]:
     return [digit % (1 << _DIGIT_BITS) for digit in shifted[:-1]] + shifted[-1:]
 
 
-def _scaling(moments: list[int], rows: int) -> Scaling:
-    count = moments[0]
-    mean, squares = (
-        Fraction(sum(digit << (_DIGIT_BITS * n) for n, digit in enumerate(digits)), _UNIT * count)
-        for digits in (moments[1 : 1 + _DIGITS], moments[1 + _DIGITS :])
-    )
-    variance = squares - mean**2
-    scale = math.sqrt(variance) if variance > Fraction(1 + 2 * abs(mean), _UNIT) else 0.0
-    if scale and mean == squares:  # 0 or 1: a rare flag would be made to look huge
-        scale = 1.0
-    # Rounded, since workers on other processors must arrive at the very same figures.
-    centre, scale = float(f"{float(mean):.12g}"), float(f"{scale:.6g}")
-    return Scaling(mean=centre, scale=scale, has_gaps=rows - count >= FEWEST_ROWS)
+def _decoded(moments: list[int]) -> Moments:
+    count, digits = moments[0], (moments[1 : 1 + _DIGITS], moments[1 + _DIGITS :])
+    sums = (sum(digit << (_DIGIT_BITS * n) for n, digit in enumerate(own)) for own in digits)
+    return Moments(count, *(Fraction(total, _UNIT * max(count, 1)) for total in sums))
+
+
+def _scaling(own: Moments, rows: int) -> Scaling:
+    has_gaps = rows - own.values >= FEWEST_ROWS
+    return rounded_scaling(float(own.mean), math.sqrt(own.variance), own.is_flag, has_gaps)
 
 
 def _bucket_counts(words: Words) -> Summary:
@@ -119,7 +157,3 @@ def _bucket_counts(words: Words) -> Summary:
     for number in common[:_MOST_CATEGORIES]:
         counts[buckets_of(words.keys[number])] += each[number]
     return counts
-
-
-def _varies(counts: Summary, rows: int) -> bool:
-    return bool(((counts > 0) & (counts < rows)).any())

@@ -27,6 +27,8 @@ class TableTask(FullTask):
     """A label that is a number is learned in units of its scale, and reported in its own."""
 
     scoring_batch_size = 1024
+    knows_every_owners_categories = True
+    """If so, a file with only unknown ones has written them otherwise."""
 
     def __init__(self, spec: TableSpec) -> None:
         self.spec, self._given, self._threshold = spec, TableReading(), spec.threshold
@@ -131,7 +133,7 @@ class TableTask(FullTask):
 
     def _examples(self, sheets: Sequence[Sheet], labelled: bool = True) -> TableExamples:
         rows = read_as_given(sheets, self.spec.columns, self._given, labelled)
-        return TableExamples(rows, self.spec)
+        return TableExamples(rows, self.spec, self.knows_every_owners_categories)
 
 
 def _log_odds(outputs: Tensor, of: int) -> Tensor:
