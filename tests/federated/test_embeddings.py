@@ -83,6 +83,8 @@ def test_a_layer_over_words_is_refused_however_it_is_written(count):
         (Made(linear, lambda layer, x: x @ layer.weight.T), bags),
         (Made(linear, lambda layer, x: torch.sparse.mm(x.to_sparse(), layer.weight.T)), bags),
         (torch.compile(linear, backend="eager"), bags),
+        (nn.Sequential(nn.BatchNorm1d(200), linear), bags),
+        (nn.Sequential(nn.LayerNorm(200), linear), bags),
         (nn.LSTM(200, 4, batch_first=True), one_hot(ids)),
         (nn.Conv1d(200, 4, 3), one_hot(ids).mT),
     ]:

@@ -24,7 +24,8 @@ from looseknit.tasks.task import Examples
 _SAMPLED, _BATCH, _RARE = 128, 8, 0.1
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "_sparse_mm")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_AXIS_OF_WORDS = dict.fromkeys(_PRODUCTS + _RECURRENT, -1) | {"conv1d": 1}
+_AXIS_OF_WORDS = dict.fromkeys((*_PRODUCTS, *_RECURRENT, "layer_norm", "rms_norm"), -1)
+_AXIS_OF_WORDS |= {"conv1d": 1, "batch_norm": 1}
 _STANCE = threading.Lock()  # the compiler's is the whole process's, and sites may be threads
 
 
@@ -70,7 +71,7 @@ class _FirstLayers(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result, given = function(*args, **kwargs or {}), _tensors(args, *(kwargs or {}).values())
+        result, given = function(*args, **kwargs or {}), _tensors([args, *(kwargs or {}).values()])
         names = [self._names.get(tensor) for tensor in given]
         if all(name is None for name in names):
             return result
@@ -86,6 +87,7 @@ class _FirstLayers(TorchFunctionMode):
         return result
 
 
-def _tensors(*values: Any) -> list[Tensor]:
-    nested = (x for value in values if isinstance(value, list | tuple) for x in _tensors(*value))
-    return [*(value for value in values if isinstance(value, Tensor)), *nested]
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return [value] if isinstance(value, Tensor) else []
