@@ -15,7 +15,7 @@ from looseknit.federated.layout import Layout, state_of
 from looseknit.federated.serving.claims import Claims
 from looseknit.federated.settings import RoundSettings
 from looseknit.federated.task_digest import differences, digest_of
-from looseknit.federated.units import Scales, norms_of
+from looseknit.federated.units import Scales, medians, norms_of
 from looseknit.tasks.own import OwnExamples, own_task
 
 
@@ -27,7 +27,7 @@ def rows(seed, count=60):
 
 def complaints(sites):
     scales = [Scales(OwnExamples(TensorDataset(*site), "rows")) for site in sites]
-    return [own.complaint(norms_of(scales), tolerance=5) for own in scales]
+    return [own.complaint(norms_of(scales, RoundSettings()), tolerance=5) for own in scales]
 
 
 @pytest.mark.parametrize("count", range(3, 9))
@@ -48,13 +48,15 @@ def test_robust_aggregates_are_numpys_median_and_scipys_trimmed_mean(count):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_adding_a_change_in_one_pass_gives_the_sum_of_the_message(dtype):
-    models = [nn.Conv2d(2, 3, 2).to(dtype) for _ in range(2)]
-    layout, (after, before) = Layout(models[0], private=False), map(state_of, models)
-    layout.subtract(after, before, out=(change := torch.empty(layout.size)))
-    (direct := Total(layout)).take_change(after, before, 7)
-    assert direct.sum.equal(7 * change.double())
-    torch.testing.assert_close(after, before, atol=0, rtol=0)
+def test_adding_changes_in_one_pass_gives_the_sum_of_the_messages(dtype):
+    models = [nn.Conv2d(20, 30, 2).to(dtype) for _ in range(3)]
+    layout, (*afters, before) = Layout(models[0], private=False), map(state_of, models)
+    for after, change in zip(afters, changes := torch.empty(2, layout.size), strict=True):
+        layout.subtract(after, before, out=change)
+    (direct := Total(layout)).take_changes(afters, before, [7, 3])
+    assert direct.sum.equal(7 * changes[0].double() + 3 * changes[1].double())
+    assert (direct.weight, direct.clients) == (10, 2)
+    torch.testing.assert_close(afters, [before, before], atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("aggregate", ["median", "trimmed-mean"])
@@ -86,6 +88,13 @@ def test_only_the_site_in_other_units_is_caught(convert, words, count):
     odd, *others = complaints([convert(*sites[0]), *sites[1:]])
     assert words in odd
     assert not any(others)
+
+
+def test_a_liar_has_one_vote_on_units_and_none_where_it_would_decide():
+    sites = [TensorDataset(x[:, :3], y) for x, y in map(rows, range(2))]
+    honest = [Scales(OwnExamples(site, "rows")).votes() for site in sites]
+    (stuffed := torch.zeros(256, 256))[:, :2] = torch.tensor([1e30, 5])
+    assert medians([*honest, stuffed.ravel()], liars=1) == medians(honest, liars=0)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -1,7 +1,7 @@
 """Summing updates as they come, and turning their mean into the model's change."""
 
-import math
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -13,7 +13,6 @@ from looseknit.federated.layout import Layout, State, subtract
 from looseknit.federated.settings import RoundSettings
 
 _FIRST_MOMENT, _SECOND_MOMENT, _ADAPTIVITY = 0.9, 0.99, 1e-3
-_DEFAULT_TRIM = 0.2
 _SORTED_AT_ONCE = 1 << 16
 
 
@@ -38,19 +37,26 @@ class Total:
             _add_multiple(total[self._spans[name]], weight, part.numpy().reshape(-1))
         self.weight, self.clients = self.weight + weight, self.clients + 1
 
-    def take_change(self, after: State, before: State, weight: float) -> None:
-        """As `add` of the difference, unchecked, and it puts `before` back: all in one pass."""
-        total = self.sum.numpy()
+    def take_changes(self, afters: Sequence[State], before: State, weights: list[float]) -> None:
+        """As `add` of each difference, unchecked, and it puts `before` back: all in one pass."""
+        total, factors = self.sum.numpy(), tuple(map(float, weights))
         for name, shape, span in self._layout.entries:
-            new, old = after[name], before[name]
-            is_flat = new.is_cpu and new.is_contiguous() and old.is_contiguous()
-            if is_flat and new.dtype == torch.float32:
-                _take_change(total[span], weight, new.numpy().reshape(-1), old.numpy().reshape(-1))
-            else:
+            news, old = [after[name] for after in afters], before[name]
+            if all(
+                x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() for x in (old, *news)
+            ):
+                flat = tuple(new.numpy().ravel() for new in news)
+                _take_changes(total[span], factors, flat, old.numpy().ravel())
+                continue
+            for new, weight in zip(news, weights, strict=True):
                 subtract(new, old, self._mean[span].view(shape))
                 _add_multiple(total[span], weight, self._mean[span].numpy())
                 new.copy_(old)
-        self.weight, self.clients = self.weight + weight, self.clients + 1
+        self.weight, self.clients = sum(weights, self.weight), self.clients + len(weights)
+
+    def terms(self) -> list[Tensor]:
+        """Of a survey: the sum alone, or each client's answer if those are kept."""
+        return [self.sum]
 
     def mean(self, weight: float) -> Tensor:
         """In float32. The next call overwrites it."""
@@ -67,10 +73,9 @@ class TrimmedTotal(Total):
     Clients count equally, since one that lies can claim any weight. It keeps all of their updates.
     """
 
-    def __init__(self, layout: Layout, share: float) -> None:
-        """A `share` of one half gives the median."""
+    def __init__(self, layout: Layout, settings: RoundSettings) -> None:
         super().__init__(layout)
-        self._share, self._updates = share, list[Tensor]()
+        self._settings, self._updates = settings, list[Tensor]()
 
     def clear(self) -> None:
         super().clear()
@@ -80,8 +85,11 @@ class TrimmedTotal(Total):
         self._updates.append(torch.cat([parts[name].reshape(-1) for name in self._spans]))
         self.weight, self.clients = self.weight + weight, self.clients + 1
 
+    def terms(self) -> list[Tensor]:
+        return self._updates
+
     def mean(self, weight: float) -> Tensor:
-        cut = min(math.ceil(self._share * self.clients - 1e-9), (self.clients - 1) // 2)
+        cut = self._settings.liars_among(self.clients)
         for first in range(0, len(self._mean), _SORTED_AT_ONCE):
             span = slice(first, first + _SORTED_AT_ONCE)
             ranked = np.sort(np.stack([update[span] for update in self._updates], axis=1))
@@ -93,10 +101,7 @@ class TrimmedTotal(Total):
 
 
 def create_total(layout: Layout, settings: RoundSettings) -> Total:
-    if settings.aggregate == "mean":
-        return Total(layout)
-    share = 0.5 if settings.aggregate == "median" else settings.trim or _DEFAULT_TRIM
-    return TrimmedTotal(layout, share)
+    return Total(layout) if settings.aggregate == "mean" else TrimmedTotal(layout, settings)
 
 
 class OuterOptimizer:
@@ -127,8 +132,11 @@ def _add_multiple(total: Any, factor: float, values: Any) -> None:
 
 
 @numba.njit(cache=True, nogil=True)
-def _take_change(total: Any, factor: float, after: Any, before: Any) -> None:
+def _take_changes(total: Any, factors: Any, afters: Any, before: Any) -> None:
+    """`afters` and `factors` are tuples, so the inner loop is unrolled."""
     for i in range(len(total)):
-        new, old = after[i], before[i]
-        total[i] += factor * (new - old if new != old else np.float32(0))  # as `subtract` does
-        after[i] = old
+        so_far, old = total[i], before[i]
+        for n in range(len(afters)):
+            new, afters[n][i] = afters[n][i], old
+            so_far += factors[n] * (new - old if new != old else np.float32(0))  # as `subtract`
+        total[i] = so_far
