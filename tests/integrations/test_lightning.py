@@ -38,6 +38,8 @@ class Mean(lightning.LightningModule):
     def validation_step(self, batch):
         self.validated.append((self.w.item(), len(batch)))
         self.log("error", (self.w - batch).square().mean())
+        self.log("examples", float(len(batch)), reduce_fx="sum", sync_dist=True)
+        assert self.all_gather(batch).numel() == len(batch)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.05)
@@ -56,6 +58,7 @@ def fit(rank, folder, strategy, dies_at=None):
     )
     trainer.fit(model, DataLoader(NUMBERS, 2), DataLoader(NUMBERS, 24))
     logged = trainer.callback_metrics["rank"].item()
+    assert trainer.callback_metrics["examples"] == 24
     trainer.validate(model, DataLoader(NUMBERS, 24))
     return model.w.item(), model.seen, model.validated, logged
 
@@ -148,6 +151,18 @@ def test_an_object_in_a_checkpoint_is_each_workers_own_unless_it_has_changed(tmp
     assert [fit_with(Keeper(tmp_path)) for _ in range(2)] == [None, tmp_path]
     with pytest.raises(UsageError, match=r"\['path'\] has changed in training"):
         fit_with(Keeper(tmp_path / "other"))
+
+
+def test_a_broadcast_that_cannot_be_made_is_refused():
+    strategy = GossipStrategy()
+    with pytest.raises(UsageError, match="only from the leader"):
+        strategy.broadcast(1, src=1)
+    strategy._member.begin_setup()
+    try:
+        with pytest.raises(UsageError, match="cannot send each other a set"):
+            strategy.broadcast({1})
+    finally:
+        strategy._member.end_setup()
 
 
 @pytest.mark.parametrize("started_by", ["looseknit", "lightning"])

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from support.forked import looseknit
@@ -93,6 +94,34 @@ def test_workers_join_and_return_at_the_jobs_step(tmp_path, train):
     assert status["metrics"]["eval_loss"] == pytest.approx(variance + (first.w - 11.5) ** 2)
     looseknit("report", tmp_path / "run", "--out", tmp_path / "report.html")
     assert "train_loss" in (tmp_path / "report.html").read_text()
+
+
+def test_a_stream_is_shared_out_anew_among_the_workers_at_a_checkpoint(tmp_path):
+    """Training outlasts the test, so it does not matter how late a worker comes."""
+    plan = Plan(tmp_path, 3000, streams=True, every=3, dawdles_until=tmp_path / "never")
+
+    def check(ranks):
+        def settled():
+            batches = [{step.number: step.batch for step in plan.taken(rank)} for rank in ranks]
+            numbers = sorted(set.intersection(*map(set, batches)))
+            return [[x for own in batches for x in own[n]] for n in numbers if n >= first]
+
+        wait_until(lambda: all(map(plan.taken, ranks)))
+        first = max(plan.taken(rank)[-1].number for rank in range(3)) + 2 * plan.every
+        wait_until(lambda: len(settled()) > 6)
+        size = 2 * len(ranks)
+        for before, step in pairwise(settled()):
+            start = int(before[-1]) + 1
+            start *= start + size <= 24  # or the next pass begins
+            assert step == list(range(start, start + size))
+
+    with Team(2) as team:
+        founder, _ = team.start_all(with_transformers, plan)
+        wait_until(lambda: plan.taken(0) and plan.taken(1))
+        team.start(2, with_transformers, plan)
+        check([0, 1, 2])
+        founder.signal(signal.SIGKILL)
+        check([1, 2])
 
 
 @under_both

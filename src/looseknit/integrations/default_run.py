@@ -36,7 +36,7 @@ class _EarlierRun(NamedTuple):
         return f"{self.number}-{self.command}"
 
 
-def choose_run(root: str, recipe: str, gather: Callable[[Any], list[Any]], speaks: bool) -> Path:
+def choose_run(root: str, recipe: str, gather: Callable[[Any], list[Any]], warns: bool) -> Path:
     """The same name on every worker, whatever each one's disk holds."""
     runs = locate(root) / RUNS
     said = gather([_command(recipe), _runs_in(runs)])
@@ -46,13 +46,13 @@ def choose_run(root: str, recipe: str, gather: Callable[[Any], list[Any]], speak
     if ours and ours[-1].name not in finished:
         return runs / ours[-1].name
     new = runs / f"{found[-1].number + 1 if found else 0}-{command}"
-    if speaks and found and (last := found[-1]).saved and last.name not in finished:
+    if warns and found and (last := found[-1]).saved and last.name not in finished:
         log.warning(
             "%s is unfinished, but its script, arguments or settings differ. To go on with it, "
             "give it as `run`. A new run begins in %s.",
             *(runs / last.name, new),
         )
-    elif speaks and ours:
+    elif warns and ours:
         log.warning("%s has finished, so a new run begins in %s.", runs / ours[-1].name, new)
     return new
 

@@ -74,11 +74,11 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
 
     @property
     def global_rank(self) -> int:
-        return self._place()[0]
+        return self._rank_and_size()[0]
 
     @property
     def world_size(self) -> int:
-        return self._place()[1]
+        return self._rank_and_size()[1]
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
@@ -88,7 +88,7 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) + self._member.order * _SEEDS_APART
         return {"rank": self.global_rank, "num_replicas": self.world_size, "seed": seed}
 
-    def _place(self) -> tuple[int, int]:
+    def _rank_and_size(self) -> tuple[int, int]:
         if self._was_placed():
             return self._member.share, self._member.shares
         here = len(self.parallel_devices)
@@ -116,7 +116,7 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
         if self.world_size > 1 and not self._was_placed():
             os.environ.update(RANK=str(self.global_rank), WORLD_SIZE=str(self.world_size))
         if trainer.training or not self._has_trained:  # afterwards, any worker may be gone
-            self._member.enter_lobby()
+            self._member.begin_setup()
             self.set_world_ranks()
         callbacks = trainer.checkpoint_callbacks
         self._unnamed = [each for each in callbacks if getattr(each, "dirpath", "") is None]
@@ -130,7 +130,7 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
     def teardown(self) -> None:
         """Lightning unsets WORLD_SIZE, which a later `validate` or `fit` needs."""
         if self.lightning_module and vars(self.lightning_module.trainer.fit_loop).pop("run", None):
-            self._member.leave_lobby()
+            self._member.end_setup()
         size = os.environ.get("WORLD_SIZE")
         super().teardown()
         if size:
@@ -166,8 +166,10 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         """Of paths and plain values, from the leader."""
-        sent = self._member.gather(obj)[src]
-        return obj if sent == json.loads(json.dumps(obj, default=os.fspath)) else sent
+        if src:
+            raise UsageError("GossipStrategy broadcasts only from the leader. Leave src out.")
+        sent, own = self._member.gather(obj)[0], json.dumps(obj, default=str)
+        return obj if sent == json.loads(own) else sent
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not self._member.job or not isinstance(tensor, Tensor):
@@ -185,4 +187,7 @@ class GossipStrategy(ParallelStrategy):  # type: ignore[misc]
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if sync_grads:
             raise UsageError("GossipStrategy sends no gradients. Leave sync_grads out.")
+        trainer = self.lightning_module.trainer
+        if trainer.evaluating or trainer.sanity_checking:  # each worker has scored all of the data
+            return tensor.detach()[None]
         return tensor.new_tensor(self._member.gather(tensor.tolist()))

@@ -16,11 +16,17 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from looseknit.cluster.signals import Stopped
-from looseknit.integrations.member import Carried, CarriedByAll, Member, MovedError, TrainerSetup
-from looseknit.integrations.opaque import with_checksums, with_objects
+from looseknit.integrations.member import (
+    LoopMovedError,
+    LoopState,
+    Member,
+    SharedLoopState,
+    TrainerSetup,
+)
+from looseknit.integrations.object_checksums import with_checksums, with_objects
 
 # The job carries the optimizers and schedulers itself, and each script has its hyperparameters.
-_NOT_CARRIED = ("optimizer_states", "lr_schedulers", "hyper_parameters", "hparams_", "datamodule_h")
+_NOT_SAVED = ("optimizer_states", "lr_schedulers", "hyper_parameters", "hparams_", "datamodule_h")
 # Lightning's checkpoints lack these, though they decide what workers exchange.
 _OF_CHECKPOINT_CALLBACKS = (
     "_last_global_step_saved",
@@ -36,7 +42,7 @@ class FitLoop:
         """`unnamed` are the checkpoint callbacks whose folder Lightning chose."""
         self._trainer, self._member, self._unnamed = trainer, member, unnamed
         self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._place, self._own = CarriedByAll(self._read_place), Carried(self._read_own)
+        self._place, self._own = SharedLoopState(self._read_place), LoopState(self._read_own)
         self._step_at_gap = 0
         self._is_in_gap = self._has_ended = self._must_seek = self._came_to_a_gap = False
         self._loader_states: list[Any] = []
@@ -50,11 +56,11 @@ class FitLoop:
         self._must_seek = fit.is_resuming
         if member.run:
             self._trainer._signal_connector.teardown()  # the job saves on these signals
-        with member.training(self._training()), self._with_gaps():
+        with member.training(self._setup()), self._with_gaps():
             self._take_up_place()
             fit.reset()
             fit.on_run_start()
-            member.leave_lobby()
+            member.end_setup()
             self._run_to_the_end()
         rank_zero_only.rank = 0 if member.leads else max(member.rank, 1)
         fit._restarting = False
@@ -67,7 +73,7 @@ class FitLoop:
                 self._run_epochs()
                 self._has_ended = True
                 return self._gap()
-            except MovedError:
+            except LoopMovedError:
                 self._take_up_place()
                 self._fit.reset()
 
@@ -113,7 +119,7 @@ class FitLoop:
         finally:
             self._is_in_gap = False
 
-    def _training(self) -> TrainerSetup:
+    def _setup(self) -> TrainerSetup:
         trainer, module = self._trainer, self._trainer.lightning_module
         configs = trainer.lr_scheduler_configs
         settings = {"max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
@@ -145,7 +151,7 @@ class FitLoop:
     def _dump_checkpoint(self) -> dict[str, Any]:
         with self._member.alone():
             whole = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        return {key: part for key, part in whole.items() if not key.startswith(_NOT_CARRIED)}
+        return {key: part for key, part in whole.items() if not key.startswith(_NOT_SAVED)}
 
     def _read_place(self) -> dict[str, Any]:
         trainer, checkpoint = self._trainer, self._dump_checkpoint()

@@ -24,7 +24,7 @@ from looseknit.cluster.reports import briefing, own_replica_size
 from looseknit.errors import UsageError
 from looseknit.files.paths import locate
 from looseknit.integrations.default_run import choose_run
-from looseknit.integrations.lobby import Lobby
+from looseknit.integrations.setup_exchange import SetupExchange
 from looseknit.job import Job, distribute
 from looseknit.job.lone_calls import BY_ALL
 from looseknit.strategies.base import Strategy
@@ -36,11 +36,11 @@ RunOption = str | os.PathLike[str] | bool | None
 _ENDLESS = 10**12  # the library says when the loop ends
 
 
-class MovedError(Exception):
+class LoopMovedError(Exception):
     """Unwinds the library's loop, which is no longer where the job is."""
 
 
-class Carried:
+class LoopState:
     """State that the job may hand over at any gap, and that the loop takes up when it can."""
 
     def __init__(self, read: Callable[[], Any]) -> None:
@@ -62,7 +62,7 @@ class Carried:
         return arrived
 
 
-class CarriedByAll(Carried, LRScheduler):
+class SharedLoopState(LoopState, LRScheduler):
     """A scheduler to the job, so that all resume with that of the worker that came furthest."""
 
 
@@ -75,8 +75,8 @@ class TrainerSetup:
     schedulers: Sequence[Any]
     step: int
     """Of the library's own checkpoint, if it has loaded one."""
-    place: CarriedByAll
-    own: Carried
+    place: SharedLoopState
+    own: LoopState
     root: str
     """The folder that the library writes in."""
     settings: Mapping[str, Any]
@@ -98,9 +98,9 @@ class Member:
     validating: ExitStack = field(default_factory=ExitStack, init=False)
     """For an `averaged` that one hook begins and another ends. An error ends it before the job."""
     _last_job: Job | None = field(default=None, init=False)
-    _lobby: Lobby | None = field(default=None, init=False)
-    _rank_and_founders: tuple[int, int] | None = field(default=None, init=False)
-    _place: Carried = field(init=False)
+    _setup_exchange: SetupExchange | None = field(default=None, init=False)
+    _found_at_setup: tuple[int, int] | None = field(default=None, init=False)
+    _place: LoopState = field(init=False)
     _gaps: Iterator[int] = field(init=False)
     _is_alone: bool = field(default=False, init=False)
     _loss: Tensor | float = field(default=0.0, init=False)
@@ -120,17 +120,17 @@ class Member:
 
     @property
     def rank(self) -> int:
-        return self._standing()[0]
+        return self._rank_and_shares()[0]
 
     @property
     def shares(self) -> int:
         """One for each founder, whoever comes and goes, so that an epoch keeps its length."""
-        return self._standing()[1]
+        return self._rank_and_shares()[1]
 
     @property
     def share(self) -> int:
         """Newcomers count down from the last: scripts give number 0 more to do."""
-        rank, shares = self._standing()
+        rank, shares = self._rank_and_shares()
         return rank if rank < shares else shares - 1 - rank % shares
 
     @property
@@ -139,46 +139,51 @@ class Member:
         return self.rank // self.shares
 
     @property
+    def is_founder(self) -> bool:
+        """Whether it began or resumed the job with the others, and did not come later."""
+        return bool(self.job and self.job._worker.is_founder)
+
+    @property
     def leads(self) -> bool:
         """Before the first job, worker 0 does. After one, whoever led at its end."""
         return self._last_job.is_leader if self._last_job else not self.rank
 
-    def _standing(self) -> tuple[int, int]:
-        if self._rank_and_founders:
-            return self._rank_and_founders
+    def _rank_and_shares(self) -> tuple[int, int]:
+        if self._found_at_setup:
+            return self._found_at_setup
         if not (placement := find_placement()):
             return 0, 1
         return placement.rank, found.founders if (found := briefing()) else placement.size
 
     # The way through a job
 
-    def enter_lobby(self) -> None:
-        if not self._lobby:
-            self._lobby = Lobby(Limits(self.timeout, self.patience))
-            self._rank_and_founders = self._lobby.rank, self._lobby.founders
+    def begin_setup(self) -> None:
+        if not self._setup_exchange:
+            self._setup_exchange = SetupExchange(Limits(self.timeout, self.patience))
+            self._found_at_setup = self._setup_exchange.rank, self._setup_exchange.founders
 
-    def leave_lobby(self) -> None:
+    def end_setup(self) -> None:
         """From here on exchanges go through the job, which outlives any worker."""
-        if lobby := self._lobby:
-            self._lobby = None
+        if lobby := self._setup_exchange:
+            self._setup_exchange = None
             lobby.close()
 
     @contextmanager
-    def training(self, training: TrainerSetup) -> Iterator[None]:
-        """Enter it from the lobby. After the block, the model is the workers' mean."""
-        self.folder, self._place = self._choose_folder(training), training.place
-        state = {f"scheduler {n}": scheduler for n, scheduler in enumerate(training.schedulers)}
+    def training(self, setup: TrainerSetup) -> Iterator[None]:
+        """Enter it after `begin_setup`. After the block, the model is the workers' mean."""
+        self.folder, self._place = self._choose_folder(setup), setup.place
+        state = {f"scheduler {n}": scheduler for n, scheduler in enumerate(setup.schedulers)}
         with distribute(
-            training.model,
-            training.optimizers,
+            setup.model,
+            setup.optimizers,
             self.strategy,
             run=self.folder,
-            state=state | {"trainer": training.place, "worker": training.own},
-            settings=training.settings,
+            state=state | {"trainer": setup.place, "worker": setup.own},
+            settings=setup.settings,
             min_workers=self.min_workers,
             timeout=self.timeout,
             patience=self.patience,
-            _step=training.step,
+            _step=setup.step,
         ) as job:
             gaps: Any = job.steps(_ENDLESS, every=1, reseed=False)
             with closing(gaps), self.validating:
@@ -190,28 +195,28 @@ class Member:
                     self.record({})
                 finally:
                     self.job = None
-                    self.leave_lobby()
+                    self.end_setup()
 
     def gap(self) -> None:
         """Call it where nothing is half done: after each step, and when the loop has ended."""
         next(self._gaps, None)
         if self._place.has_arrived:
-            raise MovedError
+            raise LoopMovedError
 
-    def _choose_folder(self, training: TrainerSetup) -> Path | None:
+    def _choose_folder(self, setup: TrainerSetup) -> Path | None:
         if self.run is True:
-            shapes = [(name, list(p.shape)) for name, p in training.model.named_parameters()]
+            shapes = [(name, list(p.shape)) for name, p in setup.model.named_parameters()]
             rates = [
                 (name, value)
-                for optimizer in training.optimizers
+                for optimizer in setup.optimizers
                 for name, value in optimizer.defaults.items()
                 if isinstance(value, float)
             ]
-            recipe = str([training.recipe, shapes, rates])
-            return choose_run(training.root, recipe, self.gather, speaks=not self.rank)
+            recipe = str([setup.recipe, shapes, rates])
+            return choose_run(setup.root, recipe, self.gather, warns=not self.rank)
         if not self.run:
             return None
-        if (folder := locate(self.run)).resolve() == locate(training.root).resolve():
+        if (folder := locate(self.run)).resolve() == locate(setup.root).resolve():
             raise UsageError(
                 f"run is {folder}, where the trainer writes files of the same names as a run's. "
                 "Name another folder, such as one inside it."
@@ -231,18 +236,18 @@ class Member:
 
     def gather(self, value: Any) -> list[Any]:
         """The workers' values, by way of JSON. The leader's is the first."""
-        text = json.dumps(value, default=os.fspath)
-        if self._is_alone or not (self._lobby or self.job):
+        if self._is_alone or not (self._setup_exchange or self.job):
             return [value]
-        if self._lobby:
-            return list(map(json.loads, self._lobby.gather(text)))
+        text = json.dumps(value, default=_as_path)
+        if self._setup_exchange:
+            return list(map(json.loads, self._setup_exchange.gather(text)))
         assert self.job
         return list(map(json.loads, self.job._barriers.gather(text, BY_ALL)))
 
     @property
     def has_own_weights(self) -> bool:
         """Whether the model is not the workers' mean, but could be made so."""
-        if not self.job or self._lobby or self._is_alone:
+        if not self.job or self._setup_exchange or self._is_alone:
             return False
         return not self.job._barriers.holding_mean
 
@@ -270,3 +275,12 @@ class Member:
         self._loss, self._losses = 0.0, 0
         if self.job and self.folder and numbers:
             self.job.record(numbers)
+
+
+def _as_path(value: Any) -> str:
+    if not isinstance(value, os.PathLike):
+        raise UsageError(
+            f"Workers cannot send each other a {type(value).__name__}. Send numbers, text, paths, "
+            "or lists and dictionaries of those."
+        )
+    return os.fspath(value)

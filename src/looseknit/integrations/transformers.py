@@ -1,8 +1,8 @@
 """`GossipTrainer`, in place of Transformers' `Trainer`."""
 
 import json
-from contextlib import ExitStack
-from dataclasses import replace
+import math
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,15 @@ from torch.utils.data import IterableDataset
 
 from looseknit.cluster.limits import PATIENCE_SECONDS, SILENCE_SECONDS
 from looseknit.errors import UsageError, require_extra
+from looseknit.integrations.counts import Counts, JobCounts
 from looseknit.integrations.member import (
-    Carried,
-    CarriedByAll,
+    LoopMovedError,
+    LoopState,
     Member,
-    MovedError,
     RunOption,
+    SharedLoopState,
     TrainerSetup,
 )
-from looseknit.integrations.tally import Counts, JobCounts
 from looseknit.integrations.transformers_data import SamplerShare, StreamShare
 from looseknit.strategies.base import Strategy
 
@@ -38,10 +38,12 @@ keep_out_of_groups()
 
 _PLACE_FILE = "looseknit_place.json"
 _FROM_THE_JOB = "the job's state"  # in place of a checkpoint's folder
-_NOT_CARRIED = (
+_NOT_SAVED = (
     *("is_local_process_zero", "is_world_process_zero", "stateful_callbacks"),
     *("num_train_epochs", "train_batch_size", "logging_steps", "eval_steps", "save_steps"),
 )
+_COUNTERS = ("num_input_tokens_seen", "total_flos")
+_MOST_STEPS_BETWEEN_RESHARING = 100
 _NOT_RECORDED = ("_runtime", "_per_second", "_preparation_time")
 _RECIPE = ("seed", "data_seed", "train_batch_size", "gradient_accumulation_steps", "max_grad_norm")
 _SETTINGS = ("num_train_epochs", "max_steps", "lr_scheduler_type", "warmup_steps")
@@ -70,10 +72,9 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         patience: float = PATIENCE_SECONDS,
         **options: Any,
     ) -> None:
-        self._member, self._in_job = (
-            Member(strategy, run, min_workers, timeout, patience),
-            ExitStack(),
-        )
+        self._member = Member(strategy, run, min_workers, timeout, patience)
+        self._in_job = ExitStack()
+        self._stream: StreamShare | None = None
         self._epoch = self._batches = self._fetched = self._step_at_gap = 0
         self._has_ended = self._was_moved = self._ignores_skip = False
         self._missing_checkpoint: Any = None
@@ -101,8 +102,8 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
 
     def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
         with self._in_job:
-            self._member.enter_lobby()
-            self._in_job.callback(self._member.leave_lobby)
+            self._member.begin_setup()
+            self._in_job.callback(self._member.end_setup)
             self._follow_leader()
             return super()._inner_training_loop(*arguments, **options)
 
@@ -113,13 +114,13 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:
         prepared = super()._prepare_for_training(max_steps, loader, checkpoint)
         self._has_ended = self._was_moved = False
-        if checkpoint and not self.args.ignore_data_skip and not has_length(self.train_dataset):
-            self._find_place_in_stream(Path(checkpoint, _PLACE_FILE))
-        self._tally = JobCounts(self._member.shares, self._counters())
-        self._place, self._own = CarriedByAll(self._read_place), Carried(self._read_own)
+        self._stream = loader if isinstance(loader, StreamShare) else None
+        self._go_to(*self._place_in_checkpoint(checkpoint))
+        self._counts = JobCounts(self._member.shares, self._counters())
+        self._place, self._own = SharedLoopState(self._read_place), LoopState(self._read_own)
         self.state.compute_steps(self.args, max_steps)  # alike, whichever checkpoint each has read
-        self._in_job.enter_context(self._member.training(self._training(max_steps)))
-        self._take_up_place()
+        self._in_job.enter_context(self._member.training(self._setup(max_steps)))
+        self._take_up_place(resumes=self._member.is_founder)
         self._follow_leader()
         if (missing := self._missing_checkpoint) and not self.state.global_step:
             where = f"in {self.args.output_dir}" if missing is True else f"at {missing}"
@@ -128,15 +129,16 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
 
     def _run_epoch(self, **loop: Any) -> None:
         """All of them, since the job may move this worker to an earlier one."""
-        self._member.leave_lobby()
+        self._member.end_setup()
         while True:
             try:
                 self._run_epochs(loop)
                 if not self._has_ended:
-                    self._count(exactly=True)
+                    self._count()
+                    self._count_and_reshare()
                 self._has_ended = self.control.should_training_stop = True
                 return self._member.gap()
-            except MovedError:
+            except LoopMovedError:
                 self._take_up_place_in_loop()
 
     def _run_epochs(self, loop: dict[str, Any]) -> None:
@@ -147,12 +149,12 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         while not self._is_over():
             if self._epoch > first:
                 self.control = self.callback_handler.on_epoch_begin(args, state, self.control)
-            place = {"epoch": self._epoch, "epochs_trained": first} | self._room_in_stream(loop)
+            place = {"epoch": self._epoch, "epochs_trained": first}
             place["steps_trained_in_current_epoch"] = self._fetched = self._batches
             if self._batches:  # they must be counted even so, or workers would end epochs apart
                 args.ignore_data_skip = False  # until `get_resumed_dataloader`
             super()._run_epoch(**loop | place)
-            self._epoch, self._batches = self._epoch + 1, 0
+            self._go_to(self._epoch + 1, 0, 0)
 
     def _is_over(self) -> bool:
         state = self.state
@@ -163,6 +165,8 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
     def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
         if self._member.job and self.state.global_step != self._step_at_gap:
             self._step_at_gap = self.state.global_step
+            if self._can_reshare() and not self._step_at_gap % _MOST_STEPS_BETWEEN_RESHARING:
+                self._count_and_reshare()
             self._member.gap()
             self._follow_leader()
         batches, items = super().get_batch_samples(*arguments, **options)
@@ -171,7 +175,9 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
 
     def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
         self._batches = self._fetched
-        self._count(exactly=self.control.should_evaluate or self.control.should_save)
+        self._count()
+        if self.control.should_evaluate or self.control.should_save:
+            self._count_and_reshare()
         super()._maybe_log_save_evaluate(*arguments, **options)
 
     def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
@@ -179,7 +185,7 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         self._follow_leader()
         return super()._finalize_training(*arguments, **options)
 
-    def _training(self, max_steps: int) -> TrainerSetup:
+    def _setup(self, max_steps: int) -> TrainerSetup:
         args, data = self.args, self.train_dataset
         settings = {name: getattr(args, name) for name in _SETTINGS}
         recipe = [dict(settings), [getattr(args, name) for name in _RECIPE]]
@@ -203,22 +209,24 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
     # What the job carries
 
     def _read_place(self) -> dict[str, Any]:
-        state = {name: part for name, part in vars(self.state).items() if name not in _NOT_CARRIED}
+        state = {name: part for name, part in vars(self.state).items() if name not in _NOT_SAVED}
         scaler = self.accelerator.scaler
         return {
             "state": json.dumps(state, default=_as_plain),
             "callbacks": [each.state()["attributes"] for each in self._stateful_callbacks()],
             "scaler": scaler and scaler.state_dict(),
             "data": self._place_in_data(),
+            "readers": self._stream.ranks if self._stream is not None else [],
             "ended": self._has_ended,
             "should_stop": self.control.should_training_stop,
-            "counts": [self._tally.workers, self._tally.settled],
+            "counts": [self._counts.workers, self._counts.exact],
         }
 
     def _read_own(self) -> dict[str, Any]:
-        return {"rank": self._member.rank, "counts": self._tally.own}
+        return {"rank": self._member.rank, "counts": self._counts.own}
 
-    def _take_up_place(self) -> None:
+    def _take_up_place(self, resumes: bool = False) -> None:
+        """A job that `resumes` has other workers than those who saved."""
         if not (place := self._place.take()):
             return
         own, self._was_moved = self._own.take(), True
@@ -227,15 +235,17 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
             vars(callback).update(saved)
         if self.accelerator.scaler and place["scaler"]:
             self.accelerator.scaler.load_state_dict(place["scaler"])
+        if self._stream is not None and not resumes:
+            self._stream.ranks = place["readers"]
         self._go_to(*place["data"])
         self._has_ended, self.control.should_training_stop = place["ended"], place["should_stop"]
-        workers, settled = place["counts"]
+        workers, exact = place["counts"]
         # Another worker's own counts are still to come from it. Ours may be in the totals by now.
         counts = own["counts"] if own["rank"] == self._member.rank else {}
-        if settled == self._tally.settled:
-            counts = counts or self._tally.own
-        self._tally = JobCounts(workers, settled, counts)
-        self._set_counters(self._tally.totals())
+        if exact == self._counts.exact:
+            counts = counts or self._counts.own
+        self._counts = JobCounts(workers, exact, counts)
+        self._set_counters(self._counts.totals())
 
     def _take_up_place_in_loop(self) -> None:
         """The means that the trainer logs stay those of the steps that this process took."""
@@ -261,14 +271,15 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
     def get_train_dataloader(self) -> Any:
         loader, member = super().get_train_dataloader(), self._member
         is_stream = isinstance(self.train_dataset, IterableDataset)
-        return StreamShare(loader, member.share, member.shares) if is_stream else loader
+        return StreamShare(loader, member.rank, [*range(member.shares)]) if is_stream else loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._ignores_skip:
             self.args.ignore_data_skip = True
+            if self._stream is not None:
+                self._stream.position = 0
+        if self._ignores_skip or self._stream is not None:
             return dataloader
-        if isinstance(dataloader, StreamShare):
-            return replace(dataloader, skipped=num_batches)
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def _get_train_sampler(self, *arguments: Any) -> Any:
@@ -277,27 +288,32 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         return whole and SamplerShare(whole, member.share, member.shares, seed + member.order)
 
     def _place_in_data(self) -> list[int]:
-        """The epoch, the batches taken of it, and the examples that all workers have in one."""
+        """The epoch, and the examples that all workers have taken of it, as batches and a size."""
+        if self._stream is not None:
+            return [self._epoch, self._stream.position, self._train_batch_size]
         return [self._epoch, self._batches, self._member.shares * self._train_batch_size]
 
-    def _go_to(self, epoch: int, batches: int, width: int) -> None:
-        group, ours = self.args.gradient_accumulation_steps, self._place_in_data()[-1]
-        done = batches if width == ours else batches * width // ours // group * group
-        self._epoch, self._batches = epoch, done
-
-    def _room_in_stream(self, loop: dict[str, Any]) -> dict[str, int]:
-        """Transformers ends a pass after `max_steps`, but fewer workers skip more than that."""
-        group = self.args.gradient_accumulation_steps
-        more = self._batches // group - self.state.global_step
-        if more <= 0 or has_length(loop["train_dataloader"]):
-            return {}
-        steps = self.state.max_steps + more
-        return {"num_update_steps_per_epoch": steps, "steps_in_epoch": steps * group}
-
-    def _find_place_in_stream(self, file: Path) -> None:
+    def _place_in_checkpoint(self, checkpoint: str | None) -> list[int]:
         """Transformers takes a stream to be in its first pass."""
-        if file.is_file():
-            self._go_to(*json.loads(file.read_text()))
+        if checkpoint and not self.args.ignore_data_skip and not has_length(self.train_dataset):
+            with suppress(FileNotFoundError):  # the plain trainer wrote it
+                return json.loads(Path(checkpoint, _PLACE_FILE).read_text())
+        return [self._epoch, self._batches, self._member.shares * self._train_batch_size]
+
+    def _go_to(self, epoch: int, batches: int, size: int) -> None:
+        group, ours = self.args.gradient_accumulation_steps, self._place_in_data()[-1]
+        self._epoch = epoch
+        if self._stream is not None:
+            self._stream.position = batches * size // ours
+            steps = math.ceil(self._stream.position / len(self._stream.ranks) / group)
+            # Transformers ends a pass after `max_steps`, which fewer workers would reach too soon.
+            self._batches = min(steps, self.state.global_step) * group
+        else:
+            self._batches = batches if size == ours else batches * size // ours // group * group
+
+    def _can_reshare(self) -> bool:
+        """Data with a length keeps its shares, since the number of steps follows from them."""
+        return self._stream is not None and not has_length(self.train_dataset)
 
     # Figures
 
@@ -312,18 +328,22 @@ class GossipTrainer(Trainer):  # type: ignore[misc]
         self._member.record({name: logs[name] for name in kept})
 
     def _counters(self) -> Counts:
-        return {name: getattr(self.state, name) for name in ("num_input_tokens_seen", "total_flos")}
+        return {name: getattr(self.state, name) for name in _COUNTERS}
 
     def _set_counters(self, counts: Counts) -> None:
-        for name in ("num_input_tokens_seen", "total_flos"):
+        for name in _COUNTERS:
             setattr(self.state, name, counts[name])
 
-    def _count(self, exactly: bool) -> None:
+    def _count(self) -> None:
         self.store_flos()
-        totals = self._tally.spread(self._counters())
-        if exactly:
-            totals = self._tally.settle(self._member.gather(self._tally.own))
-        self._set_counters(totals)
+        self._set_counters(self._counts.estimate(self._counters()))
+
+    def _count_and_reshare(self) -> None:
+        """All workers do so at one step, and thereby agree on who reads the stream from there."""
+        said = self._member.gather([self._member.rank, self._counts.own])
+        self._set_counters(self._counts.make_exact([counts for _, counts in said]))
+        if self._stream is not None and self._can_reshare():
+            self._stream.ranks = sorted(rank for rank, _ in said)
 
     # The mean model
 

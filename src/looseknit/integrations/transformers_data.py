@@ -37,9 +37,11 @@ class StreamShare:
     """Every worker reads the whole stream, and keeps one batch of every so many."""
 
     whole: Any
-    share: int
-    shares: int
-    skipped: int = 0
+    rank: int
+    ranks: list[int]
+    """Of the workers that share it. They may change between two batches."""
+    position: int = 0
+    """The batches that all of them have taken in this pass."""
 
     @property
     def dataset(self) -> Any:
@@ -49,8 +51,11 @@ class StreamShare:
         self.whole.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return len(self.whole) // self.shares
+        return len(self.whole) // len(self.ranks)
 
     def __iter__(self) -> Iterator[Any]:
-        steps = zip(*[iter(self.whole)] * self.shares, strict=False)
-        return (step[self.share] for step in islice(steps, self.skipped, None))
+        batches = islice(self.whole, self.position, None)
+        while len(step := list(islice(batches, len(self.ranks)))) == len(self.ranks):
+            self.position += len(step)
+            has_share = self.rank in self.ranks
+            yield step[self.ranks.index(self.rank) if has_share else self.rank % len(step)]

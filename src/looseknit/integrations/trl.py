@@ -1,7 +1,7 @@
 """`GossipSFTTrainer`, in place of TRL's `SFTTrainer`."""
 
 from looseknit.errors import require_extra
-from looseknit.integrations.tally import Counts
+from looseknit.integrations.counts import Counts
 
 require_extra("trl", "trl")
 

@@ -8,25 +8,25 @@ Counts = Mapping[str, float]
 
 @dataclass
 class JobCounts:
-    """The library adds this worker's part to its counters. `spread` then adds as much for each
-    other worker, and `settle` makes the totals exact when the workers next meet."""
+    """The library adds this worker's part to its counters. `estimate` then adds as much for each
+    other worker, and `make_exact` makes the totals exact when the workers next meet."""
 
     workers: int
-    settled: Counts
+    exact: Counts
     own: Counts = field(default_factory=dict)
     """What this worker has counted since."""
 
     def totals(self) -> Counts:
-        return {name: n + self.own.get(name, 0) * self.workers for name, n in self.settled.items()}
+        return {name: n + self.own.get(name, 0) * self.workers for name, n in self.exact.items()}
 
-    def spread(self, counters: Counts) -> Counts:
+    def estimate(self, counters: Counts) -> Counts:
         totals = self.totals()
         self.own = {name: self.own.get(name, 0) + counters[name] - totals[name] for name in totals}
         return self.totals()
 
-    def settle(self, owns: Sequence[Counts]) -> Counts:
-        self.settled = {
-            name: n + sum(own.get(name, 0) for own in owns) for name, n in self.settled.items()
+    def make_exact(self, owns: Sequence[Counts]) -> Counts:
+        self.exact = {
+            name: n + sum(own.get(name, 0) for own in owns) for name, n in self.exact.items()
         }
         self.workers, self.own = len(owns), {}
-        return self.settled
+        return self.exact

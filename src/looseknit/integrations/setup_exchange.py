@@ -8,7 +8,7 @@ from looseknit.cluster.environment import find_environment
 from looseknit.cluster.limits import Limits
 
 
-class Lobby:
+class SetupExchange:
     """A worker that joins or returns later is given the answers that the founders got."""
 
     def __init__(self, limits: Limits) -> None:
