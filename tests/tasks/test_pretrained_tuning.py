@@ -109,3 +109,6 @@ def test_a_model_whose_pixels_would_be_wrong_is_refused(tmp_path):
         image_task(blue_first, data)
     with pytest.raises(UsageError, match="not one of Transformers' own image classifiers"):
         image_task(write_tiny_bert(tmp_path / "bert"), data)
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18", "pretrained_cfg": {}}')
+    with pytest.raises(UsageError, match="needs timm, which looseknit does not run"):
+        image_task(tmp_path, data)

@@ -46,9 +46,16 @@ class ImageClassifier(nn.Module):
 def fetch(name: str) -> dict[str, Any]:
     """The fields of an `ImageSpec` that are the model's own: a run then needs no processor."""
     with hugging_face.loading(name, _FROM_SCRATCH):
+        # Reading timm's config in full would advise installing timm, which would not help.
+        kind = transformers.PreTrainedConfig.get_config_dict(name)[0].get("model_type")
+        if kind == "timm_wrapper":
+            raise UsageError(
+                f"--model {name} needs timm, which looseknit does not run. Give one of "
+                "Transformers' own models, such as microsoft/resnet-18 or facebook/dinov2-small."
+            )
         architecture = hugging_face.fetch_architecture(name)
-        kind = type(hugging_face.config_of(architecture))
-    if kind not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING or "timm" in kind.model_type:
+        config = hugging_face.config_of(architecture)
+    if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
         raise UsageError(
             f"--model {name} is not one of Transformers' own image classifiers. "
             "Give one, such as microsoft/resnet-18."
