@@ -33,7 +33,7 @@ def test_the_tutorials_job_survives_a_kill_and_a_stop(tmp_path):
 
         first, _ = reader.start("run-a", saying="Waiting"), reader.start("run-b")
         await_epoch(first, workers=2)
-        reader.run("status")
+        reader.repeat("status", until=lambda table: table.count("training") == 2)
         reader.run("kill -9")
         await_epoch(first, workers=1)
         second = reader.start("--join")

@@ -76,6 +76,11 @@ class Reader(contextlib.ExitStack):
         self._run(self.follow(words))
         return self._printed[-1]
 
+    def repeat(self, words, until):
+        """As `run`, but the last is run again until what it prints meets that condition."""
+        line = self.follow(words)
+        wait_until(lambda: self._run(line) or until(self._printed[-1]))
+
     def start(self, words, saying=""):
         """As `run`, but the last goes on in a terminal of its own."""
         program, *arguments = shlex.split(self.follow(words).removesuffix("&"), comments=True)
