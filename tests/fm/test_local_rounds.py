@@ -22,6 +22,7 @@ from looseknit.fm.rows import no_rows
 from looseknit.fm.saving import Saver
 from looseknit.fm.sharded.engine import ShardedEngine
 from looseknit.fm.sharded.local_training import TrainingRound
+from looseknit.fm.sharded.schedule import _REQUESTS
 from looseknit.fm.sharded.working_set import Numbering, WorkingSets
 from looseknit.fm.solvers.sgd import rule_of
 
@@ -46,7 +47,8 @@ def test_a_working_set_has_its_rows_features_once_each_and_their_slots(seed, mon
             np.arange(first, first + size) for first in (0, 20, 30) for size in (0, 3, 20, 30)
         ]
         for group in random.integers(len(groups), size=60):  # the same rows, or some of them, recur
-            own = sets.of(keyed, chosen := random.permutation(groups[group]))
+            chosen = random.permutation(groups[group])
+            own = sets.find(keyed, chosen) or sets.make(keyed, chosen)
             ids = np.concatenate(
                 [there[slots] for there, slots in zip(owned, own.slots, strict=True)]
             )
@@ -115,6 +117,30 @@ def test_gradients_add_up_over_rounds_and_workers_until_they_outgrow_l1():
 
     ((w, z, root, _),) = [cell for cells in on_team(3, work) for cell in cells]
     assert (w, z, root) == pytest.approx((0, 72, 72**0.5))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rounds_that_come_again_give_the_same_model_with_fewer_requests(seed, monkeypatch):
+    """In each pass, a worker may take its rounds as before, or in another order."""
+    recipe = Recipe(solver="sgd", loss="squared", dim=0, seed=0, epochs=1, early_stopping=0)
+
+    def work(team):
+        random, tags, send = np.random.default_rng([seed, team.rank]), [], team.send
+        team.send = lambda tag, parts: tags.append(tag) or send(tag, parts)
+        engine = ShardedEngine(Model(0), 1, team, None)
+        X = random.normal(size=(40, 200)) * (random.random((40, 200)) < 0.05)
+        rows, _ = engine.keep(engine.meet(as_rows(X, random.normal(size=40))), no_rows())
+        engine.model.settle(threshold=0)
+        for _ in range(12):
+            order = np.roll(np.arange(40), 10 * (random.random() < 0.15))
+            engine.train(rows, order, Pace(2, 60), Objective(False), rule_of(recipe))
+        return engine.model.parameters.cells.tolist(), tags.count(_REQUESTS)
+
+    anew = on_team(3, work)
+    monkeypatch.setattr("looseknit.fm.sharded.working_set._WORTH_KEEPING", 5)
+    for (cells, requests), (right, every_time) in zip(on_team(3, work), anew, strict=True):
+        assert cells == right
+        assert 4 < requests < every_time == 48
 
 
 @pytest.mark.parametrize("size", [2, 8])

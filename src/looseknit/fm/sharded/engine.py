@@ -40,6 +40,7 @@ class ShardedEngine(Engine):
         super().__init__(model, threads, delay)
         self.team, self._delay, self._rows_met = team, delay, 0
         self._buffers = itertools.cycle([RoundBuffers() for _ in range(ROUNDS_IN_FLIGHT)])
+        self._round_numbers = itertools.count(1)
         self.deals_rows, self._random = delay != 0, np.random.default_rng(team.rank)
         self._plan = RoundPlan(team.size, min(team.gather(self._trainers)), delay)
         # n for the rate, and its root because a worker's own squares lower that rate late.
@@ -149,21 +150,34 @@ class ShardedEngine(Engine):
         self, rows: Rows, order: Array, length: int
     ) -> tuple[Iterator[tuple[WorkingSet, RoundBuffers]], int]:
         """Of `length` rows each, as many as any worker has. Also a bound on their features."""
+        sets, rows, order = self._numbered(rows, order)
         parts = batches_of(order, length)
-        entries = min(length * int(np.diff(rows.starts).max(initial=0)), len(rows.keys))
+        kept = [sets.find(rows, part) for part in parts]
+        before = [own.last.number if own else 0 for own in kept]
+        reports = self.team.gather([min(length * sets.longest_row, len(rows.keys)), before])
+        count = max(len(theirs) for _, theirs in reports)
+        # Owners still have the requests of rounds that every worker repeats.
+        repeats = all(before) and all(theirs == before for _, theirs in reports)
+
+        def each() -> Iterator[tuple[WorkingSet, RoundBuffers]]:
+            for _, part, own in itertools.zip_longest(range(count), parts, kept):
+                own = own or sets.make(rows, order[:0] if part is None else part)
+                if not repeats:
+                    own.last.number, own.last.requests = next(self._round_numbers), []
+                yield own, next(self._buffers).rewound()
+
+        return each(), max(entries for entries, _ in reports)
+
+    def _numbered(self, rows: Rows, order: Array) -> tuple[WorkingSets, Rows, Array]:
         has_ids = rows.keys.dtype == self.key
-        count, most, any_has_ids = np.max(self.team.gather([len(parts), entries, has_ids]), axis=0)
-        if any_has_ids:  # the others must answer for their features
+        if any(self.team.gather(has_ids)):  # the others must answer for their features
             own = [rows.take(order)] if has_ids else []
             numbering = Numbering(own, self.team, self.model.index)
         if has_ids:
-            sets = WorkingSets(numbering, rows := numbering.keyed[0])
-            parts = batches_of(np.arange(rows.size), length)
-        else:
-            kept = (sets for sets in self._kept if sets.keys is rows.keys)
-            sets = next(kept, None) or WorkingSets(self._numbering, rows)
-        parts += [order[:0]] * (count - len(parts))
-        return ((sets.of(rows, part), next(self._buffers).rewound()) for part in parts), int(most)
+            (rows,) = numbering.keyed
+            return WorkingSets(numbering, rows), rows, np.arange(rows.size)
+        kept = (sets for sets in self._kept if sets.keys is rows.keys)
+        return next(kept, None) or WorkingSets(self._numbering, rows), rows, order
 
 
 class _RouteToOwners(Route):

@@ -87,11 +87,13 @@ class _RoundInFlight:
         self._team, self.round, own = team, round, round.own
         self.weights = self._expect(_WEIGHTS, own.slots)
         rooms = [round.buffers.empty(np.uint32, 1 + most_features) for _ in own.slots]
-        self._requests = _Swap(team, _REQUESTS, rooms)
-        self._requests.send([np.append(np.uint32(len(slots)), slots) for slots in own.slots])
+        if not own.last.requests:
+            self._requests = _Swap(team, _REQUESTS, rooms)
+            self._requests.send([np.append(np.uint32(len(slots)), slots) for slots in own.slots])
 
     def serve(self) -> None:
-        requests = [message[1 : 1 + int(message[0])] for message in self._requests.wait()]
+        if not (requests := self.round.own.last.requests):
+            requests += [each[1 : 1 + int(each[0])].copy() for each in self._requests.wait()]
         self.replies = self._expect(_REPLIES, requests)
         self.weights.send(self.round.serve(requests))
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,18 @@ _WORTH_KEEPING = 1024
 """Rows of a working set."""
 
 
+@dataclass
+class LastRound:
+    """What a working set that comes again need not find out again."""
+
+    number: int = 0
+    """Counted from 1, alike on all workers."""
+    requests: list[Array] = field(default_factory=list)
+    """The slots that each worker asked this one for."""
+    overlap: tuple[Array, Array, Array] | None = None
+    """Another set's keys, and what `shared_with` gave for it."""
+
+
 class WorkingSet(NamedTuple):
     rows: Rows
     chosen: Array
@@ -27,12 +40,15 @@ class WorkingSet(NamedTuple):
     """For each owner, the numbers of its features."""
     slots: list[Array]
     """For each owner, where it holds them."""
+    last: LastRound
 
     def shared_with(self, other: "WorkingSet") -> tuple[Array, Array]:
         """The numbers here and there of the features that both have."""
-        here, there = np.empty((2, 1 + min(len(self.keys), len(other.keys))), np.uint32)
-        count = intersect(self.keys, other.keys, here, there)
-        return here[:count], there[:count]
+        if not self.last.overlap or self.last.overlap[0] is not other.keys:
+            here, there = np.empty((2, 1 + min(len(self.keys), len(other.keys))), np.uint32)
+            count = intersect(self.keys, other.keys, here, there)
+            self.last.overlap = other.keys, here[:count].copy(), there[:count].copy()
+        return self.last.overlap[1:]
 
 
 class Numbering:
@@ -61,8 +77,8 @@ class Numbering:
         translate(source, chosen, self._table, out)
         ends, slots = keys.searchsorted(self._starts).tolist(), self._slots.take(keys)
         spans = list(itertools.starmap(slice, itertools.pairwise(ends)))
-        rows = source._replace(keys=out)
-        return WorkingSet(rows, chosen, keys.astype(np.uint32), spans, [slots[s] for s in spans])
+        rows, by_owner = source._replace(keys=out), [slots[span] for span in spans]
+        return WorkingSet(rows, chosen, keys.astype(np.uint32), spans, by_owner, LastRound())
 
 
 class WorkingSets:
@@ -70,18 +86,24 @@ class WorkingSets:
 
     def __init__(self, numbering: Numbering, source: Rows) -> None:
         self._numbering, self.keys = numbering, source.keys
+        self.longest_row = int(np.diff(source.starts).max(initial=0))
         self._numbers = np.empty_like(source.keys)
         self._kept: dict[int, WorkingSet] = {}
         """By the first of their rows."""
         self._kept_under = np.full(source.size, -1, np.int64)
         """By row."""
 
-    def of(self, source: Rows, chosen: Array) -> WorkingSet:
-        """The source may have new labels and weights. Sets in use at once must share no row."""
+    def find(self, source: Rows, chosen: Array) -> WorkingSet | None:
+        """The source may have new labels and weights."""
         under = self._kept_under.take(chosen)
         kept = self._kept.get(under[0]) if len(chosen) else None
         if kept and len(kept.chosen) == len(chosen) and (under == under[0]).all():
             return kept._replace(rows=source._replace(keys=self._numbers), chosen=chosen)
+        return None
+
+    def make(self, source: Rows, chosen: Array) -> WorkingSet:
+        """Sets in use at once must share no row."""
+        under = self._kept_under.take(chosen)
         for first in np.unique(under[under >= 0]).tolist():
             self._kept_under[self._kept.pop(first).chosen] = -1
         own = self._numbering.number(source, chosen, self._numbers)
