@@ -9,7 +9,7 @@ import numpy as np
 from looseknit.tasks.table.settings import FEWEST_ROWS, Scaling, TableColumns
 from looseknit.tasks.table.summary import (
     HASHES,
-    Moments,
+    ColumnMoments,
     Statistics,
     Summary,
     parts_of,
@@ -49,7 +49,7 @@ def agreed_statistics(
     return Statistics(rows, classes, scalings, buckets)
 
 
-def _scaling(known: list[Moments], liars: int, has_gaps: bool) -> Scaling:
+def _scaling(known: list[ColumnMoments], liars: int, has_gaps: bool) -> Scaling:
     """Where few owners have a column, liars can flatten it, but never make its values huge."""
     mean = _trimmed([float(one.mean) for one in known], min(liars, (len(known) - 1) // 2))
     spreads = [one.variance + (float(one.mean) - mean) ** 2 for one in known]

@@ -36,7 +36,7 @@ class Statistics(NamedTuple):
     buckets: dict[str, list[int]]
 
 
-class Moments(NamedTuple):
+class ColumnMoments(NamedTuple):
     values: int
     """How many there are."""
     mean: Fraction
@@ -53,12 +53,12 @@ class Moments(NamedTuple):
         return self.mean == self.squares
 
 
-class Parts(NamedTuple):
+class SummaryParts(NamedTuple):
     """Of a summary, by column."""
 
     rows: int
     classes: Summary
-    moments: dict[str, Moments]
+    moments: dict[str, ColumnMoments]
     counts: dict[str, Summary]
 
 
@@ -82,13 +82,13 @@ def summarise(rows: TypedRows, columns: TableColumns) -> Summary:
     return np.concatenate([[len(rows.labels)], classes, *moments, *counts]).astype(np.int64)
 
 
-def parts_of(summary: Summary, columns: TableColumns) -> Parts:
+def parts_of(summary: Summary, columns: TableColumns) -> SummaryParts:
     numbers, categories = _of_numbers(columns), columns.of_kind("category")
     ends = np.cumsum([1, len(columns.classes), len(numbers) * _MOMENTS])
     (rows,), classes, moments, counts = np.split(summary, ends)
     each = zip(numbers, map(_decoded, moments.reshape(-1, _MOMENTS).tolist()), strict=True)
     hashed = zip(categories, counts.reshape(-1, HASHES * BUCKETS), strict=True)
-    return Parts(int(rows), classes, dict(each), dict(hashed))
+    return SummaryParts(int(rows), classes, dict(each), dict(hashed))
 
 
 def statistics_of(summary: Summary, columns: TableColumns) -> Statistics:
@@ -140,13 +140,13 @@ def _digits(number: Fraction) -> list[int]:
     return [digit % (1 << _DIGIT_BITS) for digit in shifted[:-1]] + shifted[-1:]
 
 
-def _decoded(moments: list[int]) -> Moments:
+def _decoded(moments: list[int]) -> ColumnMoments:
     count, digits = moments[0], (moments[1 : 1 + _DIGITS], moments[1 + _DIGITS :])
     sums = (sum(digit << (_DIGIT_BITS * n) for n, digit in enumerate(own)) for own in digits)
-    return Moments(count, *(Fraction(total, _UNIT * max(count, 1)) for total in sums))
+    return ColumnMoments(count, *(Fraction(total, _UNIT * max(count, 1)) for total in sums))
 
 
-def _scaling(own: Moments, rows: int) -> Scaling:
+def _scaling(own: ColumnMoments, rows: int) -> Scaling:
     has_gaps = rows - own.values >= FEWEST_ROWS
     return rounded_scaling(float(own.mean), math.sqrt(own.variance), own.is_flag, has_gaps)
 
