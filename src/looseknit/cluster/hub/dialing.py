@@ -1,4 +1,4 @@
-"""One attempt to reach one hub, and why it failed."""
+"""Reaching one hub, or saying why that failed."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,7 @@ CERTIFIED_NAME = "hub.looseknit.invalid"
 """In every hub's certificate, so that it may be reached under any address."""
 
 _PHASE_SECONDS, _DIALING_SECONDS, _HANGING_UP_SECONDS = 3, 10.0, 1.0
+_RETRIES = 4
 _NEVER = 10**6  # seconds between the client's own pings, which notice nothing for minutes
 
 # The way in which nats-py starts TLS makes asyncio say this whenever a connection ends.
@@ -37,6 +38,18 @@ def key_pair(seed: bytes) -> nkeys.KeyPair:
 
 
 async def dial(invitation: Invitation, address: str) -> Client:
+    try:
+        async with asyncio.timeout(_DIALING_SECONDS):
+            # A hub that refuses a key hangs up, at times before the client has read why.
+            for _ in range(_RETRIES):
+                with contextlib.suppress(ConnectionResetError):
+                    return await _connect(invitation, address)
+            return await _connect(invitation, address)
+    except (OSError, ValueError, nats.errors.Error) as error:
+        raise _explained(error, address) from None
+
+
+async def _connect(invitation: Invitation, address: str) -> Client:
     """It never reconnects by itself: a fresh client does that better."""
     client, context = Client(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(cadata=invitation.authority)
@@ -48,23 +61,20 @@ async def dial(invitation: Invitation, address: str) -> Client:
             raise error
 
     try:
-        async with asyncio.timeout(_DIALING_SECONDS):
-            await client.connect(
-                f"tls://{address}",
-                error_cb=on_error,
-                allow_reconnect=False,
-                connect_timeout=_PHASE_SECONDS,
-                ping_interval=_NEVER,
-                pending_size=0,  # with a limit, a publish may wait for good on a dead connection
-                tls=context,
-                tls_hostname=CERTIFIED_NAME,
-                nkeys_seed_str=key_pair(invitation.seed).seed.decode(),
-                inbox_prefix=subjects.inbox(invitation.member),
-            )
-    except BaseException as error:
+        await client.connect(
+            f"tls://{address}",
+            error_cb=on_error,
+            allow_reconnect=False,
+            connect_timeout=_PHASE_SECONDS,
+            ping_interval=_NEVER,
+            pending_size=0,  # with a limit, a publish may wait for good on a dead connection
+            tls=context,
+            tls_hostname=CERTIFIED_NAME,
+            nkeys_seed_str=key_pair(invitation.seed).seed.decode(),
+            inbox_prefix=subjects.inbox(invitation.member),
+        )
+    except BaseException:
         await hang_up(client)
-        if isinstance(error, OSError | ValueError | nats.errors.Error):
-            raise _explained(error, address) from None
         raise
     is_dialing = False
     return client
