@@ -6,6 +6,7 @@ import json
 import random
 import shutil
 import ssl
+from contextlib import suppress
 from dataclasses import replace
 
 import nats
@@ -78,11 +79,12 @@ def test_strangers_are_refused_with_the_cause(tmp_path, capsys):
         context = ssl.create_default_context(cadata=invitation.authority)
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         options = dict(tls=context, tls_hostname=CERTIFIED_NAME, allow_reconnect=False)
-        await nats.connect(f"tls://{hub.listen}", **options)
+        for _ in range(10):
+            with suppress(ConnectionResetError):  # the hub hung up before the client had read why
+                return await nats.connect(f"tls://{hub.listen}", **options)
 
     with running_hub(tmp_path / "ours") as hub, running_hub(tmp_path / "theirs") as another:
-        # The hub may hang up before the client has read why.
-        with pytest.raises(Exception, match=r"Authorization Violation|Connection lost"):
+        with pytest.raises(nats.errors.Error, match="Authorization Violation"):
             asyncio.run(without_a_key(find_invitation(member := hub.invite("a"))))
         (found,) = doctor(member, code=0)["hubs"]
         assert found["mbit_s"] > 0 < found["round_trip_ms"]

@@ -164,9 +164,9 @@ class Member:
 
     def end_setup(self) -> None:
         """From here on exchanges go through the job, which outlives any worker."""
-        if lobby := self._setup_exchange:
+        if exchange := self._setup_exchange:
             self._setup_exchange = None
-            lobby.close()
+            exchange.close()
 
     @contextmanager
     def training(self, setup: TrainerSetup) -> Iterator[None]:

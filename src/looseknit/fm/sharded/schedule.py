@@ -86,16 +86,18 @@ class _RoundInFlight:
     def __init__(self, team: ClusterTeam, round: WorkerRound, most_features: int) -> None:
         self._team, self.round, own = team, round, round.own
         self.weights = self._expect(_WEIGHTS, own.slots)
+        # Taken even if unused, so that every round asks for its buffers in the same order.
         rooms = [round.buffers.empty(np.uint32, 1 + most_features) for _ in own.slots]
         if not own.last.requests:
             self._requests = _Swap(team, _REQUESTS, rooms)
             self._requests.send([np.append(np.uint32(len(slots)), slots) for slots in own.slots])
 
     def serve(self) -> None:
-        if not (requests := self.round.own.last.requests):
-            requests += [each[1 : 1 + int(each[0])].copy() for each in self._requests.wait()]
-        self.replies = self._expect(_REPLIES, requests)
-        self.weights.send(self.round.serve(requests))
+        last = self.round.own.last
+        if not last.requests:
+            last.requests = [each[1 : 1 + int(each[0])].copy() for each in self._requests.wait()]
+        self.replies = self._expect(_REPLIES, last.requests)
+        self.weights.send(self.round.serve(last.requests))
 
     def _expect(self, tag: int, requests: list[Array]) -> _Swap:
         sizes, buffers = map(self.round.longest, map(len, requests)), self.round.buffers
